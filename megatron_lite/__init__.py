@@ -1,0 +1,1 @@
+"""Small, fast 3D-parallel training in which the layout never changes the result."""

@@ -1,0 +1,1 @@
+"""Stored weights and training state, addressed by logical tensor and box."""

@@ -1,0 +1,1 @@
+"""Settings as frozen dataclasses that check their own fields. Nothing here imports torch."""

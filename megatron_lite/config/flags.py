@@ -1,0 +1,125 @@
+"""The command line, --help and YAML files, all derived from `Settings` classes."""
+
+import argparse
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from megatron_lite.config.options import Option, Settings, flag_name
+from megatron_lite.errors import UserError, require
+
+
+def parse_flags(
+    argv: Sequence[str], groups: Sequence[type[Settings]], program: str, description: str
+) -> dict[str, Any]:
+    """The options that the user gave, by field name. The command line wins over the file named by --config."""
+    parser = _Parser(groups, program, description)
+    given = parser.read(argv)
+    if path := given.pop("config", None):
+        try:
+            given = parser.read(parser.yaml_as_flags(Path(path))) | given
+        except UserError as error:
+            raise UserError(f"In {path}: {error}") from None
+    given.pop("local_rank", None)
+    return given
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, groups: Sequence[type[Settings]], program: str, description: str) -> None:
+        super().__init__(
+            prog=program,
+            description=description,
+            usage="%(prog)s [flags]",
+            epilog="In a flag's name, _ and - are the same.",
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+        self.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
+        # Some launchers add this flag. They put the same number in the environment, where it is read.
+        self.add_argument("--local-rank", help=argparse.SUPPRESS)
+        for group in groups:
+            section = self.add_argument_group((group.__doc__ or "").splitlines()[0].rstrip("."))
+            hints = typing.get_type_hints(group)
+            defaults = {field.name: field.default for field in dataclasses.fields(group)}
+            for name, declared in group.options().items():
+                _add_option(section, name, hints[name], defaults[name], declared)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message.removeprefix('argument ')}. See --help.")
+
+    def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        words = [_with_dashes(word) for word in argv]
+        for word in words:
+            if word.startswith("--"):
+                self._action(word.partition("=")[0])
+        values = vars(self.parse_args(words))
+        return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+    def yaml_as_flags(self, path: Path) -> list[str]:
+        try:
+            # Scalars stay text, so that they mean what they mean on the command line: YAML reads 010 as eight.
+            settings = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"cannot read this file as YAML: {error}") from None
+        require(isinstance(settings, dict), "expected lines of the form 'flag-name: value'.")
+        words = []
+        for key, value in settings.items():
+            flag = flag_name(key.lstrip("-"))
+            action = self._action(flag)
+            require(flag != "--config", "a configuration file cannot name another one.")
+            values = value if isinstance(value, list) else [value]
+            require(all(isinstance(item, str) and item for item in values), f"{key} needs a value or a list of them.")
+            if action.nargs != 0:
+                words += [flag, *values]
+            elif _is_true(key, value):
+                words.append(flag)
+            elif isinstance(action, argparse.BooleanOptionalAction):
+                words.append("--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:])
+        return words
+
+    def _action(self, flag: str) -> argparse.Action:
+        known = self._option_string_actions
+        if flag not in known:
+            nearest = difflib.get_close_matches(flag, known, n=1, cutoff=0.5)
+            raise UserError(f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."))
+        return known[flag]
+
+
+def _add_option(section: argparse._ArgumentGroup, name: str, hint: Any, default: Any, declared: Option) -> None:
+    if declared.switches:
+        for choice in declared.choices:
+            text = declared.help.format(choice)
+            section.add_argument(flag_name(choice), dest=name, action="store_const", const=choice, help=text)
+        return
+    if isinstance(hint, types.UnionType):
+        (hint,) = (member for member in typing.get_args(hint) if member is not types.NoneType)
+    details: dict[str, Any] = {}
+    if typing.get_origin(hint) is tuple:
+        hint, details["nargs"] = typing.get_args(hint)[0], "+"
+    if hint is bool:
+        details["action"] = argparse.BooleanOptionalAction
+    else:
+        placeholder = "{" + ",".join(map(str, declared.choices)) + "}" if declared.choices else None
+        details |= {"type": hint, "metavar": placeholder or {int: "N", float: "X"}.get(hint, "TEXT")}
+    text = declared.help
+    if default not in (None, (), dataclasses.MISSING) and default is not False:
+        text += f" Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
+    flags = [flag_name(spelling) for spelling in (name, *declared.aliases)]
+    section.add_argument(*flags, dest=name, help=text.replace("%", "%%"), **details)
+
+
+def _with_dashes(word: str) -> str:
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _is_true(key: str, value: Any) -> bool:
+    word = str(value).lower()
+    require(word in ("true", "yes", "on", "false", "no", "off"), f"{key} is {value}, but must be true or false.")
+    return word in ("true", "yes", "on")

@@ -1,0 +1,71 @@
+"""Declaring an option once, as a dataclass field with its help text and its valid range."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from megatron_lite.errors import UserError, require
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    aliases: tuple[str, ...] = ()
+    choices: tuple[Any, ...] = ()
+    switches: bool = False  # each choice is a flag of its own, as in --bf16
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
+
+    def check(self, name: str, value: Any) -> None:
+        given = f"{flag_name(name)} is {value}"
+        if self.choices:
+            require(value in self.choices, f"{given}, but must be one of {', '.join(map(str, self.choices))}.")
+        if isinstance(value, int | float):
+            require(math.isfinite(value), f"{given}, but must be a finite number.")
+            require(self.at_least is None or value >= self.at_least, f"{given}, but must be at least {self.at_least}.")
+            require(self.above is None or value > self.above, f"{given}, but must be above {self.above}.")
+            require(self.below is None or value < self.below, f"{given}, but must be below {self.below}.")
+
+
+def option(default: Any, help: str, **details: Any) -> Any:
+    """A field that is also a flag. A default of `dataclasses.MISSING` makes it required; see `Option` for details."""
+    return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
+
+
+def flag_name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A group of options. The first line of a subclass's docstring is its heading in --help."""
+
+    def __post_init__(self) -> None:
+        for name, declared in self.options().items():
+            value = getattr(self, name)
+            for item in value if isinstance(value, tuple) else (value,):
+                if item is not None:
+                    declared.check(name, item)
+        self.check()
+
+    def check(self) -> None:
+        """Rules that involve several fields."""
+
+    def at_most_one(self, *names: str) -> None:
+        given = [f"{flag_name(name)} {getattr(self, name)}" for name in names if getattr(self, name) is not None]
+        require(len(given) <= 1, f"{' and '.join(given)} set the same thing. Give only one of them.")
+
+    @classmethod
+    def options(cls) -> dict[str, Option]:
+        return {field.name: field.metadata["option"] for field in dataclasses.fields(cls) if field.metadata}
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        """Takes this group's options out of parsed flags; the others keep their defaults."""
+        for field in dataclasses.fields(cls):
+            if field.default is dataclasses.MISSING and field.name not in given:
+                raise UserError(f"{flag_name(field.name)} is required. {field.metadata['option'].help}")
+        return cls(**{name: given[name] for name in cls.options() if name in given})

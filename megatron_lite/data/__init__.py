@@ -1,0 +1,1 @@
+"""Text to tokens to samples. Nothing here imports torch."""

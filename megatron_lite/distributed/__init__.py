@@ -1,0 +1,1 @@
+"""Process groups, collectives, starting ranks, and random streams."""

@@ -1,0 +1,1 @@
+"""Models as lists of blocks, built from tensor-parallel layers."""

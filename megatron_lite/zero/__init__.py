@@ -1,0 +1,1 @@
+"""Data-parallel engines: who keeps which weights, gradients and optimizer state."""
