@@ -1,0 +1,54 @@
+"""Fixed-length samples cut from the joined documents of one corpus, in an order that is a pure function."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from megatron_lite.data import _native
+from megatron_lite.data.indexed_dataset import IndexedDataset
+from megatron_lite.data.samples import derive_seed, group_positions, next_token_batch
+
+
+class PackedSamples:
+    """Every epoch shuffles the documents, joins them, cuts the stream into samples and shuffles those.
+
+    Without a seed the documents stay in file order and the samples get one fixed shuffle. That suits evaluation: runs
+    with different seeds can be compared, and a short evaluation still reads from all over its split.
+    """
+
+    def __init__(
+        self, corpus: IndexedDataset, documents: range, seq_length: int, vocab_size: int, seed: int | None
+    ) -> None:
+        self.corpus = corpus
+        self.documents = documents
+        self.seq_length = seq_length
+        self.token_count = corpus.count_tokens(documents)
+        self.per_epoch = max(self.token_count - 1, 0) // seq_length
+        self._vocab_size = vocab_size
+        self._seed = seed
+        self._indices: dict[int, _native.SampleIndex] = {}
+
+    def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
+        tokens = np.empty((len(positions), self.seq_length + 1), np.int64)
+        places = [divmod(int(position), self.per_epoch) for position in positions]
+        for epoch, (rows, visits) in group_positions(places).items():
+            seed = derive_seed("samples", str(self._seed), epoch)
+            tokens[rows] = self._index(epoch).read([_native.permuted(at, self.per_epoch, seed) for at in visits])
+        self.corpus.check_ids(tokens, self._vocab_size)
+        return next_token_batch(tokens)
+
+    def _index(self, epoch: int) -> _native.SampleIndex:
+        if epoch not in self._indices:
+            # The epoch before stays, as the micro-batches of a step that straddles two come in any order.
+            self._indices = {kept: index for kept, index in self._indices.items() if abs(kept - epoch) == 1}
+            corpus, order = self.corpus, self._document_order(epoch)
+            self._indices[epoch] = _native.SampleIndex(
+                corpus.tokens, corpus.lengths, corpus.byte_offsets, order, self.seq_length
+            )
+        return self._indices[epoch]
+
+    def _document_order(self, epoch: int) -> np.ndarray:
+        start, stop = self.documents.start, self.documents.stop
+        if self._seed is None:
+            return np.arange(start, stop, dtype=np.int64)
+        return _native.shuffled_range(start, stop, derive_seed("documents", self._seed, epoch))

@@ -1,0 +1,59 @@
+"""Finding a model or a tokenizer, in a local folder or on the Hugging Face Hub."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from megatron_lite.errors import UserError, require
+
+
+def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str) -> Path:
+    """A local folder as it is, or the cached copy of those files of a hub model that match `patterns`.
+
+    `what` starts any error message: the flag that gave the name, such as "--load".
+    """
+    path = Path(os.path.expanduser(name_or_path))
+    given = f"{what} {name_or_path}"
+    require(name_or_path, f"{what} is empty. Give a folder or the name of a hub model.")
+    if os.path.isdir(path):
+        return path
+    require(not os.path.exists(path), f"{given} is a file. Give a folder or the name of a hub model.")
+    missing = f"{given}: there is neither such a folder nor such a hub model"
+    require(not _is_plainly_a_path(name_or_path), f"{missing} (looked for {os.path.abspath(path)}).")
+    return _download(name_or_path, patterns, missing)
+
+
+def _is_plainly_a_path(name: str) -> bool:
+    parent = os.path.dirname(name)
+    return name.startswith(("/", ".", "~")) or name.endswith("/") or "/" in parent or os.path.isdir(parent)
+
+
+def _download(name: str, patterns: Sequence[str], missing: str) -> Path:
+    # Imported late: it is slow to import, and local folders do not need it.
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_PatientBar))
+    except errors.GatedRepoError:
+        raise UserError(f"{missing} open to you: it is gated. Accept its terms and run `hf auth login`.") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise UserError(f"{missing}. Check the spelling; for a private model, run `hf auth login`.") from None
+    except Exception as error:  # the hub's HTTP library, and so the kinds of its errors, change between versions
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"{missing} that could be fetched. {type(error).__name__}: {reason}") from None
+
+
+class _PatientBar(tqdm):
+    """Shows only once a download has taken a while, so that a cached model is quiet."""
+
+    def __init__(self, *args: Any, **settings: Any) -> None:
+        settings.update(delay=2.0, leave=False, disable=None)
+        super().__init__(*args, **settings)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        # tqdm's own delay does not hold back an explicit refresh.
+        if self.format_dict["elapsed"] >= self.delay:
+            super().display(msg, pos)
