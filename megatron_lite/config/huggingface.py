@@ -1,0 +1,101 @@
+"""Reading a Hugging Face config.json, as transformers 4 or 5 writes it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.errors import UserError, require
+
+# What transformers assumes for each family where config.json is silent.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
+    "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
+}
+# Our option, and its key in config.json.
+_KEYS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "ffn_hidden_size": "intermediate_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_key_value_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "vocab_size": "vocab_size",
+    "max_position_embeddings": "max_position_embeddings",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_epsilon": "rms_norm_eps",
+    "attention_dropout": "attention_dropout",
+    "init_method_std": "initializer_range",
+}
+_TURN_KEYS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+
+
+def from_huggingface(stored: Mapping[str, Any]) -> LlamaConfig:
+    family = stored.get("model_type")
+    if family not in _DEFAULTS:
+        raise UserError(f"model_type {family!r} is not supported. These are: {', '.join(_DEFAULTS)}.")
+    config = {"rms_norm_eps": 1e-6} | _DEFAULTS[family] | dict(stored)
+    _refuse_unsupported(config)
+    flags = {name: config[key] for name, key in _KEYS.items() if config.get(key) is not None}
+    attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
+    flags |= {
+        "qkv_bias": attention_bias or family == "qwen2",
+        "attention_output_bias": attention_bias,
+        "mlp_bias": family == "llama" and bool(config.get("mlp_bias")),
+        "qk_norm": family == "qwen3",
+    }
+    return LlamaConfig.from_flags(flags | _read_window(config) | _read_rotary(config))
+
+
+def _refuse_unsupported(config: Mapping[str, Any]) -> None:
+    for key in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"):
+        require(isinstance(config.get(key), int), f"{key} is {config.get(key)!r}, but must be a whole number.")
+    activation = config.get("hidden_act", "silu")
+    require(activation in ("silu", "swish"), f"hidden_act {activation!r} is not supported, only 'silu'.")
+    require(not config.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
+    require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
+    for name in config.get("architectures") or ():
+        require(name.endswith("ForCausalLM"), f"The architecture {name} is not supported, only causal language models.")
+
+
+def _read_window(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config["model_type"] == "mistral":
+        return {"sliding_window": config["sliding_window"]}
+    if config["model_type"] == "llama" or not (config.get("use_sliding_window") and config["sliding_window"]):
+        return {}
+    layers = range(config["num_hidden_layers"])
+    if kinds := config.get("layer_types"):
+        full = tuple(layer for layer in layers if kinds[layer] == "full_attention")
+    else:
+        full = tuple(layers[: config["max_window_layers"]])
+    return {"sliding_window": config["sliding_window"], "full_attention_layers": full}
+
+
+def _read_rotary(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    require(
+        kind in ("default", "linear", "llama3", "yarn"),
+        f"Rotary scaling of type {kind!r} is not supported. These are: linear, llama3, yarn.",
+    )
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    require(share == 1, f"partial_rotary_factor {share} is not supported: whole heads are rotated.")
+    require(rope.get("truncate", True), "YaRN with truncate set to false is not supported.")
+    flags: dict[str, Any] = {"rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000)}
+    if kind == "default":
+        return flags
+    context = config["max_position_embeddings"]
+    original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings") or context
+    factor = float(rope.get("factor") or context / original)
+    flags |= {"rope_scaling": kind, "rope_scaling_factor": factor}
+    if kind in _TURN_KEYS:
+        slow, fast = (rope.get(key) for key in _TURN_KEYS[kind])
+        flags |= {"rope_original_length": original, "rope_slow_turns": slow or 1.0, "rope_fast_turns": fast}
+    if kind == "yarn":
+        flags["rope_attention_factor"] = rope.get("attention_factor")
+        if rope.get("attention_factor") is None and rope.get("mscale") and rope.get("mscale_all_dim"):
+            top, bottom = (1 + 0.1 * rope[key] * math.log(factor) for key in ("mscale", "mscale_all_dim"))
+            flags["rope_attention_factor"] = top / bottom
+    return flags

@@ -1,0 +1,85 @@
+"""How the work is divided among ranks, and how each rank computes."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from megatron_lite.config.options import Settings, option
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutConfig(Settings):
+    """Layout (changes speed and memory, never the result)."""
+
+    tp: int = option(1, "Ranks that share each layer.", aliases=("tensor_model_parallel_size",), at_least=1)
+    pp: int = option(1, "Ranks that the layers are dealt to.", aliases=("pipeline_model_parallel_size",), at_least=1)
+    dp: int | None = option(
+        None, "Ranks that share each batch. Default: what remains of the launcher's world, or 1.", at_least=1
+    )
+    sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
+    zero_stage: int = option(1, "1 shards the optimizer state over the data-parallel ranks.", choices=(0, 1))
+    pipeline_schedule: str = option("1f1b", "The order of a pipeline's work.", choices=("1f1b",))
+    pipeline_layers: tuple[int, ...] = option((), "Layers in each stage. Default: balanced by cost.", at_least=0)
+
+    @property
+    def replicas(self) -> int:
+        return self.dp or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.tp * self.pp * self.replicas
+
+    @property
+    def stages(self) -> int:
+        return self.pp
+
+    def check(self) -> None:
+        require(
+            len(self.pipeline_layers) in (0, self.stages),
+            f"--pipeline-layers gives {len(self.pipeline_layers)} counts, but the pipeline has {self.stages} stages.",
+        )
+
+    def in_world(self, world_size: int | None) -> Self:
+        """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""
+        if world_size is None:
+            return replace(self, dp=self.replicas)
+        model_ranks = self.tp * self.pp
+        started = f"The launcher started {world_size} ranks"
+        require(
+            world_size % model_ranks == 0,
+            f"{started}, which is not a multiple of --tp {self.tp} x --pp {self.pp} = {model_ranks}.",
+        )
+        require(
+            self.dp in (None, world_size // model_ranks),
+            f"{started}, but --tp {self.tp} x --pp {self.pp} x --dp {self.dp} needs {self.world_size}. "
+            "Leave out --dp to use what remains of the world.",
+        )
+        return replace(self, dp=world_size // model_ranks)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeConfig(Settings):
+    """Device, precision and memory."""
+
+    device: str | None = option(None, "Default: cuda where there is a GPU.", choices=("cpu", "cuda"))
+    precision: str | None = option(
+        None,
+        "Compute in {}; gradients and master weights stay fp32. Default: fp32 on CPU, bf16 on GPU.",
+        choices=("fp32", "bf16"),
+        switches=True,
+    )
+    compile: bool | None = option(None, "Compile the layers with torch.compile. Default: on GPU only.")
+    checkpoint_activations: bool = option(False, "Keep only each layer's input, and recompute the rest in backward.")
+    distributed_timeout_minutes: float = option(10.0, "How long a rank waits for another before it fails.", above=0)
+
+    def on_machine(self, has_gpu: bool) -> Self:
+        """Fills in the defaults that depend on the device."""
+        device = self.device or ("cuda" if has_gpu else "cpu")
+        on_gpu = device == "cuda"
+        require(has_gpu or not on_gpu, "--device cuda was given, but PyTorch finds no GPU here. Use --device cpu.")
+        return replace(
+            self,
+            device=device,
+            precision=self.precision or ("bf16" if on_gpu else "fp32"),
+            compile=on_gpu if self.compile is None else self.compile,
+        )

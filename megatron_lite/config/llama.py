@@ -1,0 +1,106 @@
+"""The architecture of a model of the Llama family."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, replace
+from typing import Any, Self
+
+from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.errors import require
+
+# Changing one of these changes which tensors there are, or their shapes.
+_SHAPE_OPTIONS = (
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_size",
+    "ffn_hidden_size",
+    "vocab_size",
+    "tie_embeddings",
+    "qkv_bias",
+    "attention_output_bias",
+    "mlp_bias",
+    "qk_norm",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(Settings):
+    """Architecture (a preset or a checkpoint supplies what is not given)."""
+
+    num_layers: int = option(MISSING, "Transformer layers.", at_least=1)
+    hidden_size: int = option(MISSING, "Width of the residual stream.", at_least=1)
+    num_attention_heads: int = option(MISSING, "Query heads.", at_least=1)
+    num_key_value_heads: int = option(
+        MISSING, "Key and value heads. Default: one for each query head.", aliases=("num_query_groups",), at_least=1
+    )
+    head_size: int = option(MISSING, "Default: hidden size / heads.", aliases=("kv_channels",), at_least=2)
+    ffn_hidden_size: int = option(MISSING, "Width of the MLP's gate. Default: 4 x hidden size.", at_least=1)
+    vocab_size: int = option(MISSING, "Rows of the embedding. --tokenizer can supply it.", at_least=1)
+    max_position_embeddings: int = option(2048, "The longest context that the model is meant for.", at_least=1)
+    tie_embeddings: bool = option(False, "Use the embedding as the output layer too.")
+    qkv_bias: bool = option(False, "Add biases to queries, keys and values.", aliases=("add_qkv_bias",))
+    attention_output_bias: bool = option(False, "Add a bias to attention's output projection.")
+    mlp_bias: bool = option(False, "Add biases to the MLP's projections.")
+    qk_norm: bool = option(False, "Normalise each head's queries and keys.", aliases=("qk_layernorm",))
+    sliding_window: int | None = option(None, "Attend to this many tokens, the current one included.", at_least=1)
+    full_attention_layers: tuple[int, ...] = option((), "Layers, from 0, that have no sliding window.", at_least=0)
+    norm_epsilon: float = option(1e-5, "Added to the mean square in RMSNorm.", aliases=("layernorm_epsilon",), above=0)
+    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", aliases=("rotary_base",), above=1)
+    rope_scaling: str = option("none", "How the context is stretched.", choices=("none", "linear", "llama3", "yarn"))
+    rope_scaling_factor: float = option(1.0, "By how much it is stretched.", at_least=1)
+    rope_original_length: int | None = option(None, "The context before stretching (llama3, yarn).", at_least=1)
+    rope_slow_turns: float = option(1.0, "Channels with fewer turns in that context are fully stretched.", above=0)
+    rope_fast_turns: float | None = option(
+        None, "Channels with more turns are left alone. Default: 4 for llama3, 32 for yarn.", above=0
+    )
+    rope_attention_factor: float | None = option(None, "Scales cos and sin (yarn). Default: from the factor.", above=0)
+    hidden_dropout: float = option(0.0, "Dropout before each residual sum.", at_least=0, below=1)
+    attention_dropout: float = option(0.0, "Dropout on attention's probabilities.", at_least=0, below=1)
+    init_method_std: float = option(0.02, "Standard deviation of the initial matrices.", above=0)
+
+    def check(self) -> None:
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads
+        require(
+            heads % kv_heads == 0,
+            f"--num-attention-heads {heads} is not a multiple of --num-key-value-heads {kv_heads}.",
+        )
+        require(self.head_size % 2 == 0, f"The head size is {self.head_size}, but rotary positions need an even one.")
+        require(
+            self.sliding_window or not self.full_attention_layers, "--full-attention-layers needs --sliding-window."
+        )
+        require(
+            self.rope_scaling != "none" or self.rope_scaling_factor == 1,
+            f"--rope-scaling-factor {self.rope_scaling_factor} needs a kind of --rope-scaling.",
+        )
+        require(
+            self.rope_scaling in ("none", "linear") or self.rope_original_length,
+            f"--rope-scaling {self.rope_scaling} needs --rope-original-length, the context before stretching.",
+        )
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.sliding_window
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        hidden, heads = given.get("hidden_size", 0), given.get("num_attention_heads", 0)
+        derived = {"ffn_hidden_size": 4 * hidden, "num_key_value_heads": heads, "head_size": hidden // max(heads, 1)}
+        require(
+            heads < 1 or "head_size" in given or hidden % heads == 0,
+            f"--hidden-size {hidden} is not a multiple of --num-attention-heads {heads}. Give --head-size.",
+        )
+        return super().from_flags(derived | dict(given))
+
+    def overridden(self, given: Mapping[str, Any], source: str) -> Self:
+        """This stored architecture with the user's flags applied, as far as its weights allow."""
+        for name in _SHAPE_OPTIONS:
+            stored = getattr(self, name)
+            require(
+                given.get(name, stored) == stored,
+                f"{flag_name(name)} is {given.get(name)}, but the weights in {source} have {stored}. "
+                "The checkpoint supplies the architecture, so leave that flag out.",
+            )
+        changes = {name: given[name] for name in self.options() if name in given}
+        if changes.get("rope_scaling") == "none":
+            changes.setdefault("rope_scaling_factor", 1.0)
+        return replace(self, **changes)

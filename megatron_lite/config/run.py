@@ -1,0 +1,70 @@
+"""How long a run is, what it starts from, and what it reports."""
+
+import math
+from dataclasses import dataclass
+
+from megatron_lite.config.options import Settings, option
+from megatron_lite.errors import require
+
+DEFAULT_GLOBAL_BATCH = 8
+DEFAULT_MOCK_STEPS = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(Settings):
+    """Length and batches."""
+
+    seq_length: int | None = option(None, "Tokens in a sample. Default: the model's context, up to 2048.", at_least=1)
+    micro_batch_size: int = option(1, "Samples in one forward pass.", at_least=1)
+    global_batch_size: int | None = option(
+        None,
+        f"Samples in one step. Default: {DEFAULT_GLOBAL_BATCH}, rounded up to a multiple of micro-batch x DP.",
+        at_least=1,
+    )
+    eval_micro_batch_size: int | None = option(None, "The same for evaluation. Default: as in training.", at_least=1)
+    train_iters: int | None = option(None, "The run's length in steps. Default: one epoch.", at_least=0)
+    train_samples: int | None = option(None, "The run's length in samples.", at_least=1)
+    train_tokens: int | None = option(None, "The run's length in tokens.", at_least=1)
+    train_epochs: float | None = option(None, "The run's length in passes over the training data.", above=0)
+    seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
+
+    def check(self) -> None:
+        self.at_most_one("train_iters", "train_samples", "train_tokens", "train_epochs")
+
+    def samples_per_step(self, dp: int) -> int:
+        unit = self.micro_batch_size * dp
+        size = self.global_batch_size or math.ceil(DEFAULT_GLOBAL_BATCH / unit) * unit
+        require(
+            size % unit == 0,
+            f"--global-batch-size {size} is not a multiple of --micro-batch-size {self.micro_batch_size} x DP {dp} "
+            f"= {unit}. The next size that fits is {math.ceil(size / unit) * unit}.",
+        )
+        return size
+
+    def steps(self, global_batch: int, seq_length: int, samples_per_epoch: int | None) -> int:
+        """Whole steps only: a last partial batch is dropped."""
+        if self.train_iters is not None:
+            return self.train_iters
+        if self.train_samples or self.train_tokens:
+            samples = self.train_samples or (self.train_tokens or 0) // seq_length
+        elif samples_per_epoch is None:
+            require(self.train_epochs is None, "--mock-data is endless, so it has no epochs. Use --train-iters.")
+            return DEFAULT_MOCK_STEPS
+        else:
+            samples = int((self.train_epochs or 1) * samples_per_epoch)
+        require(
+            samples >= global_batch,
+            f"The run is {samples} samples long, which is less than one step of --global-batch-size {global_batch}.",
+        )
+        return samples // global_batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputConfig(Settings):
+    """Logs and evaluation."""
+
+    log_interval: int = option(10, "Steps between progress lines and metrics.", at_least=1)
+    eval_interval: int = option(1000, "Steps between evaluations. There is also one at the end.", at_least=1)
+    eval_iters: int = option(100, "The most global batches in an evaluation. 0 turns evaluation off.", at_least=0)
+    tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
+    metrics_file: str | None = option(None, "Write one line of JSON for each logged step and each evaluation.")

@@ -1,0 +1,74 @@
+"""Finding a tokenizer's files, and reading the settings that lie beside them."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.config.data import GPT2_TYPE, SENTENCEPIECE_TYPES
+from megatron_lite.errors import UserError, require
+from megatron_lite.hub import resolve_folder
+
+# The file that holds the tokenizer in a folder, in order of preference.
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "*.model", "vocab.json")
+# Where these disagree, the later one counts.
+_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_COMPANION_FILES = (*_SETTINGS_FILES, "added_tokens.json", "chat_template.jinja")
+
+
+class TokenizerSettings:
+    """What the files beside a tokenizer's main file say about it. All of them are optional."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = [folder / name for name in _COMPANION_FILES if (folder / name).is_file()]
+        self._folder = folder
+        self._values = {key: value for name in _SETTINGS_FILES for key, value in _read_json(folder / name).items()}
+
+    def special_id(self, role: str, vocabulary: Mapping[str, int], default: int | None) -> int | None:
+        """The id of the "bos" or the "eos" token; `default` if the settings do not mention it."""
+        if f"{role}_token" not in self._values:
+            return default
+        token = self._values[f"{role}_token"]
+        return vocabulary.get(token.get("content", "") if isinstance(token, dict) else token)
+
+    def adds(self, role: str) -> bool:
+        return bool(self._values.get(f"add_{role}_token"))
+
+    def added_tokens(self) -> dict[str, int]:
+        by_id = self._values.get("added_tokens_decoder", {})
+        listed = {token["content"]: int(number) for number, token in by_id.items()}
+        return _read_json(self._folder / "added_tokens.json") | listed
+
+
+def find_main_file(name_or_path: str, tokenizer_type: str | None) -> Path:
+    path = Path(os.path.expanduser(name_or_path))
+    if os.path.isfile(path):
+        return path
+    require(
+        path.suffix not in (".json", ".model") or os.path.isdir(path),
+        f"--tokenizer {name_or_path}: there is no such file (looked for {os.path.abspath(path)}).",
+    )
+    folder = resolve_folder(name_or_path, (*_MAIN_FILES, "merges.txt", *_COMPANION_FILES), "--tokenizer")
+    wanted = [pattern for pattern in _MAIN_FILES if _suits(pattern, tokenizer_type)]
+    for pattern in wanted:
+        if found := sorted(folder.glob(pattern)):
+            names = ", ".join(file.name for file in found)
+            require(len(found) == 1, f"--tokenizer {name_or_path} holds {names}. Give the path of the one to use.")
+            return found[0]
+    raise UserError(f"--tokenizer {name_or_path} holds no tokenizer: it has none of {', '.join(wanted)}.")
+
+
+def _suits(file_name: str, tokenizer_type: str | None) -> bool:
+    if tokenizer_type in SENTENCEPIECE_TYPES:
+        return file_name.endswith(".model")
+    return tokenizer_type != GPT2_TYPE or file_name == "vocab.json"
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the tokenizer's {path}: {error}. Mend the file or copy it again.") from None
+    require(isinstance(content, dict), f"The tokenizer's {path} must hold a JSON object.")
+    return content

@@ -1,0 +1,99 @@
+"""The launch rules: join the world of torchrun, srun or deepspeed if there is one, or else start the ranks here."""
+
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.distributed.device import require_devices
+from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.rank import Seat, Task, describe_failure
+from megatron_lite.errors import require
+
+_FAILURE_KEY = "failure"
+_POLL_SECONDS = 1.0
+
+
+def launch(prepare: Callable[[int | None], Task], module: str) -> None:
+    """`prepare` checks the job, given the launcher's world size (None if there is no launcher), and returns its task.
+
+    `module` is the one that the task runs, so that ranks which we start can share its import.
+    """
+    seat = launcher_seat(os.environ)
+    if seat is None:
+        run_locally(prepare(None), preload=[module])
+        return
+    store = _connect(seat)
+    threading.Thread(target=_exit_on_failure_elsewhere, args=(store.clone(),), daemon=True).start()
+    try:
+        task = prepare(seat.world_size)
+        if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
+            seat = Seat(seat.rank, seat.world_size)  # srun can show each task its own GPU alone
+        require_devices(task.device, max(seat.local_size, seat.local_rank + 1))
+        task.run(seat, dist.PrefixStore("groups", store))
+    except Exception as error:
+        _report_once(describe_failure(error, seat.rank), store)
+
+
+def launcher_seat(environment: Mapping[str, str]) -> Seat | None:
+    def number(*names: str) -> int:
+        found = (re.match(r"\d+", environment.get(name, "")) for name in names)
+        return next((int(match[0]) for match in found if match), 0)
+
+    if "RANK" in environment:
+        local_size = number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or 1
+        seat = Seat(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK"), local_size)
+    elif "SLURM_STEP_ID" in environment or "MASTER_ADDR" in environment:
+        # A batch script has most of SLURM's variables too, but runs once: only srun sets a step.
+        world_size = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+        local_size = max(1, world_size // (number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or 1))
+        seat = Seat(number("SLURM_PROCID"), world_size, number("SLURM_LOCALID"), local_size)
+    else:
+        return None
+    return seat if seat.world_size > 1 else None
+
+
+def first_host(node_list: str) -> str:
+    """'gpu[07-09,12],cpu1' -> 'gpu07'."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
+
+
+def _connect(seat: Seat) -> dist.Store:
+    if node_list := os.environ.get("SLURM_STEP_NODELIST"):
+        os.environ.setdefault("MASTER_ADDR", first_host(node_list))
+        os.environ.setdefault("MASTER_PORT", str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000))
+    require(
+        "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ,
+        f"This is rank {seat.rank} of {seat.world_size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 is.",
+    )
+    store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size))
+    # torchrun's store outlives a restart, with the earlier attempt's keys in it.
+    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _report_once(message: str, store: dist.Store) -> NoReturn:
+    """The first rank to fail prints. All then linger, as the launcher kills the rest when one exits."""
+    is_first = True
+    with suppress(dist.DistError):
+        is_first = store.add(_FAILURE_KEY, 1) == 1
+    if is_first:
+        sys.stdout.flush()
+        print(f"error: {message}", file=sys.stderr, flush=True)
+    time.sleep(2 * _POLL_SECONDS)
+    os._exit(1)  # an orderly exit would wait for collectives that can no longer finish
+
+
+def _exit_on_failure_elsewhere(store: dist.Store) -> None:
+    """srun does not end the other tasks when one fails, and NCCL would wait for it until the timeout."""
+    with suppress(dist.DistError):
+        while not store.check([_FAILURE_KEY]):
+            time.sleep(_POLL_SECONDS)
+        time.sleep(2 * _POLL_SECONDS)
+        os._exit(1)

@@ -1,0 +1,139 @@
+"""Starting a job's ranks on this machine, listening on loopback only."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_lite.distributed.device import require_devices
+from megatron_lite.distributed.rank import Seat, Task, describe_failure
+from megatron_lite.errors import JobFailed
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_LOOPBACK = "127.0.0.1"
+
+
+def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
+    """Runs the task and returns each rank's result. The first failure ends all ranks and is raised as `JobFailed`.
+
+    Ranks are forked from a server that has imported `preload`, which is far quicker than importing torch in each.
+    """
+    require_devices(task.device, task.world_size)
+    if task.world_size == 1:
+        return [task.run(Seat(), None)]
+    _start_fork_server(preload)
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((_LOOPBACK, 0), backlog=task.world_size)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    ranks: dict[Connection, BaseProcess] = {}
+    processes = multiprocessing.get_context("forkserver")
+    try:
+        for rank in range(task.world_size):
+            reader, writer = processes.Pipe(duplex=False)
+            arguments = (pickle.dumps(task), rank, store.port, dict(os.environ), writer)
+            process = processes.Process(target=_rank_main, args=arguments, name=f"Rank {rank}")
+            process.start()
+            writer.close()
+            ranks[reader] = process
+        with _forwarding_signals(list(ranks.values())):
+            return _collect(ranks)
+    finally:
+        for started in ranks.values():
+            started.kill()
+        for reader, started in ranks.items():
+            started.join()
+            reader.close()
+
+
+def _start_fork_server(preload: Sequence[str]) -> None:
+    """Schedulers signal every process of a job. The helper processes must outlive that, so they inherit a mask."""
+    forkserver.set_forkserver_preload([__name__, *preload])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        for helper in (resource_tracker, forkserver):
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+            helper.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    results: dict[Any, Any] = {}
+    while waiting := [reader for reader in ranks if reader not in results]:
+        ready, failures = wait(waiting), []
+        for reader in (reader for reader in waiting if reader in ready):
+            try:
+                failure, results[reader] = pickle.loads(reader.recv_bytes())
+            except EOFError:
+                # A death comes before the errors that it causes in other ranks.
+                raise JobFailed(_describe_death(ranks[reader])) from None
+            failures += [failure] if failure else []
+        if failures:
+            raise JobFailed(failures[0])
+    for process in ranks.values():
+        process.join()
+    return [results[reader] for reader in ranks]
+
+
+def _describe_death(process: BaseProcess) -> str:
+    process.join()
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"{process.name} exited with status {code}, which ends the job."
+    hint = " The usual cause is that the machine ran out of memory." if code == -signal.SIGKILL else ""
+    return f"{process.name} was ended by {signal.Signals(-code).name}, which ends the job.{hint}"
+
+
+@contextmanager
+def _forwarding_signals(processes: Sequence[BaseProcess]) -> Iterator[None]:
+    def forward(number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
+        for process in processes:
+            process.terminate()
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, forward) for number in STOP_SIGNALS if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _rank_main(pickled_task: bytes, rank: int, port: int, environment: dict[str, str], report: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches us through the launcher
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    watcher = threading.Thread(target=_exit_with_launcher, daemon=True)
+    watcher.start()
+    loopback = socket.if_indextoname(1)
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    try:
+        task: Task = pickle.loads(pickled_task)
+        seat = Seat(rank, task.world_size, rank, task.world_size)
+        report.send_bytes(pickle.dumps((None, task.run(seat, dist.TCPStore(_LOOPBACK, port)))))
+    except BaseException as error:
+        sys.stdout.flush()
+        with suppress(BrokenPipeError):
+            report.send_bytes(pickle.dumps((describe_failure(error, rank), None)))
+        watcher.join()  # stay connected until we are killed, so that no other rank fails because of us
+
+
+def _exit_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)

@@ -1,0 +1,54 @@
+"""The life of one rank, however it was started."""
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from megatron_lite.distributed.device import claim_device
+from megatron_lite.distributed.groups import Group, World
+from megatron_lite.errors import UserError
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in the job and on its machine."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """What every rank runs. `function` must be picklable: a module's function, or a `functools.partial` of one."""
+
+    function: Callable[[World], Any]
+    world_size: int
+    device: str = "cpu"
+    timeout: timedelta = timedelta(minutes=10)
+
+    def run(self, seat: Seat, store: dist.Store | None) -> Any:
+        device = claim_device(self.device, seat.local_rank, seat.local_size)
+        if store is None:
+            return self.function(World(device))
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        store.set_timeout(self.timeout)
+        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=self.timeout)
+        group = Group(tuple(range(seat.world_size)), seat.rank, dist.group.WORLD)
+        result = self.function(World(device, group, self.timeout))
+        # Not on failure: closing our connections would bury the cause under every other rank's errors.
+        group.gather_objects(None)
+        dist.destroy_process_group()
+        return result
+
+
+def describe_failure(error: BaseException, rank: int) -> str:
+    if isinstance(error, UserError):
+        return str(error)
+    *details, cause = traceback.format_exception(error)
+    return f"Rank {rank} failed, which ends the job.\n{''.join(details)}{cause.rstrip()}"

@@ -1,0 +1,54 @@
+"""Rectangular parts of tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Box:
+    starts: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> "Box":
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stops(self) -> tuple[int, ...]:
+        return tuple(start + size for start, size in zip(self.starts, self.shape, strict=True))
+
+    def narrow(self, dim: int, span: range) -> "Box":
+        """`span` counts from this box's own corner."""
+        starts, shape = list(self.starts), list(self.shape)
+        starts[dim] += span.start
+        shape[dim] = len(span)
+        return Box(tuple(starts), tuple(shape))
+
+    def overlap(self, other: "Box") -> "Box | None":
+        starts = tuple(map(max, self.starts, other.starts))
+        shape = tuple(stop - start for start, stop in zip(starts, map(min, self.stops, other.stops), strict=True))
+        return Box(starts, shape) if all(size > 0 for size in shape) else None
+
+    def within(self, outer: "Box") -> tuple[slice, ...]:
+        """The index that selects this box from a tensor that holds `outer`."""
+        corners = zip(self.starts, self.stops, outer.starts, strict=True)
+        return tuple(slice(start - origin, stop - origin) for start, stop, origin in corners)
+
+    def flat_range(self, start: int, stop: int, dim: int = 0) -> Iterator["Box"]:
+        """Elements start to stop of this box, in row-major order. A matrix gives at most three boxes."""
+        row = math.prod(self.shape[dim + 1 :])
+        while start < stop:
+            index, offset = divmod(start, row)
+            if offset == 0 and stop - start >= row:
+                rows = (stop - start) // row
+                yield self.narrow(dim, range(index, index + rows))
+                start += rows * row
+            else:
+                count = min(stop - start, row - offset)
+                yield from self.narrow(dim, range(index, index + 1)).flat_range(offset, offset + count, dim + 1)
+                start += count

@@ -1,0 +1,56 @@
+"""An embedding whose rows are split across ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding
+from megatron_lite.tensor_parallel.splits import even_share
+
+
+class VocabParallelTable(ShardedModule):
+    """This rank's rows of a [vocabulary, hidden] tensor. Two tables of one tensor are tied, on any stages."""
+
+    weight: Tensor
+
+    def __init__(self, table: LogicalTensor, group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.group = group
+        self.ids = even_share(table.shape[0], group.size, group.index)
+        self.declare("weight", Sharding((table.slice(0, self.ids),), group.only_me))
+
+    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Each id's row here, and whether it really is here. Other ranks' ids get a row that is safe to index."""
+        rows = ids - self.ids.start
+        nearest = rows.clamp(0, len(self.ids) - 1)
+        return nearest, nearest == rows
+
+
+class VocabParallelEmbedding(VocabParallelTable):
+    def forward(self, ids: Tensor) -> Tensor:
+        """[batch, sequence] -> [held rows, hidden]."""
+        return _Lookup.apply(self, ids.flatten(), self.weight)
+
+
+class _Lookup(torch.autograd.Function):
+    """Its backward touches only the rows that were used, where autograd would build a dense gradient each time."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: VocabParallelEmbedding, ids: Tensor, weight: Tensor) -> Tensor:
+        rows, is_here = layer.locate(ids)
+        ctx.layer = layer
+        ctx.save_for_backward(rows, is_here)
+        term = layer.group.new_term(weight, len(ids), weight.shape[1])
+        torch.mul(weight.index_select(0, rows), is_here[:, None], out=term[: len(ids)])
+        hidden, reducing = layer.group.reduce(term)
+        reducing.wait()
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, hidden_grad: Tensor) -> Any:
+        layer, (rows, is_here) = ctx.layer, ctx.saved_tensors
+        grad, gathering = layer.group.gather(hidden_grad, len(rows))
+        gathering.wait()
+        return None, None, layer.sinks["weight"].add_rows(rows, grad * is_here[:, None], len(layer.ids))

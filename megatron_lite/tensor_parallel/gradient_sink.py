@@ -1,0 +1,70 @@
+"""Where a weight's gradient goes: into an fp32 buffer now, into it later, or back to autograd."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+Work = list[Callable[[], None]]
+
+
+class Backlog:
+    """Lets a schedule put off the weight-gradient matmuls of a backward pass."""
+
+    def __init__(self, copy_operands: bool = False) -> None:
+        # Compiled code reuses a tensor's memory once its last operator has run, whoever still refers to it.
+        self._copy_operands = copy_operands
+        self._work: Work | None = None
+
+    @contextmanager
+    def collect(self, work: Work | None) -> Iterator[None]:
+        """Meanwhile, matmuls are appended to `work`. With None they run at once."""
+        self._work = work
+        try:
+            yield
+        finally:
+            self._work = None
+
+    def defer(self, buffer: Tensor, output_grad: Tensor, inputs: Tensor) -> bool:
+        if self._work is None:
+            return False
+        if self._copy_operands:
+            output_grad, inputs = output_grad.clone(), inputs.clone()
+        self._work.append(partial(_accumulate_product, buffer, output_grad.detach(), inputs.detach()))
+        return True
+
+
+@dataclass
+class GradientSink:
+    """With no buffer, each method returns the gradient for autograd to accumulate. With one, it returns None."""
+
+    buffer: Tensor | None = None  # fp32, of the weight's shape
+    backlog: Backlog | None = None
+
+    def add_product(self, output_grad: Tensor, inputs: Tensor) -> Tensor | None:
+        """[tokens, out] and [tokens, in] -> [out, in]."""
+        if self.buffer is None:
+            return output_grad.t() @ inputs
+        if not (self.backlog and self.backlog.defer(self.buffer, output_grad, inputs)):
+            _accumulate_product(self.buffer, output_grad, inputs)
+        return None
+
+    def add_rows(self, rows: Tensor, values: Tensor, height: int) -> Tensor | None:
+        """Adds values[i] to row rows[i]."""
+        target = values.new_zeros(height, values.shape[1], dtype=torch.float32) if self.buffer is None else self.buffer
+        if target.is_cuda:
+            # Unlike index_add_, this sorts instead of using atomics, so a run repeats bit for bit.
+            target.index_put_((rows,), values.float(), accumulate=True)
+        else:
+            target.index_add_(0, rows, values.float())
+        return target.to(values.dtype) if self.buffer is None else None
+
+
+def _accumulate_product(buffer: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+    if buffer.is_cuda and inputs.dtype != buffer.dtype:
+        torch.addmm(buffer, output_grad.t(), inputs, out_dtype=buffer.dtype, out=buffer)
+    else:
+        buffer.addmm_(output_grad.t().float(), inputs.float())

@@ -1,0 +1,99 @@
+"""The output layer fused with cross-entropy. Logits exist only a chunk of tokens by a slice of vocabulary at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.data.samples import IGNORED_LABEL
+from megatron_lite.distributed.collectives import gather_rows
+from megatron_lite.tensor_parallel.embedding import VocabParallelTable
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.sharding import LogicalTensor
+
+# Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**29}
+
+
+class VocabParallelHead(VocabParallelTable):
+    def __init__(self, table: LogicalTensor, group: TensorParallelGroup, logits_per_chunk: int | None = None) -> None:
+        super().__init__(table, group)
+        self._widest_share = -(-table.shape[0] // group.size)
+        self._logits_per_chunk = logits_per_chunk
+        self._log_sum_exp, self._overwrite_with_gradient = _log_sum_exp, _overwrite_with_gradient
+
+    def compile_kernels(self) -> None:
+        self._log_sum_exp = torch.compile(_log_sum_exp, fullgraph=True)
+        self._overwrite_with_gradient = torch.compile(_overwrite_with_gradient, fullgraph=True)
+
+    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> Tensor:
+        """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, the same on every rank.
+
+        Gradients are computed here, while the logits exist, and the weight's may reach its buffer at once.
+        So scale the loss through `token_weight`, never afterwards.
+        """
+        if torch.is_grad_enabled():
+            return _FusedLoss.apply(self, labels.flatten(), token_weight, hidden, self.weight)
+        return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[0]
+
+    def loss_and_gradients(
+        self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        tokens, weight = len(labels), self.weight.detach()
+        whole, gathering = self.group.gather(hidden.detach(), tokens)
+        columns, is_here = self.locate(labels)
+        weights = (labels != IGNORED_LABEL).float() * token_weight
+        losses = torch.empty_like(weights)
+        term = self.group.new_term(hidden, tokens, hidden.shape[1])
+        weight_grad = None
+        gathering.wait()
+        for chunk in self._chunks(tokens):
+            logits = whole[chunk] @ weight.t()  # [chunk, this rank's vocabulary]
+            column, here = columns[chunk, None], is_here[chunk, None]
+            label_logit = logits.gather(1, column).float() * here
+            shares = gather_rows(torch.cat([self._log_sum_exp(logits), label_logit], dim=1), self.group)
+            log_total = shares[:, :, 0].logsumexp(0)
+            losses[chunk] = log_total - shares[:, :, 1].sum(0)
+            if differentiate:
+                self._overwrite_with_gradient(logits, log_total[:, None], weights[chunk, None], column, here)
+                torch.mm(logits, weight, out=term[chunk])
+                returned = self.sinks["weight"].add_product(logits, whole[chunk])
+                weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
+            del logits  # before the next chunk's are allocated
+        loss = (losses * weights).sum()
+        if not differentiate:
+            return loss, None, None
+        hidden_grad, reducing = self.group.reduce(term)
+        reducing.wait()
+        return loss, hidden_grad, weight_grad
+
+    def _chunks(self, tokens: int) -> list[slice]:
+        """The same on every rank, as each chunk has a collective."""
+        budget = self._logits_per_chunk or LOGITS_PER_CHUNK[self.weight.device.type]
+        count = -(-tokens // max(1, budget // self._widest_share))
+        size = -(-tokens // count)
+        return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+
+
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(1, keepdim=True)
+
+
+def _overwrite_with_gradient(logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor) -> None:
+    """weights x (softmax - one-hot). In fp32 every step is in place; compiled, they are one kernel."""
+    probabilities = logits.float().sub_(log_total).exp_()
+    logits.copy_(probabilities.scatter_add_(1, column, -here.float()).mul_(weights))
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, head: VocabParallelHead, labels: Tensor, token_weight: float, hidden: Tensor, weight: Tensor
+    ) -> Tensor:
+        loss, hidden_grad, weight_grad = head.loss_and_gradients(hidden, labels, token_weight, differentiate=True)
+        ctx.save_for_backward(hidden_grad, weight_grad)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> Any:
+        return None, None, None, *ctx.saved_tensors

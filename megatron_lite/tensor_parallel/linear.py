@@ -1,0 +1,119 @@
+"""Linear layers split by output rows (column-parallel) or by input columns (row-parallel)."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
+from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
+from megatron_lite.tensor_parallel.splits import even_share
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One linear map of the unsplit model, and this rank's share of the side that is split."""
+
+    name: str  # its tensors are NAME.weight and NAME.bias
+    in_features: int
+    out_features: int
+    init_std: float = 0.02
+    bias: bool = False
+    share: range | None = None  # default: an even share
+    holders: range | None = None  # the ranks that have this same share, if there are several
+
+    def weight_tensor(self) -> LogicalTensor:
+        return LogicalTensor(f"{self.name}.weight", (self.out_features, self.in_features), init_std=self.init_std)
+
+    def bias_tensor(self) -> LogicalTensor:
+        return LogicalTensor(f"{self.name}.bias", (self.out_features,))
+
+
+class ColumnParallelLinear(OpaqueLinear):
+    """Several projections of one input. Neighbours that the same ranks hold are fused into one matmul."""
+
+    def __init__(self, projections: Sequence[Projection], group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.group = group
+        self.widths: list[list[int]] = []
+        runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
+        for number, ((holders, has_bias), run) in enumerate(runs):
+            fused = [(each, each.share or even_share(each.out_features, group.size, group.index)) for each in run]
+            self.widths.append([len(rows) for _, rows in fused])
+            self.weight_names.append(f"weight{number}")
+            weights = tuple(each.weight_tensor().slice(0, rows) for each, rows in fused)
+            self.declare(f"weight{number}", Sharding(weights, holders))
+            if has_bias:
+                biases = tuple(each.bias_tensor().slice(0, rows) for each, rows in fused)
+                self.declare(f"bias{number}", Sharding(biases, holders))
+
+    def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
+        """[held rows, in] -> [tokens, this rank's share] for each projection."""
+        outputs: list[Tensor] = []
+        for number, product in enumerate(self.products(hidden, tokens)):
+            bias = getattr(self, f"bias{number}", None)
+            outputs += (product if bias is None else product + bias).split(self.widths[number], dim=1)
+        return outputs
+
+    def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
+        whole, gathering = self.group.gather(inputs, rows)
+        gathering.wait()
+        return [whole @ weight.t() for weight in weights]
+
+    def differentiate(
+        self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        # Only our own rows were kept. Each collective hides behind one of the two matmuls.
+        tokens = output_grads[0].shape[0]
+        whole, gathering = self.group.gather(inputs, tokens)
+        term = self.group.new_term(inputs, tokens, inputs.shape[1])
+        torch.mm(output_grads[0], weights[0], out=term[:tokens])
+        for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
+            term[:tokens].addmm_(grad, weight)
+        input_grad, reducing = self.group.reduce(term)
+        gathering.wait()
+        sinks = [self.sinks[name] for name in self.weight_names]
+        weight_grads = [sink.add_product(grad, whole) for sink, grad in zip(sinks, output_grads, strict=True)]
+        reducing.wait()
+        return [input_grad, *weight_grads]
+
+
+class RowParallelLinear(OpaqueLinear):
+    """Takes the split output of a `ColumnParallelLinear`, and sums the ranks' products."""
+
+    bias: Tensor | None
+
+    def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.group = group
+        columns = projection.share or even_share(projection.in_features, group.size, group.index)
+        self.weight_names.append("weight")
+        self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me))
+        if projection.bias:
+            whole = (projection.bias_tensor().whole(),)
+            self.declare("bias", Sharding(whole, group.everyone, partial=group.sequence_parallel))
+        else:
+            self.bias = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[tokens, this rank's share] -> [held rows, out]."""
+        (product,) = self.products(inputs, self.group.held_rows(inputs.shape[0]))
+        return product if self.bias is None else product + self.bias
+
+    def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
+        tokens = inputs.shape[0]
+        term = self.group.new_term(inputs, tokens, weights[0].shape[0])
+        torch.mm(inputs, weights[0].t(), out=term[:tokens])
+        product, reducing = self.group.reduce(term)
+        reducing.wait()
+        return [product]
+
+    def differentiate(
+        self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
+        gathering.wait()
+        return [grad @ weights[0], self.sinks["weight"].add_product(grad, inputs)]

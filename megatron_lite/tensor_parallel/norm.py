@@ -1,0 +1,22 @@
+"""A norm whose weight every tensor-parallel rank holds."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding
+
+
+class RMSNorm(ShardedModule):
+    weight: Tensor
+
+    def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, per_head: bool = False):
+        super().__init__()
+        self.epsilon = epsilon
+        # A rank that sees only some tokens or heads has only a term of the weight's gradient.
+        partial = per_head or group.sequence_parallel
+        weight = LogicalTensor(f"{name}.weight", (width,), init_mean=1.0)
+        self.declare("weight", Sharding((weight.whole(),), group.everyone, partial))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)

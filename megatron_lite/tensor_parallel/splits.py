@@ -1,0 +1,34 @@
+"""Who gets which rows and heads. Nothing has to divide evenly, and no weight is padded."""
+
+from dataclasses import dataclass
+
+
+def even_share(total: int, parts: int, index: int) -> range:
+    """Shares differ by at most one, and the larger ones come first."""
+    size, extra = divmod(total, parts)
+    start = index * size + min(index, extra)
+    return range(start, start + size + (index < extra))
+
+
+def scaled(span: range, factor: int) -> range:
+    return range(span.start * factor, span.stop * factor)
+
+
+@dataclass(frozen=True)
+class HeadShare:
+    query_heads: range
+    kv_heads: range
+    kv_holders: range  # the ranks that hold these same KV heads
+
+
+def head_share(heads: int, kv_heads: int, ranks: int, index: int) -> HeadShare:
+    """Whole KV groups while there are enough. Beyond that, several ranks copy one KV head and split its queries."""
+    group_size = heads // kv_heads
+    if ranks <= kv_heads:
+        groups = even_share(kv_heads, ranks, index)
+        return HeadShare(scaled(groups, group_size), groups, range(index, index + 1))
+    group = next(group for group in range(kv_heads) if index in even_share(ranks, kv_heads, group))
+    holders = even_share(ranks, kv_heads, group)
+    within = even_share(group_size, len(holders), index - holders.start)
+    first = group * group_size
+    return HeadShare(range(first + within.start, first + within.stop), range(group, group + 1), holders)
