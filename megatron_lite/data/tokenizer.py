@@ -1,5 +1,6 @@
 """One interface to Hugging Face and SentencePiece tokenizers."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -120,10 +121,12 @@ def _whole_text_encoder(described: Any) -> Any:
 
 
 def _gpt2_pipeline(vocabulary: Path, merges: Path) -> Any:
-    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
-    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    pipeline.decoder = tokenizers.decoders.ByteLevel()
-    return pipeline
+    """Described as a tokenizer.json, since the library's versions share that format but not their classes."""
+    pairs = [line for line in merges.read_text("utf-8-sig").splitlines() if line and not line.startswith("#version")]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    model = {"type": "BPE", "vocab": json.loads(vocabulary.read_bytes()), "merges": pairs}
+    description = {"version": "1.0", "pre_tokenizer": byte_level, "model": model, "decoder": byte_level}
+    return tokenizers.Tokenizer.from_str(json.dumps(description))
 
 
 def _only_one_of(spellings: Sequence[str], vocabulary: Mapping[str, int]) -> int | None:
