@@ -39,7 +39,7 @@ class Record:
 
 def find_input_files(names: Sequence[str], flag: str) -> list[Path]:
     """Files, folders and globs as a list of files: in the order given, and by name within a folder or a glob."""
-    files = []
+    files: list[Path] = []
     for name in names:
         path = os.path.expanduser(name)
         matches = [path] if os.path.exists(path) else sorted(glob.glob(path, recursive=True))
@@ -47,14 +47,15 @@ def find_input_files(names: Sequence[str], flag: str) -> list[Path]:
         found = [file for match in map(Path, matches) for file in (_files_in(match) if match.is_dir() else [match])]
         require(found, f"{flag} {name} holds no file that ends in {', '.join(_FOLDER_SUFFIXES)}. Name the files.")
         files += dict.fromkeys(found)  # ** matches a folder and also its files
+    for file in files:  # now, and not after hours of work on the files before it
+        require(
+            file.suffix.lower() not in _PACKED_SUFFIXES,
+            f"{file} is a {file.suffix} file, which cannot be read. Unpack or convert it first. {_JSON_LINES}",
+        )
     return files
 
 
 def read_records(path: Path, on_bytes_read: Callable[[int], object] = lambda count: None) -> Iterator[Record]:
-    require(
-        path.suffix.lower() not in _PACKED_SUFFIXES,
-        f"{path} is a {path.suffix} file, which cannot be read. Unpack or convert it first. {_JSON_LINES}",
-    )
     try:
         with io.BufferedReader(_CountingFile(path, on_bytes_read), 1 << 16) as raw:
             # Bytes that are not UTF-8 get through, so that the parser can name their line.
