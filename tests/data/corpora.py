@@ -1,0 +1,67 @@
+"""Small inputs that the data tests share."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from megatron_lite.data.dataset_writer import write_dataset
+from megatron_lite.data.indexed_dataset import IndexedDataset
+
+TEXTS = [
+    "the quick brown fox jumps over the lazy dog",
+    "pack my box with five dozen liquor jugs",
+    "  a café, two  spaces\nand a second line ",
+    "how vexingly quick daft zebras jump 1234",
+]
+WORDS = {"<unk>": 0, "</s>": 1, "a": 2, "b": 3, "c": 4, "<s>": 5}
+
+
+def write_corpus(prefix: Path, documents: Sequence[Sequence[int]], vocab_size: int = 60_000) -> str:
+    with write_dataset(prefix, vocab_size) as builder:
+        builder.add(documents)
+    return str(prefix)
+
+
+def read_corpus(prefix: str | Path) -> list[list[int]]:
+    corpus = IndexedDataset(prefix)
+    return [corpus[document].tolist() for document in range(len(corpus))]
+
+
+def corpus_bytes(prefix: str | Path) -> list[bytes]:
+    return [Path(f"{prefix}.{extension}").read_bytes() for extension in ("bin", "idx")]
+
+
+def numbered_documents(lengths: Iterable[int], first: int = 0) -> list[list[int]]:
+    """No id occurs twice, so a token tells where it came from."""
+    documents = []
+    for length in lengths:
+        documents.append(list(range(first, first + length)))
+        first += length
+    return documents
+
+
+def write_texts(path: Path, texts: Iterable[str]) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def write_word_tokenizer(folder: Path, vocabulary: dict[str, int] = WORDS, add_bos: bool = False) -> Path:
+    """A tokenizer.json with one token a word, so that a test can spell out the ids that it expects."""
+    text, bos = {"Sequence": {"id": "A", "type_id": 0}}, {"SpecialToken": {"id": "<s>", "type_id": 0}}
+    template = {
+        "type": "TemplateProcessing",
+        "single": [bos, text],
+        "pair": [bos, text, {"Sequence": {"id": "B", "type_id": 0}}],
+        "special_tokens": {"<s>": {"id": "<s>", "ids": [WORDS["<s>"]], "tokens": ["<s>"]}},
+    }
+    description = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": template if add_bos else None,
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"},
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    return folder
