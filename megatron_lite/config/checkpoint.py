@@ -1,12 +1,79 @@
-"""What a run starts from."""
+"""What a run starts from, when it saves, and when it stops early."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
-from megatron_lite.config.options import Settings, option
+from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.errors import require
+
+_METRIC_ALIASES = {"lm_loss": "valid_loss", "eval_loss": "valid_loss", "val_loss": "valid_loss", "loss": "train_loss"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Settings):
-    """Loading."""
+    """Loading and saving."""
 
-    load: str | None = option(None, "Start from the weights in this Hugging Face folder or hub model.")
+    load: str | None = option(
+        None, "A checkpoint, a Hugging Face folder or a hub model to start from, unless --save holds a checkpoint."
+    )
+    finetune: bool = option(False, "Take only the weights from --load, and start at step 0.")
+    save: str | None = option(None, "Save to this folder, and resume from its newest checkpoint if it has one.")
+    save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
+    save_total_limit: int = option(0, "Checkpoints to keep. 0 or less keeps all.")
+    metric_for_best_model: str | None = option(
+        None, "Keep the newest checkpoint and the best by this score: valid_loss (or 'lm loss') or train_loss."
+    )
+    async_save: bool = option(True, "Write in the background, from a copy of the state in host memory.")
+    override_lr_scheduler: bool = option(
+        False, "On resume, follow the flags' learning-rate schedule.", aliases=("override_opt_param_scheduler",)
+    )
+    use_checkpoint_lr_scheduler: bool = option(
+        False, "On resume, follow the checkpoint's schedule.", aliases=("use_checkpoint_opt_param_scheduler",)
+    )
+
+    def check(self) -> None:
+        require(self.save != "", "--save is empty. Give a folder.")
+        for name in ("save_interval", "save_total_limit", "metric_for_best_model"):
+            require(self.save or not getattr(self, name), f"{flag_name(name)} needs a folder. Add --save FOLDER.")
+        require(self.load is not None or not self.finetune, "--finetune needs weights to start from. Add --load.")
+        require(
+            not (self.override_lr_scheduler and self.use_checkpoint_lr_scheduler),
+            "--override-lr-scheduler and --use-checkpoint-lr-scheduler contradict each other. Give one.",
+        )
+
+    @property
+    def save_folder(self) -> Path | None:
+        return Path(self.save).expanduser() if self.save else None
+
+    @property
+    def best_metric(self) -> str | None:
+        name = self.metric_for_best_model and self.metric_for_best_model.replace(" ", "_")
+        return name and _METRIC_ALIASES.get(name, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlConfig(Settings):
+    """Stopping early (each saves first, as do SIGTERM, SIGUSR1 and Ctrl-C) and skipping."""
+
+    exit_interval: int | None = option(None, "Exit after any step that is a multiple of this.", at_least=1)
+    exit_duration_in_mins: float | None = option(None, "Exit once this long has passed since the start.", above=0)
+    kill_switch_path: str | None = option(None, "Exit when this file appears, and do not start while it exists.")
+    skip_train_iteration_range: tuple[str, ...] = option(
+        (), "Steps, as N or FIRST-LAST, whose batches are passed over without an update."
+    )
+
+    def check(self) -> None:
+        self.skipped_steps()
+
+    def skipped_steps(self) -> list[range]:
+        ranges = []
+        for text in " ".join(self.skip_train_iteration_range).replace(",", " ").split():
+            match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+            first, last = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+            require(
+                1 <= first <= last,
+                f"--skip-train-iteration-range has '{text}'. Give steps from 1, as N or FIRST-LAST, as in 120-125.",
+            )
+            ranges.append(range(first, last + 1))
+        return ranges

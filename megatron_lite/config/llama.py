@@ -8,7 +8,7 @@ from megatron_lite.config.options import Settings, flag_name, option
 from megatron_lite.errors import require
 
 # Changing one of these changes which tensors there are, or their shapes.
-_SHAPE_OPTIONS = (
+SHAPE_OPTIONS = (
     "num_layers",
     "hidden_size",
     "num_attention_heads",
@@ -93,7 +93,7 @@ class LlamaConfig(Settings):
 
     def overridden(self, given: Mapping[str, Any], source: str) -> Self:
         """This stored architecture with the user's flags applied, as far as its weights allow."""
-        for name in _SHAPE_OPTIONS:
+        for name in SHAPE_OPTIONS:
             stored = getattr(self, name)
             require(
                 given.get(name, stored) == stored,

@@ -63,6 +63,13 @@ class Settings:
         return {field.name: field.metadata["option"] for field in dataclasses.fields(cls) if field.metadata}
 
     @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
+        """From the JSON of `dataclasses.asdict`."""
+        unknown = sorted(set(stored) - set(cls.options()))
+        require(not unknown, f"The stored settings {', '.join(unknown)} are unknown. Upgrade megatron_lite.")
+        return cls.from_flags({name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()})
+
+    @classmethod
     def from_flags(cls, given: Mapping[str, Any]) -> Self:
         """Takes this group's options out of parsed flags; the others keep their defaults."""
         for field in dataclasses.fields(cls):

@@ -33,6 +33,13 @@ class Pending:
         if then:
             then()
 
+    def followed_by(self, action: Callable[[], object]) -> "Pending":
+        def finish() -> None:
+            self.wait()
+            action()
+
+        return Pending(then=finish)
+
 
 def all_reduce(tensor: Tensor, group: Group) -> Pending:
     """Sums in place. Every member ends up with the same bits."""
@@ -54,6 +61,8 @@ def all_gather(whole: Tensor, part: Tensor, group: Group) -> Pending:
 
 def reduce_scatter(part: Tensor, whole: Tensor, group: Group) -> Pending:
     """Sums `whole` over the members and gives each its piece of dimension 0. `part` may be that piece of `whole`."""
+    if group.size == 1 and part.data_ptr() == whole.data_ptr():
+        return Pending()
     if whole.is_cuda and group.size > 1:
         return Pending([_reduce_scatter(part, whole, group=group.handle, async_op=True)])
     parts = whole.view(group.size, *part.shape).unbind()

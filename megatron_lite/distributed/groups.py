@@ -1,7 +1,7 @@
 """Process groups, and the one immutable context that holds a rank's groups."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -38,8 +38,9 @@ class World:
     """All ranks of a job, and this rank's device."""
 
     device: torch.device
-    group: Group = Group()  # noqa: RUF009 (frozen)
+    group: Group = Group()
     timeout: timedelta | None = None
+    _handles: dict[Ranks, Any] = field(default_factory=dict)  # each costs connections, and memory on a GPU
 
     @property
     def rank(self) -> int:
@@ -50,9 +51,10 @@ class World:
         groups = {}
         # PyTorch needs every rank to create every group, in the same order.
         for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
-            handle = dist.new_group(list(ranks), timeout=self.timeout) if len(ranks) > 1 else None
+            if len(ranks) > 1 and ranks not in self._handles:
+                self._handles[ranks] = dist.new_group(list(ranks), timeout=self.timeout)
             if self.rank in ranks:
-                groups[ranks] = Group(ranks, ranks.index(self.rank), handle)
+                groups[ranks] = Group(ranks, ranks.index(self.rank), self._handles.get(ranks))
         return groups
 
 

@@ -1,16 +1,9 @@
 """Randomness as a function of names and positions, so that no generator's state is ever shared or saved."""
 
-import hashlib
-
 import torch
 from torch import Tensor
 
 _LOW_32 = 2**32 - 1
-
-
-def derive_seed(*parts: int | str) -> int:
-    """63 bits that depend on every part."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 
 def scramble(values: Tensor) -> Tensor:

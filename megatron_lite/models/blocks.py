@@ -18,6 +18,7 @@ class MicroBatch:
     tensors: Mapping[str, Tensor]  # "tokens", "labels", and what `Model.derived_tensors` adds
     token_weight: float = 1.0  # the last block multiplies its summed loss by this
     dropout_keys: Tensor | None = None  # [batch], new for each step, sample and block; None turns dropout off
+    kernel_seed: int = 0  # for the dropout inside fused attention
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
@@ -69,6 +70,9 @@ class Model(ABC):
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         """What block `index` takes. Both sides of a stage boundary work this out, so they need no handshake."""
 
+    def describe(self) -> str:
+        return type(self).__name__
+
     def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What all blocks need alike, such as rotary tables, computed once for a micro-batch."""
         return {}
@@ -78,6 +82,8 @@ class Model(ABC):
 
     def logical_tensors(self) -> dict[str, LogicalTensor]:
         with torch.device("meta"):
-            blocks = nn.ModuleList(self.build_block(index, TensorParallelGroup()) for index in range(len(self.blocks())))
+            blocks = nn.ModuleList(
+                self.build_block(index, TensorParallelGroup()) for index in range(len(self.blocks()))
+            )
         parts = (part for _, _, sharding in declared_parameters(blocks) for part in sharding.slices)
         return {part.tensor.name: part.tensor for part in parts}

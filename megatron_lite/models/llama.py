@@ -60,7 +60,9 @@ class MLP(nn.Module):
     def __init__(self, name: str, config: LlamaConfig, group: TensorParallelGroup) -> None:
         super().__init__()
         hidden, width, bias = config.hidden_size, config.ffn_hidden_size, config.mlp_bias
-        inward = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")]
+        inward = [
+            Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")
+        ]
         self.gate_up = ColumnParallelLinear(inward, group)
         self.down = RowParallelLinear(Projection(f"{name}.down_proj", width, hidden, _output_std(config), bias), group)
 
@@ -113,7 +115,9 @@ class Llama(Model):
 
     def blocks(self) -> list[BlockInfo]:
         config, tokens = self.config, self.seq_length
-        width, kv_width = (heads * config.head_size for heads in (config.num_attention_heads, config.num_key_value_heads))
+        width, kv_width = (
+            heads * config.head_size for heads in (config.num_attention_heads, config.num_key_value_heads)
+        )
         matmuls = 2 * tokens * config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
         scores = 2 * tokens * tokens * width  # two matmuls over the causal half; backward has five
         layer = Cost(matmuls + scores, matmuls + 2.5 * scores, matmuls)
@@ -131,6 +135,14 @@ class Llama(Model):
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.held_rows(batch["tokens"].numel()), self.config.hidden_size)]
+
+    def describe(self) -> str:
+        config = self.config
+        return (
+            f"Llama: {config.num_layers} layers, hidden {config.hidden_size}, MLP {config.ffn_hidden_size}, "
+            f"{config.num_attention_heads} heads ({config.num_key_value_heads} KV), vocabulary {config.vocab_size:,}"
+            + (", tied" if config.tie_embeddings else "")
+        )
 
     def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         cos, sin = rotary_tables(self.config, tensors["tokens"].shape[1], tensors["tokens"].device)

@@ -1,6 +1,8 @@
 """Rectangular parts of tensors."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +35,16 @@ class Box:
         starts = tuple(map(max, self.starts, other.starts))
         shape = tuple(stop - start for start, stop in zip(starts, map(min, self.stops, other.stops), strict=True))
         return Box(starts, shape) if all(size > 0 for size in shape) else None
+
+    def is_tiled_by(self, parts: Sequence["Box"]) -> bool:
+        """Whether each element lies in exactly one part. If so, their signed corners add up to this box's own."""
+        signs: Counter[tuple[int, ...]] = Counter()
+        for box, sign in ((self, -1), *((part, 1) for part in parts)):
+            if any(size < 0 for size in box.shape):
+                return False
+            for corner in itertools.product(*(((a, 1), (b, -1)) for a, b in zip(box.starts, box.stops, strict=True))):
+                signs[tuple(place for place, _ in corner)] += sign * math.prod(side for _, side in corner)
+        return not any(signs.values())
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """The index that selects this box from a tensor that holds `outer`."""

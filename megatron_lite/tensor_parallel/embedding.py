@@ -14,6 +14,7 @@ class VocabParallelTable(ShardedModule):
     """This rank's rows of a [vocabulary, hidden] tensor. Two tables of one tensor are tied, on any stages."""
 
     weight: Tensor
+    backward_reads_weights = False
 
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -28,43 +27,45 @@ class Backlog:
         finally:
             self._work = None
 
-    def defer(self, buffer: Tensor, output_grad: Tensor, inputs: Tensor) -> bool:
+    def defer(self, accumulate: Callable[[Tensor, Tensor], None], output_grad: Tensor, inputs: Tensor) -> bool:
         if self._work is None:
             return False
         if self._copy_operands:
             output_grad, inputs = output_grad.clone(), inputs.clone()
-        self._work.append(partial(_accumulate_product, buffer, output_grad.detach(), inputs.detach()))
+        self._work.append(partial(accumulate, output_grad.detach(), inputs.detach()))
         return True
 
 
-@dataclass
 class GradientSink:
     """With no buffer, each method returns the gradient for autograd to accumulate. With one, it returns None."""
 
-    buffer: Tensor | None = None  # fp32, of the weight's shape
-    backlog: Backlog | None = None
+    def __init__(self, buffer: Callable[[], Tensor] | None = None, backlog: Backlog | None = None) -> None:
+        """`buffer()` is fp32, of the weight's shape. It is asked for at each use, as ZeRO-2 keeps it only briefly."""
+        self._buffer, self._backlog = buffer, backlog
+        self.returns_gradient = buffer is None
 
     def add_product(self, output_grad: Tensor, inputs: Tensor) -> Tensor | None:
         """[tokens, out] and [tokens, in] -> [out, in]."""
-        if self.buffer is None:
+        if self.returns_gradient:
             return output_grad.t() @ inputs
-        if not (self.backlog and self.backlog.defer(self.buffer, output_grad, inputs)):
-            _accumulate_product(self.buffer, output_grad, inputs)
+        if not (self._backlog and self._backlog.defer(self._accumulate_product, output_grad, inputs)):
+            self._accumulate_product(output_grad, inputs)
         return None
 
     def add_rows(self, rows: Tensor, values: Tensor, height: int) -> Tensor | None:
         """Adds values[i] to row rows[i]."""
-        target = values.new_zeros(height, values.shape[1], dtype=torch.float32) if self.buffer is None else self.buffer
+        target = self._buffer() if self._buffer else values.new_zeros(height, values.shape[1], dtype=torch.float32)
         if target.is_cuda:
             # Unlike index_add_, this sorts instead of using atomics, so a run repeats bit for bit.
             target.index_put_((rows,), values.float(), accumulate=True)
         else:
             target.index_add_(0, rows, values.float())
-        return target.to(values.dtype) if self.buffer is None else None
+        return target.to(values.dtype) if self.returns_gradient else None
 
-
-def _accumulate_product(buffer: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-    if buffer.is_cuda and inputs.dtype != buffer.dtype:
-        torch.addmm(buffer, output_grad.t(), inputs, out_dtype=buffer.dtype, out=buffer)
-    else:
-        buffer.addmm_(output_grad.t().float(), inputs.float())
+    def _accumulate_product(self, output_grad: Tensor, inputs: Tensor) -> None:
+        assert self._buffer is not None
+        buffer = self._buffer()
+        if buffer.is_cuda and inputs.dtype != buffer.dtype:
+            torch.addmm(buffer, output_grad.t(), inputs, out_dtype=buffer.dtype, out=buffer)
+        else:
+            buffer.addmm_(output_grad.t().float(), inputs.float())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.random import derive_seed
+from megatron_lite.data.samples import derive_seed
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.sharding import Slice
 

@@ -39,7 +39,7 @@ class OpaqueLinear(ShardedModule):
 
     def products(self, inputs: Tensor, rows: int) -> tuple[Tensor, ...]:
         weights = [getattr(self, name) for name in self.weight_names]
-        returned = [self.sinks[name].buffer is None for name in self.weight_names]
+        returned = [self.sinks[name].returns_gradient for name in self.weight_names]
         return _Linear.apply(self.ticket, rows, returned, inputs, *weights)
 
 

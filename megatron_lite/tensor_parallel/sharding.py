@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.gradient_sink import GradientSink
 
+WEIGHT = "weight"  # one kind of state that a logical tensor has; the optimizer's moments are others
+
 
 @dataclass(frozen=True)
 class LogicalTensor:
@@ -72,6 +74,8 @@ class Sharding:
 
 class ShardedModule(nn.Module):
     """A module that describes its parameters. They have no memory until an engine binds them."""
+
+    backward_reads_weights = True  # if not, ZeRO-3 need not gather them again
 
     def __init__(self) -> None:
         super().__init__()

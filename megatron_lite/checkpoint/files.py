@@ -1,0 +1,64 @@
+"""Writing files durably, with checksums."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.stored_model import FileRecord
+from megatron_lite.tensor_parallel.boxes import Box
+
+_TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_CHUNK_BYTES = 1 << 22
+
+
+def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
+    """On return, the content is on the disk."""
+    size = crc = 0
+    with path.open("wb") as file:
+        for chunk in chunks:
+            size, crc = size + file.write(chunk), zlib.crc32(chunk, crc)
+            del chunk  # before the next one is made
+        file.flush()
+        os.fsync(file)
+    return FileRecord(size, crc)
+
+
+def measure_file(path: Path) -> FileRecord:
+    size = crc = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return FileRecord(size, crc)
+
+
+def sync_folder(folder: Path) -> None:
+    """A new or renamed entry survives a power cut only after this."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def safetensors_chunks(
+    shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, values: Iterable[Tensor]
+) -> Iterator[bytes | memoryview]:
+    """A safetensors file, as a stream: the library's own writer needs all tensors in memory at once.
+
+    `values` are the tensors' elements in order, in runs of any length.
+    """
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, shape in shapes.items():
+        start, end = end, end + Box.whole(shape).numel * dtype.itemsize
+        header[key] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for run in values:
+        yield run.to("cpu", dtype).reshape(-1).view(torch.uint8).numpy().data

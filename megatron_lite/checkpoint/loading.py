@@ -1,0 +1,46 @@
+"""Finds and opens whatever --load or --save points at."""
+
+from pathlib import Path
+
+from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
+from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damage, open_native
+from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.distributed.groups import Group
+from megatron_lite.errors import UserError, require
+
+
+def open_model(name: str, flag: str = "--load") -> StoredModel:
+    """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name."""
+    folder = Path(name).expanduser()
+    if not (name and folder.is_dir()):
+        return open_huggingface(download(name, flag))
+    if newest := open_newest(folder):
+        return newest
+    if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
+        return _open_checkpoint(folder)
+    require(
+        (folder / "config.json").exists(),
+        f"{flag} {name} holds no model: it has no step-N folder, no {INDEX} and no Hugging Face config.json.",
+    )
+    return open_huggingface(folder)
+
+
+def open_newest(run: Path) -> StoredModel | None:
+    steps = saved_steps(run)
+    return _open_checkpoint(step_folder(run, steps[-1])) if steps else None
+
+
+def require_intact(stored: StoredModel, group: Group) -> None:
+    """The members share the reading of the files."""
+    faults = [fault for found in group.gather_objects(find_damage(stored, group.index, group.size)) for fault in found]
+    if faults:
+        advice = group.gather_objects(advice_on_damage(stored.folder) if group.index == 0 else None)[0]
+        raise UserError(" ".join([*faults[:5], advice]))
+
+
+def _open_checkpoint(folder: Path) -> StoredModel:
+    try:
+        return open_native(folder)
+    except DamagedCheckpoint as error:
+        raise UserError(f"{error} {advice_on_damage(folder)}") from None

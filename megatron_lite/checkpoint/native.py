@@ -1,0 +1,144 @@
+"""The native format: safetensors files of boxes, and a JSON index. docs/checkpoints.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, sync_folder, write_file
+from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in, read_json
+from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
+from megatron_lite.errors import UserError, require
+from megatron_lite.tensor_parallel.boxes import Box
+from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
+
+FORMAT, VERSION = "megatron_lite", 1
+INDEX = "index.json"
+
+Manifest = dict[str, Any]  # the "files" and "tensors" of the index, for one file
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def write_share(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Manifest:
+    """Writes one file. `parts` are kinds and slices, and `values` their elements in that order."""
+    tensors: dict[str, dict[str, Any]] = {}
+    shapes = {}
+    for kind, part in parts:
+        key = f"{kind}/{part.tensor.name}@{','.join(map(str, part.box.starts))}"
+        shapes[key] = part.box.shape
+        entry = tensors.setdefault(kind, {}).setdefault(part.tensor.name, {"shape": part.tensor.shape, "pieces": []})
+        entry["pieces"].append({"file": path.name, "key": key, "starts": part.box.starts, "shape": part.box.shape})
+    written = write_file(path, safetensors_chunks(shapes, torch.float32, values))
+    return {"files": {path.name: asdict(written)}, "tensors": tensors}
+
+
+def write_index(
+    folder: Path,
+    manifests: Iterable[Manifest],
+    record: ModelRecord,
+    companions: Mapping[str, bytes],
+    state: Mapping[str, Any] | None,
+) -> None:
+    files = {name: asdict(write_file(folder / name, [content])) for name, content in companions.items()}
+    tensors: dict[str, dict[str, Any]] = {}
+    for manifest in manifests:
+        files |= manifest["files"]
+        for kind, entries in manifest["tensors"].items():
+            for name, entry in entries.items():
+                tensors.setdefault(kind, {}).setdefault(name, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    index = {
+        "format": FORMAT,
+        "version": VERSION,
+        "model": record.as_json(),
+        "state": state,
+        "companions": sorted(companions),
+        "files": files,
+        "tensors": tensors,
+    }
+    write_file(folder / INDEX, [json.dumps(index | {"sha256": _digest(index)}).encode()])
+    sync_folder(folder)
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    path = folder / INDEX
+    try:
+        index = read_json(path)
+    except UserError as error:
+        raise DamagedCheckpoint(str(error)) from None
+    if index.pop("sha256", None) != _digest(index):
+        raise DamagedCheckpoint(f"{path} does not match its checksum: it is damaged, or was edited.")
+    require(
+        index.get("format") == FORMAT and index.get("version") == VERSION,
+        f"{path} has version {index.get('version')} of the format {index.get('format')}, and this release reads "
+        f"version {VERSION} of {FORMAT}. Upgrade megatron_lite.",
+    )
+    return index
+
+
+def open_native(folder: Path) -> StoredModel:
+    """Checks the index and the files' sizes. Their content is for `find_damage`, which ranks share."""
+    index = read_index(folder)
+    try:
+        files = {
+            file_in(folder, name, folder / INDEX).name: FileRecord(**facts) for name, facts in index["files"].items()
+        }
+        for name, expected in files.items():
+            _check_size(folder / name, expected)
+        tensors = {
+            kind: StoredTensors(folder, {name: _stored_tensor(folder, name, e, files) for name, e in entries.items()})
+            for kind, entries in index["tensors"].items()
+        }
+        require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
+        companions = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
+        return StoredModel(folder, ModelRecord(**index["model"]), tensors, companions, index["state"], files)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise DamagedCheckpoint(f"{folder / INDEX} is malformed: {error!r}.") from None
+
+
+def find_damage(stored: StoredModel, share: int = 0, shares: int = 1) -> list[str]:
+    """Reads every `shares`-th file, and says what is wrong with it."""
+    faults = []
+    for name in sorted(stored.files)[share::shares]:
+        path = stored.folder / name
+        try:
+            if measure_file(path) != stored.files[name]:
+                faults.append(f"{path} does not match its checksum: its content has changed since it was saved.")
+        except OSError as error:
+            faults.append(f"Cannot read {path}: {error.strerror}.")
+    return faults
+
+
+def _check_size(path: Path, expected: FileRecord) -> None:
+    if not path.is_file():
+        raise DamagedCheckpoint(f"{path} is missing.")
+    if (size := path.stat().st_size) != expected.size:
+        kind = "truncated" if size < expected.size else "damaged"
+        raise DamagedCheckpoint(f"{path} is {kind}: it has {size:,} bytes, and was saved with {expected.size:,}.")
+
+
+def _listed(folder: Path, name: str, files: Mapping[str, FileRecord]) -> Path:
+    require(name in files, f"{folder / INDEX} names the file {name!r}, which is not among its own files.")
+    return folder / name
+
+
+def _stored_tensor(folder: Path, name: str, entry: Mapping[str, Any], files: Mapping[str, FileRecord]) -> StoredTensor:
+    whole = Box.whole(entry["shape"])
+    pieces = tuple(
+        Piece(Box(tuple(piece["starts"]), tuple(piece["shape"])), _listed(folder, piece["file"], files), piece["key"])
+        for piece in entry["pieces"]
+    )
+    if not whole.is_tiled_by([piece.box for piece in pieces]):
+        raise DamagedCheckpoint(f"In {folder / INDEX}, the pieces of {name} do not cover it exactly once.")
+    return StoredTensor(whole.shape, pieces)
+
+
+def _digest(index: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(index, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,143 @@
+"""Saving a run: each rank writes its share, and rank 0 makes the whole visible once all shares are on disk.
+
+The ranks meet through the folder itself, so a save in the background needs no collective beside those of training.
+"""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.files import sync_folder, write_file
+from megatron_lite.checkpoint.native import Manifest, write_index, write_share
+from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, step_folder, unfinished_folder
+from megatron_lite.checkpoint.stored_model import ModelRecord, read_json
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.distributed.groups import World
+from megatron_lite.errors import UserError, require
+from megatron_lite.tensor_parallel.sharding import Slice
+
+_POLL_SECONDS = 0.01
+_SHARED_FOLDER_PATIENCE_SECONDS = 5
+
+
+class Saver:
+    def __init__(
+        self, config: CheckpointConfig, world: World, record: ModelRecord, companions: Mapping[str, bytes]
+    ) -> None:
+        assert config.save_folder is not None
+        self.run = config.save_folder
+        self._config, self._world, self._record, self._companions = config, world, record, companions
+        self._lock = RunLock(self.run) if world.rank == 0 else None
+        self._job = world.group.gather_objects(self._lock and self._lock.job)[0]
+        self._require_shared_folder()
+        self._thread = ThreadPoolExecutor(1, "save")
+        self._saving: Future[None] | None = None
+        self._snapshot: Tensor | None = None
+
+    def save(self, step: int, pieces: Sequence[tuple[str, Slice, Tensor]], state: Mapping[str, Any]) -> None:
+        """`pieces` are this rank's kinds, slices and values. The values may change as soon as this returns."""
+        self.wait()
+        parts, values = [(kind, part) for kind, part, _ in pieces], [tensor for _, _, tensor in pieces]
+        if self._config.async_save:
+            self._saving = self._thread.submit(self._write, step, parts, self._copy(values), state)
+        else:
+            self._write(step, parts, values, state)
+
+    def poll(self) -> None:
+        """Raises the error of a background save that has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def close(self) -> None:
+        self.wait()
+        self._thread.shutdown()
+        if self._lock:
+            self._lock.release()
+
+    def _copy(self, values: Sequence[Tensor]) -> list[Tensor]:
+        sizes, on_gpu = [tensor.numel() for tensor in values], self._world.device.type == "cuda"
+        if self._snapshot is None or len(self._snapshot) != sum(sizes):
+            self._snapshot = torch.empty(sum(sizes), pin_memory=on_gpu)
+        copies = list(self._snapshot.split(sizes)) if sizes else []
+        for copy, tensor in zip(copies, values, strict=True):
+            copy.copy_(tensor.view(-1), non_blocking=True)
+        if on_gpu:
+            torch.cuda.current_stream().synchronize()
+        return copies
+
+    def _write(
+        self, step: int, parts: Sequence[tuple[str, Slice]], values: Sequence[Tensor], state: Mapping[str, Any]
+    ) -> None:
+        folder = unfinished_folder(self.run, step, self._job)
+        share = folder / f"rank-{self._world.rank:05d}.safetensors"
+        try:
+            folder.mkdir(exist_ok=True)
+            manifest = write_share(share, parts, _only_finite(step, parts, values))
+            write_file(share.with_suffix(".new"), [json.dumps(manifest).encode()])
+            share.with_suffix(".new").rename(share.with_suffix(".done"))
+            if self._lock:
+                self._commit(step, folder, state, self._lock)
+        except OSError as error:
+            with suppress(OSError):
+                share.unlink()
+            if self._lock:
+                self._lock.require_held()
+            raise UserError(
+                f"Cannot save step {step} to {self.run}: {error.strerror}. Earlier checkpoints are untouched. "
+                "Make room or mend the folder, then launch the same command to resume."
+            ) from None
+
+    def _commit(self, step: int, folder: Path, state: Mapping[str, Any], lock: RunLock) -> None:
+        write_index(folder, self._collect_manifests(step, folder), self._record, self._companions, state)
+        lock.require_held()
+        folder.rename(step_folder(self.run, step))
+        sync_folder(self.run)
+        prune(self.run, self._config)
+
+    def _collect_manifests(self, step: int, folder: Path) -> Iterator[Manifest]:
+        ranks, timeout = self._world.group.size, self._world.timeout
+        deadline = time.monotonic() + (timeout.total_seconds() if timeout else 0)
+        while len(done := [name for name in os.listdir(folder) if name.endswith(".done")]) < ranks:
+            require(
+                time.monotonic() < deadline,
+                f"Only {len(done)} of {ranks} ranks wrote their share of step {step} to {self.run} within "
+                "--distributed-timeout-minutes. Earlier checkpoints are untouched.",
+            )
+            time.sleep(_POLL_SECONDS)
+        for name in sorted(done):
+            yield read_json(folder / name)
+            (folder / name).unlink()
+
+    def _require_shared_folder(self) -> None:
+        deadline = time.monotonic() + _SHARED_FOLDER_PATIENCE_SECONDS
+        while lock_holder(self.run)[0] != self._job and time.monotonic() < deadline:
+            time.sleep(0.1)
+        sees = self._world.group.gather_objects(lock_holder(self.run)[0] == self._job)
+        require(
+            all(sees),
+            f"--save {self.run} is not one folder for all machines: {sees.count(False)} of {len(sees)} ranks do not "
+            "see what rank 0 wrote there. Choose a folder on a shared file system.",
+        )
+
+
+def _only_finite(step: int, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Iterator[Tensor]:
+    for (kind, part), tensor in zip(parts, values, strict=True):
+        require(
+            all(extreme.isfinite() for extreme in tensor.aminmax()),
+            f"Step {step} is not saved, as the {kind} of {part.tensor.name} is no longer finite. Earlier checkpoints "
+            "are untouched. Resume with a lower --lr and --override-lr-scheduler.",
+        )
+        yield tensor

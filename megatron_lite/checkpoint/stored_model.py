@@ -1,0 +1,62 @@
+"""A model on disk, whatever its format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.stored_tensors import StoredTensors
+from megatron_lite.errors import UserError, require
+from megatron_lite.tensor_parallel.sharding import WEIGHT
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """All that it takes to rebuild and export a model, apart from its tensors."""
+
+    family: str
+    config: Mapping[str, Any]  # the family's options
+    dtype: str = "fp32"  # what the weights were last computed or published in
+    huggingface: Mapping[str, Any] = field(default_factory=dict)  # keys of config.json that mean nothing to training
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    crc32: int
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    folder: Path
+    record: ModelRecord
+    tensors: Mapping[str, StoredTensors]  # by kind: the weights, and the optimizer's moments if there are any
+    companions: Mapping[str, bytes]  # the tokenizer's files and the like, by name
+    state: Mapping[str, Any] | None = None  # the trainer's, in a checkpoint of a run
+    files: Mapping[str, FileRecord] = field(default_factory=dict)  # those that have checksums
+
+    @property
+    def weights(self) -> StoredTensors:
+        return self.tensors[WEIGHT]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    require(isinstance(content, dict), f"{path} must hold a JSON object.")
+    return content
+
+
+def file_in(folder: Path, name: object, index: Path) -> Path:
+    """A stranger's index must not make us read other files."""
+    is_plain = isinstance(name, str) and name not in ("", ".", "..") and not set(name) & set("/\\\0")
+    require(is_plain, f"{index} names the file {name!r}, which is not in its own folder.")
+    return folder / str(name)

@@ -1,0 +1,94 @@
+"""Reads any slice of a logical tensor from the boxes that files hold. One reader serves every format."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from megatron_lite.errors import UserError, require
+from megatron_lite.tensor_parallel.boxes import Box
+from megatron_lite.tensor_parallel.sharding import LogicalTensor, Slice
+
+
+@dataclass(frozen=True)
+class Piece:
+    box: Box  # of the logical tensor
+    file: Path
+    key: str
+    first_row: int = 0  # where the box starts in a stored tensor that fuses several
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True)
+class StoredTensors:
+    folder: Path
+    tensors: Mapping[str, StoredTensor]
+
+    def read_into(self, out: Tensor, part: Slice) -> None:
+        covered = 0
+        for piece in self.tensors[part.tensor.name].pieces:
+            if shared := piece.box.overlap(part.box):
+                rows, *rest = shared.within(piece.box)
+                index = (slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
+                with open_stored(piece.file, piece.key) as stored:
+                    values = stored[index]
+                    require(
+                        values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says."
+                    )
+                    out[shared.within(part.box)].copy_(values)
+                covered += shared.numel
+        require(covered == part.box.numel, f"The pieces of {part.tensor.name} in {self.folder} do not cover it once.")
+
+    def require_match(self, wanted: Mapping[str, LogicalTensor]) -> None:
+        if missing := [name for name in wanted if name not in self.tensors]:
+            raise UserError(f"{self.folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+        if extra := [name for name in self.tensors if name not in wanted]:
+            raise UserError(
+                f"{self.folder} has {len(extra)} tensors that the model has no place for, such as {extra[0]}."
+            )
+        for name, tensor in wanted.items():
+            shape = self.tensors[name].shape
+            require(
+                shape == tensor.shape,
+                f"{name} in {self.folder} has the shape {list(shape)}, but the settings give {list(tensor.shape)}.",
+            )
+
+
+@contextmanager
+def open_stored(file: Path, key: str) -> Iterator[Any]:
+    """Something to index like a tensor. The file is mapped only meanwhile, so its pages do not pile up in memory."""
+    with reading(file):
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as opened:
+                yield opened.get_slice(key)
+        else:
+            yield load_pickled(file)[key]
+
+
+def load_pickled(file: Path) -> Any:
+    """PyTorch's restricted unpickler builds tensors and plain containers, and runs no code from the file."""
+    with reading(file), file.open("rb") as opened:
+        is_mappable = opened.read(2) == b"PK"
+    with reading(file):
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=is_mappable)
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(f"{file} is damaged, or holds Python objects that only running its code could load.") from None
+    except (OSError, SafetensorError, RuntimeError, EOFError, KeyError) as error:
+        raise UserError(f"Cannot read {file}, which is missing, truncated or damaged: {error}") from None

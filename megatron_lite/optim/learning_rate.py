@@ -1,0 +1,51 @@
+"""Megatron's learning-rate schedules. They count samples, so that they keep their meaning when the batch changes."""
+
+import math
+from dataclasses import dataclass
+
+from megatron_lite.config.optimizer import LearningRateConfig
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True)
+class LearningRateSchedule:
+    peak: float
+    floor: float
+    style: str
+    warmup_samples: int
+    decay_samples: int  # counted from 0, so the warm-up is part of it
+    wsd_decay_samples: int = 0
+
+    @staticmethod
+    def create(config: LearningRateConfig, global_batch: int, run_samples: int) -> "LearningRateSchedule":
+        def samples(given: int | None, steps: int | None) -> int:
+            return given or (steps or 0) * global_batch
+
+        decay = samples(config.lr_decay_samples, config.lr_decay_iters) or run_samples
+        warmup = samples(config.lr_warmup_samples, config.lr_warmup_iters)
+        warmup = warmup or int((config.lr_warmup_fraction or 0) * decay)
+        require(
+            warmup < decay or not (config.lr_decay_samples or config.lr_decay_iters),
+            f"The warm-up takes {warmup:,} samples, but the decay, which includes it, ends after {decay:,}.",
+        )
+        final = samples(config.lr_wsd_decay_samples, config.lr_wsd_decay_iters)
+        require(
+            final <= max(decay - warmup, 0),
+            f"WSD's decay takes {final:,} samples, but only {decay - warmup:,} are left after the warm-up.",
+        )
+        if config.lr_decay_style in ("constant", "inverse-square-root"):
+            decay = 0  # these have no end, so a longer run is the same schedule
+        return LearningRateSchedule(config.lr, config.min_lr, config.lr_decay_style, warmup, decay, final)
+
+    def rate(self, samples: int) -> float:
+        """The rate of the update that follows `samples` samples. With a warm-up, the first update's is 0."""
+        if samples < self.warmup_samples:
+            return self.peak * samples / self.warmup_samples
+        if self.style == "constant":
+            return self.peak
+        if self.style == "inverse-square-root":
+            return max(self.floor, self.peak * math.sqrt(max(self.warmup_samples, 1) / max(samples, 1)))
+        start = self.decay_samples - self.wsd_decay_samples if self.style == "WSD" else self.warmup_samples
+        progress = min(1.0, max(0, samples - start) / max(1, self.decay_samples - start))
+        left = (1 + math.cos(math.pi * progress)) / 2 if self.style == "cosine" else 1 - progress
+        return self.floor + (self.peak - self.floor) * left

@@ -1,0 +1,90 @@
+"""Runs any schedule, for training or evaluation, on one pipeline rank or many."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_lite.distributed.collectives import Pending, receive, send
+from megatron_lite.distributed.groups import Group
+from megatron_lite.models.blocks import MicroBatch
+from megatron_lite.pipeline.partition import Partition
+from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
+from megatron_lite.pipeline.simulator import Program, Transfer, check_transfers, simulate
+from megatron_lite.pipeline.stage import Activations, Stage
+
+# Waiting for a send frees its tensors. Waiting for the newest one would stall us until the neighbour is ready.
+_SENDS_IN_FLIGHT = 2
+
+
+class Executor:
+    def __init__(
+        self,
+        stages: Mapping[int, Stage],
+        partition: Partition,
+        group: Group,
+        new_inputs: Callable[[int, MicroBatch], list[Tensor]],
+    ) -> None:
+        """`new_inputs(block, batch)` allocates the activations that a block takes."""
+        self._stages, self._partition, self._group, self._new_inputs = stages, partition, group, new_inputs
+        self._programs: dict[Schedule, Program] = {}
+
+    def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        """Returns the last block's result for each micro-batch, or nothing on a rank without that block."""
+        # What each action is waiting for. It is here before its transfer has ended.
+        inbox: dict[Action, tuple[Activations, Pending]] = {}
+        sends: dict[int, deque[Pending]] = defaultdict(deque)
+        results: list[Tensor] = []
+        for step in self._program(schedule):
+            if isinstance(step, Action):
+                self._compute(step, schedule, batches[step.micro_batch], inbox, results)
+            elif step.source == self._group.index:
+                sends[step.target].append(self._send(step, inbox))
+                if len(sends[step.target]) > _SENDS_IN_FLIGHT:
+                    sends[step.target].popleft().wait()
+            else:
+                inbox[step.consumer] = self._receive(step, batches[step.consumer.micro_batch])
+        for pending in (pending for queue in sends.values() for pending in queue):
+            pending.wait()
+        return results
+
+    def _compute(
+        self,
+        action: Action,
+        schedule: Schedule,
+        batch: MicroBatch,
+        inbox: dict[Action, tuple[Activations, Pending]],
+        results: list[Tensor],
+    ) -> None:
+        stage, is_last = self._stages[action.stage], action.micro_batch == schedule.micro_batches - 1
+        tensors, arrival = inbox.pop(action, ((), Pending()))
+        arrival.wait()
+        if action.kind is F:
+            tensors = stage.forward(action.micro_batch, batch, tensors)
+        elif action.kind is B:
+            tensors = stage.backward(action.micro_batch, tensors, W in schedule.kinds, is_last)
+        else:
+            stage.backward_weights(action.micro_batch, is_last)
+        if consumer := schedule.consumer(action):
+            inbox[consumer] = tensors, Pending()
+        elif action.kind is F:
+            results.append(tensors[0])
+            if B in schedule.kinds:
+                inbox[action._replace(kind=B)] = (torch.ones_like(tensors[0]),), Pending()
+
+    def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, Pending]]) -> Pending:
+        tensors, _ = inbox.pop(transfer.consumer)
+        return send([tensor.contiguous() for tensor in tensors], transfer.target, self._group)
+
+    def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, Pending]:
+        later_stage = max(transfer.producer.stage, transfer.consumer.stage)
+        tensors = self._new_inputs(self._partition.stages[later_stage].start, batch)
+        return tuple(tensors), receive(tensors, transfer.source, self._group)
+
+    def _program(self, schedule: Schedule) -> Program:
+        if schedule not in self._programs:
+            programs = simulate(schedule, self._partition.costs()).programs()
+            check_transfers(programs)
+            self._programs[schedule] = programs[self._group.index]
+        return self._programs[schedule]

@@ -1,0 +1,74 @@
+"""Which blocks make up each stage, and which rank runs it."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.errors import require
+from megatron_lite.models.blocks import BlockInfo, Cost
+from megatron_lite.pipeline.schedules import place_stages
+from megatron_lite.tensor_parallel.splits import even_share
+
+
+@dataclass(frozen=True)
+class Partition:
+    blocks: tuple[BlockInfo, ...]
+    stages: tuple[range, ...]  # the blocks of each stage
+    placement: tuple[int, ...]  # the pipeline rank of each stage
+
+    def stages_of(self, rank: int) -> list[int]:
+        return [stage for stage, holder in enumerate(self.placement) if holder == rank]
+
+    def costs(self) -> list[Cost]:
+        return [sum((self.blocks[index].cost for index in stage), Cost()) for stage in self.stages]
+
+    def layer_counts(self) -> list[int]:
+        return [sum(self.blocks[index].is_layer for index in stage) for stage in self.stages]
+
+
+def partition_blocks(blocks: Sequence[BlockInfo], layout: LayoutConfig) -> Partition:
+    placement = place_stages(layout.pipeline_schedule, layout.pp, layout.stages)
+    layers = [index for index, block in enumerate(blocks) if block.is_layer]
+    require(
+        layout.stages <= len(blocks),
+        f"--pp {layout.pp} makes {layout.stages} stages, but the model has only {len(blocks)} parts to deal out, "
+        f"{len(layers)} of them layers. Use fewer stages.",
+    )
+    if layout.pipeline_layers:
+        sizes = _sizes_as_given(layout.pipeline_layers, layers, len(blocks))
+    else:
+        sizes = _balanced_sizes([block.cost.total for block in blocks], placement)
+    edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return Partition(tuple(blocks), tuple(itertools.starmap(range, edges)), placement)
+
+
+def _sizes_as_given(counts: Sequence[int], layers: Sequence[int], block_count: int) -> list[int]:
+    given = f"--pipeline-layers {' '.join(map(str, counts))}"
+    require(sum(counts) == len(layers), f"{given} adds up to {sum(counts)}, but the model has {len(layers)} layers.")
+    require(all(counts[1:-1]), f"{given} leaves a stage empty. Only the first and the last can do without layers.")
+    starts = [*layers, layers[-1] + 1]
+    edges = [0, *(starts[count] for count in itertools.accumulate(counts[:-1])), block_count]
+    return [stop - start for start, stop in itertools.pairwise(edges)]
+
+
+def _balanced_sizes(costs: Sequence[float], placement: Sequence[int]) -> list[int]:
+    """Starts from equal counts, and moves one block from a stage to another for as long as that helps."""
+    running, stages = [0.0, *itertools.accumulate(costs)], range(len(placement))
+
+    def badness(sizes: Sequence[int]) -> tuple[list[float], list[float], Sequence[int]]:
+        edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        stage_costs = [round((running[stop] - running[start]) / running[-1], 9) for start, stop in edges]
+        rank_costs = [0.0] * (max(placement) + 1)
+        for rank, cost in zip(placement, stage_costs, strict=True):
+            rank_costs[rank] += cost
+        # In a tie, early stages get less: they hold the activations of more micro-batches.
+        return sorted((round(cost, 7) for cost in rank_costs), reverse=True), sorted(stage_costs, reverse=True), sizes
+
+    best, before = badness([len(even_share(len(costs), len(placement), stage)) for stage in stages]), None
+    while best != before:
+        before = best
+        for giver, taker in itertools.permutations(stages, 2):
+            if best[2][giver] > 1:
+                best = min(best, badness([size - (s == giver) + (s == taker) for s, size in enumerate(best[2])]))
+    return list(best[2])

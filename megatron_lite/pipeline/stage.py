@@ -1,0 +1,94 @@
+"""Runs consecutive blocks. Each block has an autograd graph of its own, so the engine can act between any two."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from megatron_lite.distributed.random import seed_kernels
+from megatron_lite.models.blocks import MicroBatch
+from megatron_lite.tensor_parallel.gradient_sink import Backlog, Work
+
+Activations = tuple[Tensor, ...]
+Block = Callable[..., Activations]
+
+
+class BlockHooks(Protocol):
+    """What a stage tells the data-parallel engine."""
+
+    backlog: Backlog
+
+    def running(self, block: int, following: int | None, backward: bool) -> AbstractContextManager[None]:
+        """The block's weights are whole inside this. `following` is the block that comes next, if that is known."""
+
+    def gradients_ready(self, block: int, is_last: bool) -> None:
+        """One micro-batch's weight gradients are complete. `is_last`: the step has no more for this block."""
+
+
+@dataclass
+class _Tape:
+    """What one block keeps of one micro-batch. Edges stand for the outputs, whose memory can then be freed."""
+
+    inputs: Activations
+    outputs: list[GradientEdge | None]
+    deferred: Work = field(default_factory=list)
+
+
+class Stage:
+    def __init__(self, blocks: Mapping[int, Block], hooks: BlockHooks) -> None:
+        self.blocks, self._hooks = blocks, hooks
+        self._tapes: dict[int, dict[int, _Tape]] = {}
+
+    def forward(self, micro_batch: int, batch: MicroBatch, activations: Activations) -> Activations:
+        recording = torch.is_grad_enabled()
+        for index, block in self.blocks.items():
+            inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
+            with self._hooks.running(index, self._own(index + 1), backward=False):
+                activations = block(_for_block(batch, index), *inputs)
+            if recording:
+                edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in activations]
+                self._tapes.setdefault(micro_batch, {})[index] = _Tape(inputs, edges)
+        return tuple(tensor.detach() for tensor in activations)
+
+    def backward(self, micro_batch: int, grads: Activations, defer_weights: bool, is_last: bool) -> Activations:
+        """Takes the gradients of the stage's outputs, and returns those of its inputs."""
+        tapes = self._tapes[micro_batch] if defer_weights else self._tapes.pop(micro_batch)
+        for index, tape in reversed(tapes.items()):
+            with (
+                self._hooks.running(index, self._own(index - 1), backward=True),
+                self._hooks.backlog.collect(tape.deferred if defer_weights else None),
+            ):
+                _backpropagate(tape.outputs, grads)
+            grads = tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in tape.inputs)
+            tape.inputs, tape.outputs = (), []
+            if not defer_weights:
+                self._hooks.gradients_ready(index, is_last)
+        return grads
+
+    def backward_weights(self, micro_batch: int, is_last: bool) -> None:
+        for index, tape in reversed(self._tapes.pop(micro_batch).items()):
+            while tape.deferred:
+                tape.deferred.pop()()
+            self._hooks.gradients_ready(index, is_last)
+
+    def _own(self, index: int) -> int | None:
+        return index if index in self.blocks else None
+
+
+def _backpropagate(edges: Sequence[GradientEdge | None], grads: Activations) -> None:
+    roots = [(edge, grad) for edge, grad in zip(edges, grads, strict=True) if edge is not None]
+    if roots:
+        torch.autograd.backward([edge for edge, _ in roots], [grad for _, grad in roots])
+
+
+def _for_block(batch: MicroBatch, index: int) -> MicroBatch:
+    """Gives the block random streams of its own, whichever stage it is on."""
+    if batch.dropout_keys is None:
+        return batch
+    offset = index * 0x9E3779B1
+    seed_kernels(batch.dropout_keys.device, (batch.kernel_seed + offset) % 2**63)
+    return replace(batch, dropout_keys=batch.dropout_keys + offset)

@@ -1,0 +1,49 @@
+"""What a run says before it starts."""
+
+import math
+
+from megatron_lite.data.datasets import Datasets
+from megatron_lite.pipeline.partition import Partition
+from megatron_lite.training.job import Job
+
+
+def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
+    layout, compute, run = job.settings.layout, job.settings.compute, job.settings.run
+    parameters = sum(math.prod(tensor.shape) for tensor in job.model.logical_tensors().values())
+    traits = [
+        f"ZeRO {layout.zero_stage}",
+        *(["sequence parallel"] if layout.tp > 1 and layout.sequence_parallel else []),
+        str(compute.precision),
+        *(["compiled"] if compute.compile else []),
+        *(["recomputed"] if compute.checkpoint_activations else []),
+    ]
+    samples = job.steps * job.global_batch
+    epochs = f", {samples / data.train.per_epoch:.2f} epochs" if data.train.per_epoch else ""
+    rows = {
+        "model": [f"{job.model.describe()}; {parameters:,} parameters"],
+        "start": [_describe_start(job)],
+        "layout": [
+            f"TP {layout.tp} x PP {layout.pp} x DP {layout.replicas} = {layout.world_size} on {compute.device}; "
+            + ", ".join(traits)
+        ],
+        "pipeline": [f"{layout.pipeline_schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
+        "data": data.description,
+        "run": [
+            f"{job.steps:,} steps of {job.global_batch} samples x {job.seq_length:,} tokens, in micro-batches of "
+            f"{run.micro_batch_size}{epochs}"
+        ],
+        "note": job.notices,
+    }
+    return "\n".join(f"{heading:9}{line}" for heading, lines in rows.items() for line in lines)
+
+
+def _describe_start(job: Job) -> str:
+    stored, progress = job.start.stored, job.progress
+    if stored is None:
+        return f"random weights from seed {job.settings.run.seed}"
+    if not job.start.resumes:
+        return f"weights from {job.settings.checkpoint.load}; a new optimizer, at step 0"
+    return (
+        f"resuming from {stored.folder}: weights, optimizer, schedule and data position "
+        f"(step {progress.step:,}, sample {progress.consumed_samples:,})"
+    )

@@ -1,0 +1,201 @@
+"""The training loop. Each step: train, log, evaluate, save, and see whether to stop."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+
+from megatron_lite.checkpoint.loading import require_intact
+from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
+from megatron_lite.checkpoint.saver import Saver
+from megatron_lite.data.samples import Samples
+from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.launch import launch
+from megatron_lite.distributed.rank import Task
+from megatron_lite.errors import require
+from megatron_lite.tensor_parallel.initialization import RandomWeights
+from megatron_lite.tensor_parallel.sharding import WEIGHT
+from megatron_lite.training.banner import describe_job
+from megatron_lite.training.batches import ReadAhead, deal
+from megatron_lite.training.control import RunControl
+from megatron_lite.training.job import Job
+from megatron_lite.training.reporting import Reporter, progress_line
+from megatron_lite.training.trainer import StepResult, Trainer
+
+_MICRO_BATCHES_PER_EVALUATION_ROUND = 64
+
+
+def launch_training(plan: Callable[[int | None], Job]) -> None:
+    """`plan` makes the job, given the launcher's world size, or None if we are to start the ranks."""
+
+    def prepare(world_size: int | None) -> Task:
+        job = plan(world_size)
+        compute = job.settings.compute
+        timeout = timedelta(minutes=compute.distributed_timeout_minutes)
+        ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
+        return Task(partial(train, job), ranks, compute.device or "cpu", timeout)
+
+    launch(prepare, __name__)
+
+
+def train(job: Job, world: World) -> None:
+    """Every rank calls this."""
+    if reason := next(filter(None, world.group.gather_objects(job.reason_not_to_run())), None):
+        if world.rank == 0:
+            print(reason, flush=True)
+        return
+    control = RunControl(job.settings.control, job.started_at)
+    with control.catching_signals():
+        _Run(job, world, control).train()
+
+
+class _Run:
+    def __init__(self, job: Job, world: World, control: RunControl) -> None:
+        settings = job.settings
+        self.job, self.control, self.progress = job, control, job.progress
+        self.saver = Saver(settings.checkpoint, world, job.record, job.companions) if settings.checkpoint.save else None
+        self.saved_step = self.progress.step if job.start.is_own else None
+        if self.saver:
+            newest = max(saved_steps(self.saver.run), default=None)
+            require(
+                newest == self.saved_step, f"Another job saved to {self.saver.run} just now. Launch this one again."
+            )
+        self.reporter = Reporter(settings.output, world.rank == 0)
+        self.data = job.open_data()
+        run = settings.run
+        self.trainer = Trainer(job.model, world, settings.layout, settings.compute, settings.optimizer, run.seed)
+        self.reporter.say(describe_job(job, self.trainer.partition, self.data))
+        self._restore(world)
+        self.batches = ReadAhead(self.data.train, run.micro_batch_size, self.trainer.context.dp)
+        self.scores: dict[str, float] = {}  # of the current step
+        self.unlogged: list[tuple[float, int]] = []  # seconds and tokens of the steps since the last progress line
+
+    def train(self) -> None:
+        job, progress = self.job, self.progress
+        output, save_interval = job.settings.output, job.settings.checkpoint.save_interval
+        reason = None
+        while progress.step < job.steps and not reason:
+            reason = self._step()
+            if progress.step < job.steps:
+                if progress.step % output.eval_interval == 0:
+                    self._evaluate(valid=self.data.valid)
+                if save_interval and progress.step % save_interval == 0:
+                    self._save()
+        if progress.step >= job.steps:
+            self._evaluate(valid=self.data.valid, test=self.data.test)
+        else:
+            self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
+        self._save()
+        self.trainer.engine.wait()
+        self.reporter.close()
+        if self.saver:
+            self.saver.close()
+            self.reporter.say(f"Saved {step_folder(self.saver.run, progress.step)}")
+
+    def _restore(self, world: World) -> None:
+        engine, start = self.trainer.engine, self.job.start
+        if start.stored is None:
+            engine.load(WEIGHT, RandomWeights(self.job.settings.run.seed))
+            return
+        require_intact(start.stored, world.group)
+        for kind in start.stored.tensors if start.resumes else (WEIGHT,):
+            engine.load(kind, start.stored.tensors[kind])
+        engine.optimizer.updates = self.progress.updates
+
+    def _step(self) -> str | None:
+        """Returns a reason to stop, if there is one."""
+        job, progress, started = self.job, self.progress, time.perf_counter()
+        positions = range(progress.consumed_samples, progress.consumed_samples + job.global_batch)
+        progress.step += 1
+        progress.consumed_samples += len(positions)
+        progress.consumed_tokens += len(positions) * job.seq_length
+        self.scores = {}
+        if self.control.skips(progress.step):
+            self.reporter.say(f"step {progress.step} skipped")
+            return self.control.reason_to_stop(progress.step, ())
+        batches = self.batches.take(positions, range(positions.stop, positions.stop + job.global_batch))
+        result = self.trainer.compute_gradients(batches, self.control.vote)
+        self._require_finite(result)
+        lr = job.schedule.rate(progress.updated_samples)
+        self.trainer.update(result, lr)
+        progress.updates += 1
+        progress.updated_samples += len(positions)
+        self.scores["train_loss"] = result.loss
+        self.unlogged.append((time.perf_counter() - started, len(positions) * job.seq_length))
+        self._log(result, lr)
+        if self.saver:
+            self.saver.poll()
+        return self.control.reason_to_stop(progress.step, result.votes)
+
+    def _require_finite(self, result: StepResult) -> None:
+        if math.isfinite(result.loss) and math.isfinite(result.grad_norm):
+            return
+        step = self.progress.step
+        if self.saver:
+            self.saver.wait()
+        self.trainer.context.world.group.gather_objects(None)  # no rank ends the job while a good save is under way
+        require(
+            False,
+            f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without that "
+            f"update. Launch it again with --skip-train-iteration-range {step} to pass over this batch, or with a "
+            "lower --lr and --override-lr-scheduler.",
+        )
+
+    def _log(self, result: StepResult, lr: float) -> None:
+        job, progress = self.job, self.progress
+        seconds, tokens = map(sum, zip(*self.unlogged, strict=True))
+        row = {
+            "step": progress.step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "consumed_samples": progress.consumed_samples,
+            "consumed_tokens": progress.consumed_tokens,
+            "step_time_s": seconds / len(self.unlogged),
+            "tokens_per_s": tokens / seconds,
+            "peak_memory_mib": result.peak_memory_mib,
+        }
+        is_due = progress.step % job.settings.output.log_interval == 0 or progress.step == job.steps
+        if is_due:
+            self.reporter.record(row)
+        # The first step shows at once that the run is alive. It includes warming up, so later figures leave it out.
+        if is_due or progress.step == job.progress.step + 1:
+            self.reporter.say(progress_line(row, job.steps))
+            self.unlogged.clear()
+
+    def _evaluate(self, **splits: Samples | None) -> None:
+        row: dict[str, float] = {}
+        for name, samples in splits.items():
+            if samples is not None and self.job.settings.output.eval_iters:
+                loss = self._mean_loss(samples)
+                row |= {f"{name}_loss": loss, f"{name}_ppl": math.exp(min(loss, 20))}
+                self.reporter.say(
+                    f"step {self.progress.step}: {name} loss {loss:.4f}, perplexity {row[f'{name}_ppl']:.2f}"
+                )
+        if row:
+            self.reporter.record({"step": self.progress.step} | row)
+            self.scores |= {name: score for name, score in row.items() if math.isfinite(score)}
+
+    def _mean_loss(self, samples: Samples) -> float:
+        run, group = self.job.settings.run, self.trainer.context.dp
+        size = run.eval_micro_batch_size or run.micro_batch_size
+        count = self.job.settings.output.eval_iters * self.job.global_batch
+        positions = range(min(count, samples.per_epoch or count))
+        per_round = size * group.size * _MICRO_BATCHES_PER_EVALUATION_ROUND
+        rounds = (deal(samples, positions[start : start + per_round], size, group) for start in positions[::per_round])
+        return self.trainer.evaluate(rounds)
+
+    def _save(self) -> None:
+        if self.saver is None or self.saved_step == self.progress.step:
+            return
+        engine, self.saved_step = self.trainer.engine, self.progress.step
+        pieces = [(kind, *piece) for kind in (WEIGHT, *engine.optimizer.moments) for piece in engine.pieces(kind)]
+        state = {
+            "progress": asdict(self.progress),
+            "schedule": asdict(self.job.schedule),
+            "data": self.job.data_identity,
+            "scores": dict(self.scores),
+        }
+        self.saver.save(self.progress.step, pieces, state)

@@ -1,0 +1,31 @@
+"""How far a run has come. With the tensors, this is all that a resume needs: no generator's state is involved."""
+
+from dataclasses import asdict, dataclass
+
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.errors import UserError
+from megatron_lite.optim.learning_rate import LearningRateSchedule
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    consumed_samples: int = 0  # also the position in the data
+    consumed_tokens: int = 0
+    updates: int = 0  # skipped steps count neither here
+    updated_samples: int = 0  # nor here, where the learning rate looks
+
+
+def resumed_schedule(
+    stored: LearningRateSchedule, given: LearningRateSchedule, config: CheckpointConfig
+) -> LearningRateSchedule:
+    if config.use_checkpoint_lr_scheduler:
+        return stored
+    if stored == given or config.override_lr_scheduler:
+        return given
+    before, now = asdict(stored), asdict(given)
+    changes = [f"{name.replace('_', ' ')} {before[name]} -> {now[name]}" for name in now if before[name] != now[name]]
+    raise UserError(
+        f"The flags' learning-rate schedule differs from the checkpoint's: {', '.join(changes)}. Add "
+        "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler to keep the old one."
+    )

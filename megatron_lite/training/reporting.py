@@ -1,0 +1,74 @@
+"""The console, the metrics file and TensorBoard. One rank writes all three."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from megatron_lite.config.run import OutputConfig
+from megatron_lite.errors import UserError
+
+
+class Reporter:
+    def __init__(self, config: OutputConfig, is_writer: bool) -> None:
+        self._is_writer = is_writer
+        self._metrics = _open_metrics(config.metrics_file) if is_writer and config.metrics_file else None
+        self._board = _open_board(config) if is_writer and config.tensorboard_dir else None
+
+    def say(self, text: str) -> None:
+        if self._is_writer:
+            print(text, flush=True)
+
+    def record(self, row: Mapping[str, float]) -> None:
+        if self._metrics:
+            # JSON has no NaN.
+            line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
+            try:
+                self._metrics.write(f"{line}\n".encode())
+            except OSError as error:
+                raise UserError(f"Cannot write to --metrics-file {self._metrics.name}: {error.strerror}.") from None
+        if self._board:
+            for name, value in row.items():
+                if name != "step":
+                    self._board.add_scalar(name, value, row["step"])
+            if "loss" in row:
+                self._board.add_scalar("loss_by_samples", row["loss"], row["consumed_samples"])
+                self._board.add_scalar("loss_by_tokens", row["loss"], row["consumed_tokens"])
+
+    def close(self) -> None:
+        for output in (self._metrics, self._board):
+            if output:
+                output.close()
+
+
+def progress_line(row: Mapping[str, float], steps: int) -> str:
+    left = round((steps - row["step"]) * row["step_time_s"])
+    return (
+        f"step {row['step']:>{len(str(steps))}}/{steps} | loss {row['loss']:.4f} | grad norm {row['grad_norm']:.3f} | "
+        f"lr {row['lr']:.2e} | {row['tokens_per_s']:,.0f} tokens/s | {row['peak_memory_mib']:,.0f} MiB | "
+        f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+    )
+
+
+def _open_metrics(name: str) -> BinaryIO:
+    path = Path(name).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("ab", buffering=0)
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as earlier:
+                earlier.seek(-1, 2)
+                file.write(b"" if earlier.read() == b"\n" else b"\n")  # a crash can tear the last line
+    except OSError as error:
+        raise UserError(f"Cannot write to --metrics-file {name}: {error.strerror}.") from None
+    return file
+
+
+def _open_board(config: OutputConfig) -> Any:
+    from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+    try:
+        return SummaryWriter(str(Path(config.tensorboard_dir or "").expanduser()), flush_secs=30)
+    except OSError as error:
+        raise UserError(f"Cannot write to --tensorboard-dir {config.tensorboard_dir}: {error.strerror}.") from None

@@ -1,0 +1,100 @@
+"""Finds a rank's distinct weights and who holds copies of them, and groups them into flat buckets."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from megatron_lite.distributed.groups import Group, ParallelContext
+from megatron_lite.tensor_parallel.sharding import ShardedModule, Sharding, Slice, declared_parameters
+
+# Kernels are fastest on aligned addresses.
+ALIGNMENT = 64
+
+
+@dataclass
+class Weight:
+    """One parameter, however many modules of this rank use it."""
+
+    sharding: Sharding
+    users: list[tuple[ShardedModule, str]] = field(default_factory=list)
+    blocks: set[int] = field(default_factory=set)
+    offset: int = 0  # in its bucket
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.sharding.numel)
+
+
+@dataclass(frozen=True)
+class BucketPlan:
+    """Weights that are treated alike. Every rank in `copies` has this same bucket, element for element."""
+
+    weights: tuple[Weight, ...]
+    size: int  # a multiple of the data-parallel ranks
+    copies: Group
+
+    @property
+    def name(self) -> str:
+        return self.weights[0].sharding.name
+
+    @property
+    def blocks(self) -> set[int]:
+        return set().union(*(weight.blocks for weight in self.weights))
+
+    @property
+    def holds_matrices(self) -> bool:
+        return len(self.weights[0].sharding.shape) > 1
+
+    @property
+    def identical_copies(self) -> int:
+        """How many times the sum over `copies` counts each gradient."""
+        sharding = self.weights[0].sharding
+        return 1 if sharding.partial else len(sharding.holders)
+
+    def slices(self, span: range) -> Iterator[tuple[Slice, int]]:
+        """What lies in that run of the bucket: each slice of a logical tensor, and where it starts."""
+        for weight in self.weights:
+            position = max(span.start, weight.offset)
+            for part in weight.sharding.flat_range(span.start - weight.offset, span.stop - weight.offset):
+                yield part, position
+                position += part.box.numel
+
+
+def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> list[BucketPlan]:
+    """A bucket for each block's matrices, and one for all norms and biases. That comes first, as all need it."""
+    weights = _distinct_weights(blocks)
+    names_by_stage = context.pp.gather_objects({weight.sharding.name for weight in weights})
+    alike = defaultdict(list)
+    for weight in weights:
+        sharding = weight.sharding
+        stages = [stage for stage, names in enumerate(names_by_stage) if sharding.name in names]
+        holders = tuple(sorted(context.rank_at(pp=pp, tp=tp) for pp in stages for tp in sharding.holders))
+        users = tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else ()
+        # Stages have different neighbours for a weight that they share, so it stays alone.
+        alike[users, holders, sharding.partial, sharding.name if len(stages) > 1 else ""].append(weight)
+    groups = context.world.join_groups(key[1] for key in alike)
+    return [_laid_out(alike[key], groups[key[1]], context.dp.size) for key in sorted(alike)]
+
+
+def _distinct_weights(blocks: Mapping[int, nn.Module]) -> list[Weight]:
+    weights: dict[Sharding, Weight] = {}
+    for index in sorted(blocks):
+        for module, attribute, sharding in declared_parameters(blocks[index]):
+            weight = weights.setdefault(sharding, Weight(sharding))
+            weight.users.append((module, attribute))
+            weight.blocks.add(index)
+    return list(weights.values())
+
+
+def _laid_out(weights: list[Weight], copies: Group, replicas: int) -> BucketPlan:
+    size = 0
+    for weight in weights:
+        weight.offset = size
+        size = _round_up(size + weight.sharding.numel, ALIGNMENT)
+    return BucketPlan(tuple(weights), _round_up(size, ALIGNMENT * replicas), copies)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("gpu")
+        if marker and torch.cuda.device_count() < (needed := marker.kwargs.get("count", 1)):
+            item.add_marker(pytest.mark.skip(reason=f"needs {needed} CUDA device(s)"))
+
+
+@pytest.fixture(scope="session")
+def references(tmp_path_factory):
+    from tests.reference import References
+
+    return References(tmp_path_factory.mktemp("references"))
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """Flags for the built-in sample."""
+    from megatron_lite.data.builtin_sample import build_sample
+
+    prefix, tokenizer = build_sample(tmp_path_factory.mktemp("corpus"))
+    return f"--data-path {prefix} --tokenizer {tokenizer}"
