@@ -1,7 +1,8 @@
-"""Reading a Hugging Face config.json, as transformers 4 or 5 writes it."""
+"""Reading and writing a Hugging Face config.json, for transformers 4 and 5 alike."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from megatron_lite.config.llama import LlamaConfig
@@ -47,6 +48,54 @@ def from_huggingface(stored: Mapping[str, Any]) -> LlamaConfig:
         "qk_norm": family == "qwen3",
     }
     return LlamaConfig.from_flags(flags | _read_window(config) | _read_rotary(config))
+
+
+def to_huggingface(config: LlamaConfig, preferred_family: str | None = None) -> dict[str, Any]:
+    """Under the first family whose config.json reads back as this same model."""
+    stored = {key: getattr(config, name) for name, key in _KEYS.items()} | _write_rotary(config)
+    windows = [config.window(layer) for layer in range(config.num_layers)]
+    qwen_window = {
+        "use_sliding_window": config.sliding_window is not None,
+        "sliding_window": config.sliding_window,
+        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
+        "max_window_layers": len(config.full_attention_layers),
+    }
+    own_keys: dict[str, dict[str, Any]] = {
+        "llama": {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias},
+        "mistral": {"sliding_window": config.sliding_window},
+        "qwen2": qwen_window,
+        "qwen3": qwen_window | {"attention_bias": config.qkv_bias},
+    }
+    for family in sorted(own_keys, key=lambda family: family != preferred_family):
+        names = {"model_type": family, "architectures": [f"{family.capitalize()}ForCausalLM"], "hidden_act": "silu"}
+        candidate = names | stored | own_keys[family]
+        if _structure(from_huggingface(candidate)) == _structure(config):
+            return candidate
+    used = [name for name, value in _structure(config).items() if value and name != "windows"]
+    raise UserError(
+        f"No Hugging Face architecture combines {', '.join(used + ['sliding_window'] * any(windows))} in this way, so "
+        f"this model cannot be exported. The known ones are: {', '.join(own_keys)}."
+    )
+
+
+def _structure(config: LlamaConfig) -> dict[str, Any]:
+    """What sets the families apart."""
+    switches = {name: value for name, value in asdict(config).items() if name.endswith(("_bias", "qk_norm"))}
+    return switches | {"windows": [config.window(layer) for layer in range(config.num_layers)]}
+
+
+def _write_rotary(config: LlamaConfig) -> dict[str, Any]:
+    """transformers 4 reads the first two keys, and 5 converts them."""
+    if config.rope_scaling == "none":
+        return {"rope_theta": config.rope_theta, "rope_scaling": None}
+    scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_scaling_factor}
+    if config.rope_scaling in _TURN_KEYS:
+        slow, fast = _TURN_KEYS[config.rope_scaling]
+        scaling |= {slow: config.rope_slow_turns, fast: config.fast_turns}
+        scaling["original_max_position_embeddings"] = config.rope_original_length
+    if config.rope_scaling == "yarn" and config.rope_attention_factor:
+        scaling["attention_factor"] = config.rope_attention_factor
+    return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
 
 
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:

@@ -78,6 +78,10 @@ class LlamaConfig(Settings):
             f"--rope-scaling {self.rope_scaling} needs --rope-original-length, the context before stretching.",
         )
 
+    @property
+    def fast_turns(self) -> float:
+        return self.rope_fast_turns or (32.0 if self.rope_scaling == "yarn" else 4.0)
+
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
 

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -21,17 +21,18 @@ _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
 
 
-def launch(prepare: Callable[[int | None], Task], module: str) -> None:
+def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> None:
     """`prepare` checks the job, given the launcher's world size (None if there is no launcher), and returns its task.
 
-    `module` is the one that the task runs, so that ranks which we start can share its import.
+    `preload` names modules that the task needs, so that ranks which we start can share their import.
     """
     seat = launcher_seat(os.environ)
     if seat is None:
-        run_locally(prepare(None), preload=[module])
+        run_locally(prepare(None), preload)
         return
     store = _connect(seat)
-    threading.Thread(target=_exit_on_failure_elsewhere, args=(store.clone(),), daemon=True).start()
+    own_connection = store.clone()  # type: ignore[attr-defined]
+    threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection,), daemon=True).start()
     try:
         task = prepare(seat.world_size)
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:

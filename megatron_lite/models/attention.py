@@ -4,17 +4,39 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+# The CPU kernel skips masked keys only 512 at a time, so on short sequences tiles of queries save a third of its work.
+_CPU_TILE, _CPU_TILED_UP_TO = 128, 1024
+_WINDOW_TILE = 1024
+
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
     """[batch, sequence, heads, head size] in and out. Keys and values may have fewer heads."""
+    length = query.shape[1]
+    reach = min(window or length, length)
+    tile = _CPU_TILE if query.is_cpu and _CPU_TILE < length <= _CPU_TILED_UP_TO else None
+    if tile is None and reach == length:
+        return attend(query, key, value, None, dropout, is_causal=True)
+    tile = min(tile or _WINDOW_TILE, length)
+    # One band serves every tile: row i sees the `reach` columns that end at column i + reach - 1.
+    band = torch.ones(tile, reach - 1 + tile, dtype=torch.bool, device=query.device).triu().tril(reach - 1)
+    mask = torch.zeros_like(band, dtype=query.dtype).masked_fill_(~band, -torch.inf)
+    tiles = []
+    for number, queries in enumerate(query.split(tile, dim=1)):
+        start, rows = number * tile - reach + 1, queries.shape[1]
+        seen = slice(max(start, 0), number * tile + rows)
+        tile_mask = mask[:rows, seen.start - start : seen.stop - start]
+        tiles.append(attend(queries, key[:, seen], value[:, seen], tile_mask, dropout))
+    return torch.cat(tiles, dim=1)
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool = False
+) -> Tensor:
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
-    length, group_size = query.shape[2], query.shape[1] // key.shape[1]
-    mask = None
-    if window is not None and window < length:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
     if query.is_cuda and (mask is not None or query.dtype == torch.float32):
-        # The one fused GPU kernel that takes a mask or fp32 does not take grouped heads.
-        key, value = (heads.repeat_interleave(group_size, dim=1) for heads in (key, value))
+        # The one fused GPU kernel that takes a mask or fp32 takes neither grouped heads nor a mask that is a view.
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+        mask = None if mask is None else mask.contiguous()
     grouped = key.shape[1] != query.shape[1]
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=mask is None, enable_gqa=grouped)
+    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=is_causal, enable_gqa=grouped)
     return mixed.transpose(1, 2)

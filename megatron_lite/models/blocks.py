@@ -70,6 +70,10 @@ class Model(ABC):
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         """What block `index` takes. Both sides of a stage boundary work this out, so they need no handshake."""
 
+    def flops_per_token(self) -> float | None:
+        """For MFU, by PaLM's count: 6 for each weight in a matmul, plus attention without a discount for its mask."""
+        return None
+
     def describe(self) -> str:
         return type(self).__name__
 

@@ -136,6 +136,15 @@ class Llama(Model):
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.held_rows(batch["tokens"].numel()), self.config.hidden_size)]
 
+    def flops_per_token(self) -> float:
+        config = self.config
+        width, kv_width = (
+            heads * config.head_size for heads in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        layer = config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
+        weights = config.num_layers * layer + config.hidden_size * config.vocab_size
+        return 6 * weights + 12 * config.num_layers * width * self.seq_length
+
     def describe(self) -> str:
         config = self.config
         return (

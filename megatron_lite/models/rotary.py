@@ -30,12 +30,12 @@ def _frequencies(config: LlamaConfig) -> tuple[Tensor, float]:
     scale = 1.0
     # Each pair is a mix of its plain frequency and its stretched one, by how often it turns in the original context.
     if config.rope_scaling == "llama3":
-        slow, fast = config.rope_slow_turns, config.rope_fast_turns or 4.0
+        slow, fast = config.rope_slow_turns, config.fast_turns
         stretched = 1 - ((plain * context / math.tau - slow) / (fast - slow)).clamp(0, 1)
     elif config.rope_scaling == "yarn":
         fast, slow = (
             len(pairs) * math.log(context / (turns * math.tau), config.rope_theta)
-            for turns in (config.rope_fast_turns or 32.0, config.rope_slow_turns)
+            for turns in (config.fast_turns, config.rope_slow_turns)
         )
         first, last = max(math.floor(fast), 0), min(math.ceil(slow), config.head_size - 1)
         stretched = ((pairs - first) / ((last - first) or 1e-3)).clamp(0, 1)

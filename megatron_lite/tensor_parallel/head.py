@@ -9,10 +9,11 @@ from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.linear import project
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
 
 # Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
-LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**29}
+LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
 
 class VocabParallelHead(VocabParallelTable):
@@ -20,11 +21,12 @@ class VocabParallelHead(VocabParallelTable):
         super().__init__(table, group)
         self._widest_share = -(-table.shape[0] // group.size)
         self._logits_per_chunk = logits_per_chunk
-        self._log_sum_exp, self._overwrite_with_gradient = _log_sum_exp, _overwrite_with_gradient
+        self._compiled: _Softmax | None = None
 
     def compile_kernels(self) -> None:
-        self._log_sum_exp = torch.compile(_log_sum_exp, fullgraph=True)
-        self._overwrite_with_gradient = torch.compile(_overwrite_with_gradient, fullgraph=True)
+        self._compiled = _Softmax()
+        for name in ("log_sum_exp", "overwrite_with_gradient"):
+            setattr(self._compiled, name, torch.compile(getattr(_Softmax, name), fullgraph=True))
 
     def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> Tensor:
         """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, the same on every rank.
@@ -46,19 +48,21 @@ class VocabParallelHead(VocabParallelTable):
         losses = torch.empty_like(weights)
         term = self.group.new_term(hidden, tokens, hidden.shape[1])
         weight_grad = None
+        softmax = self._compiled or (_InPlaceSoftmax() if weight.dtype == torch.float32 else _Softmax())
         gathering.wait()
         for chunk in self._chunks(tokens):
-            logits = whole[chunk] @ weight.t()  # [chunk, this rank's vocabulary]
+            logits = project(whole[chunk], weight)  # [chunk, this rank's vocabulary]
             column, here = columns[chunk, None], is_here[chunk, None]
             label_logit = logits.gather(1, column).float() * here
-            shares = gather_rows(torch.cat([self._log_sum_exp(logits), label_logit], dim=1), self.group)
+            log_sum, memo = softmax.log_sum_exp(logits)
+            shares = gather_rows(torch.cat([log_sum, label_logit], dim=1), self.group)
             log_total = shares[:, :, 0].logsumexp(0)
             losses[chunk] = log_total - shares[:, :, 1].sum(0)
             if differentiate:
-                self._overwrite_with_gradient(logits, log_total[:, None], weights[chunk, None], column, here)
+                softmax.overwrite_with_gradient(logits, memo, log_total[:, None], weights[chunk, None], column, here)
                 torch.mm(logits, weight, out=term[chunk])
-                returned = self.sinks["weight"].add_product(logits, whole[chunk])
-                weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
+                if (returned := self.sinks["weight"].add_product(logits, whole[chunk])) is not None:
+                    weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
             del logits  # before the next chunk's are allocated
         loss = (losses * weights).sum()
         if not differentiate:
@@ -75,14 +79,37 @@ class VocabParallelHead(VocabParallelTable):
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
 
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    return logits.float().logsumexp(1, keepdim=True)
+class _Softmax:
+    """The two passes over a chunk of logits. Compiled, each is one kernel that computes in fp32."""
+
+    @staticmethod
+    def log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Of each row, and whatever the second pass needs to know."""
+        own = logits.float().logsumexp(1, keepdim=True)
+        return own, own.new_empty(0)
+
+    @staticmethod
+    def overwrite_with_gradient(
+        logits: Tensor, memo: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+    ) -> None:
+        """weights x (softmax - one-hot)."""
+        is_label = (torch.arange(logits.shape[1], device=logits.device) == column) & here
+        logits.copy_(((logits.float() - log_total).exp() - is_label.float()) * weights)
 
 
-def _overwrite_with_gradient(logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor) -> None:
-    """weights x (softmax - one-hot). In fp32 every step is in place; compiled, they are one kernel."""
-    probabilities = logits.float().sub_(log_total).exp_()
-    logits.copy_(probabilities.scatter_add_(1, column, -here.float()).mul_(weights))
+class _InPlaceSoftmax(_Softmax):
+    """fp32 logits can hold their own exponentials, which spares uncompiled code a copy and a second exp."""
+
+    @staticmethod
+    def log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
+        largest = logits.amax(1, keepdim=True)
+        return logits.sub_(largest).exp_().sum(1, keepdim=True).log_() + largest, largest
+
+    @staticmethod
+    def overwrite_with_gradient(
+        logits: Tensor, memo: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+    ) -> None:
+        logits.mul_((memo - log_total).exp_() * weights).scatter_add_(1, column, -weights * here)
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -37,7 +37,8 @@ def launch_training(plan: Callable[[int | None], Job]) -> None:
         ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
         return Task(partial(train, job), ranks, compute.device or "cpu", timeout)
 
-    launch(prepare, __name__)
+    # Autograd imports the second on its first call, which takes each rank a second or two.
+    launch(prepare, [__name__, "torch.fx.experimental.symbolic_shapes"])
 
 
 def train(job: Job, world: World) -> None:

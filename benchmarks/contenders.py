@@ -1,0 +1,127 @@
+"""One timed run of one contender, in processes of its own."""
+
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import peers
+from megatron_lite.config.data import DataConfig
+from megatron_lite.data.datasets import open_datasets
+from megatron_lite.distributed.device import peak_memory_mib
+from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.rank import Task
+
+# megatron_lite sets this for itself. Without it, page faults would cost the peers up to a third of their time.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+SEED = 0
+
+
+@dataclass(frozen=True)
+class Work:
+    """The same weights, batches and optimizer for every contender."""
+
+    model: str  # a Hugging Face folder
+    device: str
+    ranks: int
+    seq_length: int
+    micro_batch: int
+    global_batch: int
+    warm_up: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens_per_s: float
+    peak_memory_mib: float  # of the largest rank
+    last_loss: float
+
+
+def measure(contender: str, work: Work) -> Measurement:
+    """`contender` is megatron_lite's flags, or a peer's name and its option, as in deepspeed:1."""
+    with tempfile.TemporaryDirectory() as scratch:
+        metrics = Path(scratch, "metrics.jsonl")
+        if contender.startswith("--"):
+            command = ["megatron_lite", "pretrain-llama", *_flags(work, metrics), *shlex.split(contender)]
+        else:
+            command = ["benchmarks.contenders", contender, json.dumps(asdict(work)), str(metrics)]
+        run = subprocess.run(
+            [sys.executable, "-m", *command], env=os.environ | ALLOCATOR, capture_output=True, text=True
+        )
+        if run.returncode:
+            sys.exit(f"{contender} failed:\n{run.stderr[-4000:]}")
+        rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+    seconds = statistics.median(row["step_time_s"] for row in rows[work.warm_up :])
+    return Measurement(work.global_batch * work.seq_length / seconds, rows[-1]["peak_memory_mib"], rows[-1]["loss"])
+
+
+def matmul_flops(device: str, ranks: int) -> float:
+    """The best rate of a large matmul, summed over ranks that all run at once."""
+    return sum(run_locally(Task(_matmul_rate, ranks, device)))
+
+
+def _flags(work: Work, metrics: Path) -> list[str]:
+    flags = (
+        f"--mock-data --seed {SEED} --device {work.device} --seq-length {work.seq_length} --eval-iters 0 "
+        f"--micro-batch-size {work.micro_batch} --global-batch-size {work.global_batch} --log-interval 1 "
+        f"--train-iters {work.warm_up + work.steps} --lr {peers.LR} --lr-decay-style constant "
+        f"--weight-decay {peers.WEIGHT_DECAY} --clip-grad {peers.CLIP}"
+    )
+    return [*flags.split(), "--load", work.model, "--metrics-file", str(metrics)]
+
+
+def _matmul_rate(world: World) -> float:
+    size, dtype = (8192, torch.bfloat16) if world.device.type == "cuda" else (2048, torch.float32)
+    left, right, out = torch.randn(3, size, size, dtype=dtype, device=world.device)
+    best = 0.0
+    for _ in range(8):
+        world.group.gather_objects(None)
+        started = time.perf_counter()
+        torch.mm(left, right, out=out)[0, 0].item()
+        best = max(best, 2 * size**3 / (time.perf_counter() - started))
+    return best
+
+
+def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]]:
+    import transformers
+
+    name, _, option = contender.partition(":")
+    os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.group.size))
+    config = transformers.AutoConfig.from_pretrained(work.model, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, config=config, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(world.device, copy=True)  # lets go of the mapped file
+    model.to(world.device).train()
+    step = peers.BUILDERS[name](
+        peers.Setup(model, world.device, work.micro_batch, work.global_batch, work.seq_length, option)
+    )
+    del model  # a pipeline keeps only its own layers
+    samples = open_datasets(DataConfig(mock_data=True), work.seq_length, config.vocab_size, SEED).train
+    rows = []
+    for first in range(0, (work.warm_up + work.steps) * work.global_batch, work.global_batch):
+        batch = samples.batch(range(first, first + work.global_batch))
+        tokens, labels = (torch.from_numpy(batch[key]).to(world.device) for key in ("tokens", "labels"))
+        started = time.perf_counter()
+        shares = world.group.gather_objects((step(tokens, labels).item(), peak_memory_mib(world.device)))
+        losses, memories = zip(*shares, strict=True)
+        rows.append(
+            {"step_time_s": time.perf_counter() - started, "loss": sum(losses), "peak_memory_mib": max(memories)}
+        )
+    return rows
+
+
+if __name__ == "__main__":
+    peer, given = sys.argv[1], Work(**json.loads(sys.argv[2]))
+    task = Task(partial(_run_peer, peer, given), 1 if peer.startswith("transformers") else given.ranks, given.device)
+    Path(sys.argv[3]).write_text("".join(json.dumps(row) + "\n" for row in run_locally(task)[0]))

@@ -1,0 +1,79 @@
+"""Trains one model with megatron_lite and with its peers in turn, and prints tokens/s, memory and their ratios."""
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Sequence
+
+import torch
+import transformers
+
+from benchmarks.contenders import Measurement, Work, matmul_flops, measure
+from megatron_lite.config.huggingface import to_huggingface
+from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.presets import PRESETS
+from megatron_lite.models.llama import Llama
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contenders", nargs="*", help="After --: our flags in quotes, or a peer such as deepspeed:1.")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--model", choices=PRESETS, help="Default: llama-56m on CPU, qwen2.5-1.5b on GPU.")
+    for name in ("ranks", "seq-length", "micro-batch", "global-batch", "warm-up", "steps", "rounds"):
+        parser.add_argument(f"--{name}", type=int)
+    parser.set_defaults(**_defaults(parser.parse_args().device))
+    given = parser.parse_args()
+    config = LlamaConfig.from_flags(PRESETS[given.model])
+    contenders = given.contenders or _usual_contenders(given.ranks)
+    runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
+    ceilings = []
+    with tempfile.TemporaryDirectory() as folder:
+        _write_model(config, folder)
+        work = Work(folder, **{name: getattr(given, name) for name in Work.__annotations__ if name != "model"})
+        for number in range(1, given.rounds + 1):
+            ceilings.append(matmul_flops(work.device, work.ranks) / Llama(config, work.seq_length).flops_per_token())
+            for contender in contenders:
+                runs[contender].append(measure(contender, work))
+                print(f"round {number}: {contender}: {runs[contender][-1]}", flush=True)
+    print(f"\n{given.model} on {work.device}, medians of {given.rounds} rounds")
+    report(runs, statistics.median(ceilings))
+
+
+def report(runs: dict[str, list[Measurement]], ceiling: float) -> None:
+    """The ratios are the first contender's figure over each row's."""
+    speeds = {name: [run.tokens_per_s for run in each] for name, each in runs.items()}
+    memories = {name: statistics.median(run.peak_memory_mib for run in each) for name, each in runs.items()}
+    first = next(iter(runs))
+    print(f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'of matmul':>10}{'peak MiB':>10}{'ratio':>7}{'loss':>10}")
+    for name, each in speeds.items():
+        speed, spread = statistics.median(each), f"{min(each):.0f}-{max(each):.0f}"
+        print(
+            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{speed / ceiling:10.0%}"
+            f"{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}{runs[name][-1].last_loss:10.5f}"
+        )
+    print(f"A large matmul's rate would give {ceiling:,.0f} tokens/s.")
+
+
+def _defaults(device: str) -> dict[str, object]:
+    if device == "cuda":
+        sizes = {"seq_length": 1024, "micro_batch": 8, "global_batch": 128, "warm_up": 3, "steps": 5}
+        return {"model": "qwen2.5-1.5b", "ranks": torch.cuda.device_count(), "rounds": 5} | sizes
+    sizes = {"seq_length": 512, "micro_batch": 1, "global_batch": 8, "warm_up": 1, "steps": 2}
+    return {"model": "llama-56m", "ranks": 2, "rounds": 5} | sizes
+
+
+def _usual_contenders(ranks: int) -> Sequence[str]:
+    return ["--dp 1", "transformers:compiled"] if ranks == 1 else [f"--dp {ranks}", "ddp", "fsdp2", "deepspeed:1"]
+
+
+def _write_model(config: LlamaConfig, folder: str) -> None:
+    stored = to_huggingface(config)
+    torch.manual_seed(0)
+    described = transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
+    transformers.logging.disable_progress_bar()
+    transformers.AutoModelForCausalLM.from_config(described).save_pretrained(folder)
+
+
+if __name__ == "__main__":
+    main()
