@@ -29,7 +29,7 @@ def main() -> None:
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []
     with tempfile.TemporaryDirectory() as folder:
-        _write_model(config, folder)
+        write_model(config, folder)
         work = Work(folder, **{name: getattr(given, name) for name in Work.__annotations__ if name != "model"})
         for number in range(1, given.rounds + 1):
             ceilings.append(matmul_flops(work.device, work.ranks) / Llama(config, work.seq_length).flops_per_token())
@@ -67,7 +67,7 @@ def _usual_contenders(ranks: int) -> Sequence[str]:
     return ["--dp 1", "transformers:compiled"] if ranks == 1 else [f"--dp {ranks}", "ddp", "fsdp2", "deepspeed:1"]
 
 
-def _write_model(config: LlamaConfig, folder: str) -> None:
+def write_model(config: LlamaConfig, folder: str) -> None:
     stored = to_huggingface(config)
     torch.manual_seed(0)
     described = transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)

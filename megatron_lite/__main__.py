@@ -10,6 +10,7 @@ from megatron_lite.errors import UserError
 COMMANDS = {
     "pretrain-llama": "Train a causal language model of the Llama family",
     "preprocess": "Turn text into .bin and .idx token files",
+    "convert": "Convert between native checkpoints and Hugging Face folders",
 }
 
 

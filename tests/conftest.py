@@ -23,3 +23,12 @@ def corpus(tmp_path_factory):
 
     prefix, tokenizer = build_sample(tmp_path_factory.mktemp("corpus"))
     return f"--data-path {prefix} --tokenizer {tokenizer}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request):
+    """Every rank of the session is forked from one server, whose first job decides what it has imported."""
+    if any("tests/data/" not in item.nodeid for item in request.session.items):
+        from tests.ranks import on_ranks
+
+        on_ranks(2, id)

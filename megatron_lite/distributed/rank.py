@@ -1,5 +1,6 @@
 """The life of one rank, however it was started."""
 
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,5 +51,10 @@ class Task:
 def describe_failure(error: BaseException, rank: int) -> str:
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, RuntimeError) and re.search(r"timed out|timeout", str(error), re.IGNORECASE):
+        return (
+            f"Rank {rank} had no answer from another rank within --distributed-timeout-minutes, which ends the job. "
+            f"That rank has hung or lost its connection. The back end says: {str(error).splitlines()[0]}"
+        )
     *details, cause = traceback.format_exception(error)
     return f"Rank {rank} failed, which ends the job.\n{''.join(details)}{cause.rstrip()}"

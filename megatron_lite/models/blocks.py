@@ -55,7 +55,8 @@ class Model(ABC):
     """A recipe for blocks, which holds no weights. A stage builds only its own blocks.
 
     A block is called as `block(batch, *activations)` and returns a tuple of activations. The first block gets none.
-    The last returns one number: `batch.token_weight` times the sum of its tokens' losses.
+    The last returns one number: `batch.token_weight` times the sum of its tokens' losses. For a batch without labels
+    it returns logits, [tokens, this rank's vocabulary].
     """
 
     has_dropout = False

@@ -102,10 +102,12 @@ class Head(nn.Module):
     def __init__(self, config: LlamaConfig, group: TensorParallelGroup) -> None:
         super().__init__()
         self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon, group)
-        self.loss = VocabParallelHead(_table(EMBEDDING if config.tie_embeddings else OUTPUT_LAYER, config), group)
+        self.output = VocabParallelHead(_table(EMBEDDING if config.tie_embeddings else OUTPUT_LAYER, config), group)
 
     def forward(self, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor]:
-        return (self.loss(self.norm(hidden), batch["labels"], batch.token_weight),)
+        if "labels" not in batch.tensors:
+            return (self.output.logits(self.norm(hidden), batch["tokens"].numel()),)
+        return (self.output(self.norm(hidden), batch["labels"], batch.token_weight),)
 
 
 class Llama(Model):

@@ -38,6 +38,12 @@ class VocabParallelHead(VocabParallelTable):
             return _FusedLoss.apply(self, labels.flatten(), token_weight, hidden, self.weight)
         return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[0]
 
+    def logits(self, hidden: Tensor, tokens: int) -> Tensor:
+        """[held rows, hidden] -> [tokens, this rank's vocabulary], without a gradient."""
+        whole, gathering = self.group.gather(hidden.detach(), tokens)
+        gathering.wait()
+        return project(whole, self.weight.detach())
+
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:

@@ -191,12 +191,11 @@ class _Run:
     def _save(self) -> None:
         if self.saver is None or self.saved_step == self.progress.step:
             return
-        engine, self.saved_step = self.trainer.engine, self.progress.step
-        pieces = [(kind, *piece) for kind in (WEIGHT, *engine.optimizer.moments) for piece in engine.pieces(kind)]
+        self.saved_step = self.progress.step
         state = {
             "progress": asdict(self.progress),
             "schedule": asdict(self.job.schedule),
             "data": self.job.data_identity,
             "scores": dict(self.scores),
         }
-        self.saver.save(self.progress.step, pieces, state)
+        self.saver.save(self.progress.step, self.trainer.engine.state(), state)

@@ -76,6 +76,10 @@ class Engine(ABC):
         for number, shard in enumerate(self.shards):
             yield from shard.pieces(self._flat(kind, number), shard.unique)
 
+    def state(self) -> list[tuple[str, Slice, Tensor]]:
+        """This rank's share of a checkpoint."""
+        return [(kind, *piece) for kind in (WEIGHT, *self.optimizer.moments) for piece in self.pieces(kind)]
+
     def _flat(self, kind: str, number: int) -> Tensor:
         if kind in (WEIGHT, GRADIENT):
             return self.shards[number].master if kind == WEIGHT else self.shards[number].grad

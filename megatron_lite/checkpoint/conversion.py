@@ -1,0 +1,121 @@
+"""Rewrites a stored model in either format, in one process and a few rows at a time."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatron_lite.checkpoint.files import safetensors_chunks, sync_folder, write_file
+from megatron_lite.checkpoint.native import write_index, write_share
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.checkpoint.stored_tensors import StoredTensors
+from megatron_lite.distributed.device import DTYPES
+from megatron_lite.errors import UserError, require
+from megatron_lite.models.families import FAMILIES
+from megatron_lite.tensor_parallel.sharding import WEIGHT, LogicalTensor
+
+_ELEMENTS_AT_A_TIME = 1 << 22
+
+
+def export_huggingface(stored: StoredModel, destination: Path, precision: str | None, shard_bytes: int) -> None:
+    record, dtype = stored.record, DTYPES[precision or stored.record.dtype]
+    dtype_name = str(dtype).removeprefix("torch.")
+    config = FAMILIES[record.family].export_config(record.config, record.huggingface.get("model_type"))
+    config = dict(record.huggingface) | config | {"dtype": dtype_name, "torch_dtype": dtype_name}
+    tensors = _model_tensors(stored)
+    shards = _split(tensors, shard_bytes // dtype.itemsize)
+    names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
+    with _appearing_whole(destination) as folder:
+        for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
+            shapes = {tensor.name: tensor.shape for tensor in shard}
+            write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, shard, dtype)))
+        files = dict(stored.companions) | {"config.json": _pretty(config)}
+        if len(shards) > 1:
+            size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
+            places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+            files["model.safetensors.index.json"] = _pretty({"metadata": {"total_size": size}, "weight_map": places})
+        for name, content in files.items():
+            write_file(folder / name, [content])
+
+
+def export_native(stored: StoredModel, destination: Path, precision: str | None, shard_bytes: int) -> None:
+    """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
+    with _appearing_whole(destination) as folder:
+        manifests = [
+            write_share(
+                folder / f"rank-{number:05d}.safetensors",
+                [(WEIGHT, tensor.whole()) for tensor in shard],
+                _rows(stored.weights, shard, torch.float32),
+            )
+            for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4))
+        ]
+        record = replace(stored.record, dtype=precision or stored.record.dtype)
+        write_index(folder, manifests, record, stored.companions, state=None)
+
+
+def _model_tensors(stored: StoredModel) -> list[LogicalTensor]:
+    family = stored.record.family
+    require(family in FAMILIES, f"{stored.folder} holds a model of the kind '{family}', which cannot be converted.")
+    tensors = FAMILIES[family].build(stored.record.config, 1).logical_tensors()
+    stored.weights.require_match(tensors)
+    return list(tensors.values())
+
+
+def _split(tensors: Sequence[LogicalTensor], most_elements: int) -> list[list[LogicalTensor]]:
+    shards: list[list[LogicalTensor]] = []
+    room = -1
+    for tensor in tensors:
+        if tensor.whole().box.numel > room:
+            shards.append([])
+            room = most_elements
+        shards[-1].append(tensor)
+        room -= tensor.whole().box.numel
+    return shards
+
+
+def _rows(source: StoredTensors, tensors: Sequence[LogicalTensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    for tensor in tensors:
+        height = tensor.shape[0]
+        step = max(1, _ELEMENTS_AT_A_TIME * height // tensor.whole().box.numel)
+        for start in range(0, height, step):
+            part = tensor.slice(0, range(start, min(start + step, height)))
+            rows = torch.empty(part.box.shape, dtype=dtype)
+            source.read_into(rows, part)
+            require(
+                all(extreme.isfinite() for extreme in rows.aminmax()),
+                f"{tensor.name} in {source.folder} has values that are not finite in {dtype}. See --dtype.",
+            )
+            yield rows
+
+
+@contextmanager
+def _appearing_whole(destination: Path) -> Iterator[Path]:
+    destination = destination.resolve()
+    is_free = not destination.exists() or (destination.is_dir() and not os.listdir(destination))
+    require(is_free, f"--save {destination} already exists and is not an empty folder. Nothing is overwritten.")
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        home = destination if destination.exists() else destination.parent  # it may be a mount point
+        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as scratch:
+            (folder := Path(scratch, "model")).mkdir()
+            yield folder
+            if home == destination:
+                for file in sorted(folder.iterdir(), key=lambda file: file.name in ("config.json", "index.json")):
+                    shutil.move(file, destination)
+            else:
+                folder.rename(destination)
+        sync_folder(destination)
+        sync_folder(destination.parent)
+    except OSError as error:
+        raise UserError(f"Cannot write to --save {destination}: {error.strerror}.") from None
+
+
+def _pretty(content: Mapping[str, object]) -> bytes:
+    return json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,0 +1,151 @@
+"""pretrain_llama.py as users meet it: starting, reporting, and refusing."""
+
+import math
+import os
+import shutil
+import signal
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.optimizer import LearningRateConfig
+from megatron_lite.data.datasets import open_datasets
+from megatron_lite.distributed.collectives import gather_rows
+from megatron_lite.distributed.launch import first_host, launcher_seat
+from megatron_lite.distributed.rank import Seat
+from megatron_lite.errors import JobFailed
+from megatron_lite.optim.learning_rate import LearningRateSchedule
+from tests.commands import SMALL, column, finish, pretrain, read_metrics, refusal, start, torchrun
+from tests.ranks import on_ranks
+
+
+def test_with_nothing_named_it_learns_the_built_in_sample(tmp_path, capfd):
+    rows = pretrain(f"--device cpu --train-iters 40 --tensorboard-dir {tmp_path}/board", tmp_path / "metrics")
+    assert column(rows, "step") == [10, 20, 30, 40]
+    assert rows[-1]["loss"] < math.log(1024) - 0.7
+    assert rows[-1]["consumed_tokens"] == 40 * 8 * 128
+    assert {"grad_norm", "lr", "consumed_samples", "step_time_s", "tokens_per_s", "peak_memory_mib"} < set(rows[0])
+    (evaluation,) = read_metrics(tmp_path / "metrics", "valid_loss")
+    assert "loss" not in evaluation and evaluation["valid_ppl"] == pytest.approx(math.exp(evaluation["valid_loss"]))
+    events = EventAccumulator(f"{tmp_path}/board").Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(column(rows, "loss"))
+    assert "built-in sample" in capfd.readouterr().out
+
+
+def test_every_way_of_starting_gives_the_same_run(tmp_path, corpus):
+    flags = f"{SMALL} {corpus} --train-iters 3"
+    alone = pretrain(flags, tmp_path / "alone")
+    for name, launcher, layout in (("own", torchrun(1), "--tp 2 --pp 2"), ("torchrun", torchrun(2), "")):
+        process = start(f"{flags} {layout} --metrics-file {tmp_path / name}", launcher)
+        output = finish(process)
+        assert process.returncode == 0 and output.count("layers per stage") == 1, output
+        assert column(read_metrics(tmp_path / name), "loss") == pytest.approx(column(alone, "loss"), rel=1e-5)
+    assert "DP 2" in output
+
+
+def test_validation_counts_each_sample_once_whatever_the_batches(references, tmp_path):
+    from megatron_lite.data.dataset_writer import write_dataset
+    from tests.reference import load_model, mean_loss
+
+    with write_dataset(tmp_path / "data", 101) as builder:
+        builder.add([[(7 * document + token * token) % 101 for token in range(20)] for document in range(12)])
+    valid = open_datasets(DataConfig(data_path=(f"{tmp_path}/data",), split="1,1"), 16, 101, 0).valid
+    assert valid.per_epoch == 7
+    flags = f"--load {references.folder('untied')} --data-path {tmp_path}/data --split 1,1 --seq-length 16 --device cpu"
+    pretrain(f"{flags} --train-iters 0 --dp 2 --pp 2 --eval-micro-batch-size 3 --eval-iters 1000", tmp_path / "metrics")
+    expected = mean_loss(load_model(references.folder("untied")), valid.batch(range(7))).item()
+    assert column(read_metrics(tmp_path / "metrics", "valid_loss"), "valid_loss") == [pytest.approx(expected, rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--tp 7", "--tp 7 is more than the model's 6 attention heads"),
+        ("--pp 6", "only 5 parts"),
+        ("--pp 2 --pipeline-layers 1 1", "adds up to 2, but the model has 3 layers"),
+        ("--dp 3", "--global-batch-size 4 is not a multiple of --micro-batch-size 1 x DP 3"),
+        ("--data-path /nowhere/corpus", "/nowhere/corpus.bin"),
+        ("--split 1,0.0000001", "validation split is empty"),
+        ("--seq-length 1000000", "train split is empty"),
+        ("--load /nowhere/model", "--load /nowhere/model"),
+        ("--num-layer 2", "Did you mean --num-layers?"),
+        ("--lr -1", "--lr is -1.0"),
+        ("--train-iters 1 --train-tokens 1", "Give only one"),
+    ],
+)
+def test_mistakes_are_named(corpus, flags, expected):
+    assert expected in refusal("pretrain-llama", f"{SMALL} {corpus} {flags}")
+
+
+def test_bad_data_is_named(corpus, tmp_path):
+    prefix = corpus.split()[1]
+    assert "vocabulary size is 500" in refusal("pretrain-llama", f"{SMALL} --data-path {prefix} --vocab-size 500")
+    assert "--mock-data" in refusal("pretrain-llama", "--model tiny")
+    for suffix in (".bin", ".idx"):
+        shutil.copy(prefix + suffix, tmp_path / f"cut{suffix}")
+    os.truncate(tmp_path / "cut.bin", 1000)
+    assert "truncated" in refusal("pretrain-llama", f"--model tiny --data-path {tmp_path}/cut")
+
+
+def test_a_mistake_under_torchrun_is_printed_once(corpus):
+    process = start(f"{SMALL} {corpus} --tp 3", torchrun(2))
+    output = finish(process)
+    assert process.returncode != 0 and output.count("not a multiple of --tp 3") == 1, output
+
+
+def _fail_on_one_rank(how, world):
+    import torch
+
+    if world.rank == 1:
+        if how == "raise":
+            raise ValueError("only rank 1 has this problem")
+        os.kill(os.getpid(), signal.SIGKILL)
+    gather_rows(torch.zeros(1), world.group)
+
+
+@pytest.mark.parametrize(("how", "ending"), [("raise", "only rank 1 has this problem"), ("die", "out of memory.")])
+def test_a_failure_on_one_rank_ends_all(how, ending):
+    with pytest.raises(JobFailed) as failure:
+        on_ranks(3, _fail_on_one_rank, how)
+    assert str(failure.value).startswith("Rank 1") and str(failure.value).endswith(ending)
+
+
+def test_launchers_environments():
+    assert launcher_seat({}) is None
+    assert launcher_seat({"RANK": "0", "WORLD_SIZE": "1"}) is None
+    assert launcher_seat({"SLURM_NTASKS": "16", "SLURM_PROCID": "0"}) is None  # a batch script, not a task
+    step = {"STEP_ID": "0", "STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2", "PROCID": "11", "LOCALID": "3"}
+    assert launcher_seat({f"SLURM_{name}": value for name, value in step.items()}) == Seat(11, 16, 3, 8)
+    assert first_host("gpu[07-09,12],cpu1") == "gpu07"
+
+
+@pytest.mark.parametrize("style", ["constant", "linear", "cosine", "inverse-square-root", "WSD"])
+def test_learning_rates_equal_megatrons(style):
+    from types import SimpleNamespace
+
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    wsd = 24 if style == "WSD" else None
+    given = {"lr_warmup_iters": 3, "lr_decay_iters": 20, "lr_wsd_decay_samples": wsd}
+    ours = LearningRateSchedule.create(LearningRateConfig(lr=1.0, min_lr=0.1, lr_decay_style=style, **given), 4, 100)
+    theirs = OptimizerParamScheduler(
+        SimpleNamespace(param_groups=[]),
+        0.0,
+        1.0,
+        0.1,
+        12,
+        80,
+        style,
+        0.0,
+        0.0,
+        1,
+        "constant",
+        False,
+        False,
+        wsd,
+        "linear",
+    )
+    for samples in range(0, 81, 4):
+        theirs.num_steps = samples
+        assert ours.rate(samples) == pytest.approx(theirs.get_lr({})), samples
