@@ -1,6 +1,7 @@
 """One timed run of one contender, in processes of its own."""
 
 import json
+import multiprocessing
 import os
 import shlex
 import statistics
@@ -8,9 +9,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,8 +25,6 @@ from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
 
-# megatron_lite sets this for itself. Without it, page faults would cost the peers up to a third of their time.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 SEED = 0
 
 
@@ -50,25 +51,35 @@ class Measurement:
 
 def measure(contender: str, work: Work) -> Measurement:
     """`contender` is megatron_lite's flags, or a peer's name and its option, as in deepspeed:1."""
-    with tempfile.TemporaryDirectory() as scratch:
-        metrics = Path(scratch, "metrics.jsonl")
-        if contender.startswith("--"):
-            command = ["megatron_lite", "pretrain-llama", *_flags(work, metrics), *shlex.split(contender)]
-        else:
-            command = ["benchmarks.contenders", contender, json.dumps(asdict(work)), str(metrics)]
-        run = subprocess.run(
-            [sys.executable, "-m", *command], env=os.environ | ALLOCATOR, capture_output=True, text=True
-        )
-        if run.returncode:
-            sys.exit(f"{contender} failed:\n{run.stderr[-4000:]}")
-        rows = [json.loads(line) for line in metrics.read_text().splitlines()]
+    if contender.startswith("--"):
+        rows = _run_ours(contender, work)
+    else:
+        ranks = 1 if contender.startswith("transformers") else work.ranks
+        rows = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0]
     seconds = statistics.median(row["step_time_s"] for row in rows[work.warm_up :])
     return Measurement(work.global_batch * work.seq_length / seconds, rows[-1]["peak_memory_mib"], rows[-1]["loss"])
 
 
 def matmul_flops(device: str, ranks: int) -> float:
     """The best rate of a large matmul, summed over ranks that all run at once."""
-    return sum(run_locally(Task(_matmul_rate, ranks, device)))
+    return sum(_in_new_processes(Task(_matmul_rate, ranks, device)))
+
+
+def _in_new_processes(task: Task) -> list[Any]:
+    """Our launcher also gives the peers our allocator setting, without which they lose up to a third of their time."""
+    preload = [__name__, "transformers.models.llama.modeling_llama"]
+    if task.world_size > 1:
+        return run_locally(task, preload)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(run_locally, task).result()
+
+
+def _run_ours(flags: str, work: Work) -> list[dict[str, float]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        metrics = Path(scratch, "metrics.jsonl")
+        command = [sys.executable, "-m", "megatron_lite", "pretrain-llama", *_flags(work, metrics), *shlex.split(flags)]
+        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+        return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
 def _flags(work: Work, metrics: Path) -> list[str]:
@@ -119,9 +130,3 @@ def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]
             {"step_time_s": time.perf_counter() - started, "loss": sum(losses), "peak_memory_mib": max(memories)}
         )
     return rows
-
-
-if __name__ == "__main__":
-    peer, given = sys.argv[1], Work(**json.loads(sys.argv[2]))
-    task = Task(partial(_run_peer, peer, given), 1 if peer.startswith("transformers") else given.ranks, given.device)
-    Path(sys.argv[3]).write_text("".join(json.dumps(row) + "\n" for row in run_locally(task)[0]))

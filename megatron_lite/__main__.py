@@ -11,6 +11,8 @@ COMMANDS = {
     "pretrain-llama": "Train a causal language model of the Llama family",
     "preprocess": "Turn text into .bin and .idx token files",
     "convert": "Convert between native checkpoints and Hugging Face folders",
+    "plan": "Rank the layouts for a model and a cluster",
+    "verify": "Show that a layout equals one process, on this hardware",
 }
 
 

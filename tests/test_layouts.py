@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.ranks import train_on_ranks
+from tests.ranks import build_trainer, on_ranks, step_batches, train_on_ranks
 
 LAYOUTS = [
     ("untied", ""),
@@ -24,6 +24,13 @@ LAYOUTS = [
     ("tied", "--pp 2 --dp 2 --micro-batch-size 2"),
     ("tied", "--tp 2 --pp 2 --dp 2 --micro-batch-size 3 --checkpoint-activations"),
     ("tied", "--pp 3 --dp 2 --zero-stage 0"),
+    ("tied", "--pp 2 --pipeline-schedule interleaved --micro-batch-size 4"),  # both neighbours are one rank
+    ("tied", "--pp 2 --virtual-stages 3 --dp 2 --micro-batch-size 2"),
+    ("tied", "--pp 3 --pipeline-schedule zero-bubble --dp 2 --recompute-granularity mlp"),
+    ("tied", "--pp 2 --pipeline-schedule zero-bubble --tp 2 --micro-batch-size 3 --recompute-num-layers 1"),
+    ("tied", "--pp 3 --pipeline-schedule zbv --micro-batch-size 6 --recompute-granularity attention"),
+    ("tied", "--pp 2 --pipeline-schedule zbv --tp 2 --dp 2 --micro-batch-size 2 --recompute-granularity selective"),
+    ("untied", "--pipeline-schedule zbv --micro-batch-size 4"),
     ("biases", "--tp 3 --micro-batch-size 6"),
     ("biases", "--tp 2 --no-sequence-parallel --micro-batch-size 6"),
     ("qwen3", "--tp 3 --no-sequence-parallel --micro-batch-size 6"),
@@ -44,9 +51,29 @@ def test_gradient_scale_without_clipping(references):
     ours.assert_close(references.train("untied", clip=0))
 
 
-def test_compiled_blocks_equal_transformers(references):
-    flags = f"--load {references.folder('tied')} --tp 2 --micro-batch-size 6 --compile --checkpoint-activations"
+@pytest.mark.parametrize(
+    "layout", ["--tp 2 --checkpoint-activations", "--pp 2 --pipeline-schedule zbv --recompute-granularity selective"]
+)
+def test_compiled_blocks_equal_transformers(references, layout):
+    flags = f"--load {references.folder('tied')} --micro-batch-size 6 --compile {layout}"
     train_on_ranks(flags).assert_close(references.train("tied"))
+
+
+def _graphs_after_each_step(flags, world):
+    from torch._dynamo.utils import counters
+
+    trainer, settings = build_trainer(flags, world)
+    graphs = []
+    for step in range(3):
+        trainer.update(trainer.compute_gradients(step_batches(trainer, settings, step)), 1e-3)
+        graphs.append(counters["stats"]["unique_graphs"])
+    trainer.engine.wait()
+    return graphs, dict(counters["graph_break"])
+
+
+def test_all_layers_share_one_graph_that_is_never_rebuilt(references):
+    flags = f"--load {references.folder('tied')} --micro-batch-size 6 --compile --dp 2 --hidden-dropout 0.1"
+    assert on_ranks(2, _graphs_after_each_step, flags) == [([3, 3, 3], {})] * 2  # the layer, and the head's two passes
 
 
 @pytest.mark.parametrize(
@@ -56,6 +83,7 @@ def test_compiled_blocks_equal_transformers(references):
         pytest.param("--compile", marks=pytest.mark.gpu),
         pytest.param("--compile --checkpoint-activations", marks=pytest.mark.gpu),
         *(pytest.param(f"--{axis} 2", marks=pytest.mark.gpu(count=2)) for axis in ("tp", "pp", "dp")),
+        pytest.param("--pp 2 --pipeline-schedule zbv", marks=pytest.mark.gpu(count=2)),
         pytest.param("--tp 2 --pp 2 --dp 2", marks=pytest.mark.gpu(count=8)),
     ],
 )

@@ -13,6 +13,7 @@ from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.llama import SHAPE_OPTIONS, LlamaConfig
 from megatron_lite.config.presets import PRESETS, PresetChoice
+from megatron_lite.config.run import RunConfig
 from megatron_lite.data.builtin_sample import build_sample
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer
@@ -41,12 +42,7 @@ def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
     start = Start.find(settings.checkpoint)
     tokenizer = load_configured_tokenizer(data) if data.tokenizer else None
     config = choose_architecture(given, start.stored, tokenizer, notices)
-    seq_length = settings.run.seq_length or min(config.max_position_embeddings, _LONGEST_DEFAULT_SEQUENCE)
-    if seq_length > config.max_position_embeddings:
-        longer = f"--seq-length {seq_length} is longer than the model's context of {config.max_position_embeddings}"
-        require("max_position_embeddings" not in given, f"{longer}. Raise --max-position-embeddings.")
-        notices += [f"{longer}, which grows to match. See --rope-theta and --rope-scaling."] if start.stored else []
-        config = replace(config, max_position_embeddings=seq_length)
+    config, seq_length = choose_length(given, config, notices if start.stored else [])
     record = (
         replace(start.stored.record, config=asdict(config)) if start.stored else ModelRecord("llama", asdict(config))
     )
@@ -80,6 +76,16 @@ def choose_architecture(
         f"vocabulary size is {config.vocab_size}. Use the model's own tokenizer.",
     )
     return config
+
+
+def choose_length(given: Mapping[str, Any], config: LlamaConfig, notices: list[str]) -> tuple[LlamaConfig, int]:
+    context = config.max_position_embeddings
+    length = RunConfig.from_flags(given).seq_length or min(context, _LONGEST_DEFAULT_SEQUENCE)
+    if length > context:
+        longer = f"--seq-length {length} is longer than the model's context of {context}"
+        require("max_position_embeddings" not in given, f"{longer}. Raise --max-position-embeddings.")
+        notices.append(f"{longer}, which grows to match. See --rope-theta and --rope-scaling.")
+    return replace(config, max_position_embeddings=max(context, length)), length
 
 
 def _with_sample(given: Mapping[str, Any], scratch: Path) -> dict[str, Any]:

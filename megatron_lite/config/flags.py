@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,6 +28,18 @@ def parse_flags(
             raise UserError(f"In {path}: {error}") from None
     given.pop("local_rank", None)
     return given
+
+
+def as_flags(given: Mapping[str, Any], groups: Sequence[type[Settings]]) -> list[str]:
+    """The command line that `parse_flags` would read back as `given`."""
+    switches = {name for group in groups for name, declared in group.options().items() if declared.switches}
+    words = []
+    for name, value in given.items():
+        if name in switches or isinstance(value, bool):
+            words.append(flag_name(value if name in switches else name if value else f"no_{name}"))
+        elif value is not None:
+            words += [flag_name(name), *map(str, value if isinstance(value, tuple) else (value,))]
+    return words
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,6 +6,8 @@ from typing import Self
 from megatron_lite.config.options import Settings, option
 from megatron_lite.errors import require
 
+SCHEDULES = ("1f1b", "interleaved", "zero-bubble", "zbv")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutConfig(Settings):
@@ -18,7 +20,15 @@ class LayoutConfig(Settings):
     )
     sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
     zero_stage: int = option(1, "1 shards the optimizer state over the data-parallel ranks.", choices=(0, 1))
-    pipeline_schedule: str = option("1f1b", "The order of a pipeline's work.", choices=("1f1b",))
+    pipeline_schedule: str | None = option(
+        None, "The order of a pipeline's work. Default: 1f1b, or interleaved with --virtual-stages.", choices=SCHEDULES
+    )
+    virtual_stages: int | None = option(
+        None,
+        "Stages on each pipeline rank. Default: 2 for interleaved and zbv, and otherwise 1.",
+        aliases=("num_virtual_stages_per_pipeline_rank",),
+        at_least=1,
+    )
     pipeline_layers: tuple[int, ...] = option((), "Layers in each stage. Default: balanced by cost.", at_least=0)
 
     @property
@@ -30,14 +40,27 @@ class LayoutConfig(Settings):
         return self.tp * self.pp * self.replicas
 
     @property
+    def schedule(self) -> str:
+        return self.pipeline_schedule or ("interleaved" if (self.virtual_stages or 1) > 1 else "1f1b")
+
+    @property
     def stages(self) -> int:
-        return self.pp
+        return self.pp * (self.virtual_stages or (2 if self.schedule in ("interleaved", "zbv") else 1))
 
     def check(self) -> None:
+        fixed = {"1f1b": 1, "zero-bubble": 1, "zbv": 2}.get(self.schedule)
+        require(
+            fixed is None or self.virtual_stages in (None, fixed),
+            f"--pipeline-schedule {self.schedule} has {fixed} stage(s) on each rank, not --virtual-stages "
+            f"{self.virtual_stages}. The interleaved schedule takes any number.",
+        )
         require(
             len(self.pipeline_layers) in (0, self.stages),
             f"--pipeline-layers gives {len(self.pipeline_layers)} counts, but the pipeline has {self.stages} stages.",
         )
+
+    def describe(self) -> str:
+        return f"TP {self.tp} x PP {self.pp} x DP {self.replicas}"
 
     def in_world(self, world_size: int | None) -> Self:
         """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""
@@ -70,13 +93,39 @@ class ComputeConfig(Settings):
     )
     compile: bool | None = option(None, "Compile the layers with torch.compile. Default: on GPU only.")
     checkpoint_activations: bool = option(False, "Keep only each layer's input, and recompute the rest in backward.")
+    recompute_granularity: str | None = option(
+        None,
+        "What backward recomputes. selective: all but matmuls and attention, which costs little. full: as above.",
+        choices=("selective", "attention", "mlp", "full"),
+    )
+    recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
+    attention_backend: str | None = option(
+        None,
+        "The GPU kernel to try first. Default: cudnn from Hopper on, and flash before.",
+        choices=("cudnn", "flash", "efficient"),
+    )
+    use_apex: bool = option(False, "Use NVIDIA Apex's FusedAdam and FusedRMSNorm, which you have built yourself.")
     distributed_timeout_minutes: float = option(10.0, "How long a rank waits for another before it fails.", above=0)
+
+    @property
+    def recompute(self) -> str | None:
+        is_full = self.checkpoint_activations or self.recompute_num_layers
+        return self.recompute_granularity or ("full" if is_full else None)
+
+    def check(self) -> None:
+        require(
+            not self.checkpoint_activations or self.recompute == "full",
+            f"--checkpoint-activations recomputes whole layers, but --recompute-granularity is {self.recompute}.",
+        )
 
     def on_machine(self, has_gpu: bool) -> Self:
         """Fills in the defaults that depend on the device."""
         device = self.device or ("cuda" if has_gpu else "cpu")
         on_gpu = device == "cuda"
         require(has_gpu or not on_gpu, "--device cuda was given, but PyTorch finds no GPU here. Use --device cpu.")
+        require(
+            on_gpu or not self.attention_backend, "--attention-backend chooses a GPU kernel, but the device is cpu."
+        )
         return replace(
             self,
             device=device,

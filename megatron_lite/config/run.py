@@ -68,3 +68,15 @@ class OutputConfig(Settings):
     eval_iters: int = option(100, "The most global batches in an evaluation. 0 turns evaluation off.", at_least=0)
     tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
     metrics_file: str | None = option(None, "Write one line of JSON for each logged step and each evaluation.")
+    profile: bool = option(False, "Write a PyTorch trace of some steps, for Perfetto or chrome://tracing.")
+    profile_step_start: int = option(3, "The first step in the trace.", at_least=1)
+    profile_step_end: int | None = option(None, "The last step in the trace. Default: the first.", at_least=1)
+    profile_ranks: tuple[int, ...] = option((0,), "The ranks that write a trace.", at_least=0)
+    profile_dir: str | None = option(None, "Where traces go. Default: --tensorboard-dir, or else ./profiles.")
+
+    def check(self) -> None:
+        require(self.profiled_steps, f"--profile-step-end {self.profile_step_end} comes before --profile-step-start.")
+
+    @property
+    def profiled_steps(self) -> range:
+        return range(self.profile_step_start, (self.profile_step_end or self.profile_step_start) + 1)

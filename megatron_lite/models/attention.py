@@ -3,10 +3,24 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 # The CPU kernel skips masked keys only 512 at a time, so on short sequences tiles of queries save a third of its work.
 _CPU_TILE, _CPU_TILED_UP_TO = 128, 1024
 _WINDOW_TILE = 1024
+
+
+def attention_kernels(device: torch.device, first: str | None) -> list[SDPBackend]:
+    """In order of preference. PyTorch takes the first that can do a given call."""
+    kernels = {
+        "flash": SDPBackend.FLASH_ATTENTION,
+        "efficient": SDPBackend.EFFICIENT_ATTENTION,
+        "cudnn": SDPBackend.CUDNN_ATTENTION,
+    }
+    # PyTorch's flash kernel is FlashAttention 2, which leaves Hopper's matrix units half idle.
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    first = first or ("cudnn" if is_hopper else "flash")
+    return [kernels.pop(first), *kernels.values(), SDPBackend.MATH]
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:

@@ -45,6 +45,27 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """Activations of one sample, in elements, by how tensor parallelism divides them."""
+
+    split: float = 0.0  # by heads or channels
+    stream: float = 0.0  # by tokens, under sequence parallelism only
+    whole: float = 0.0
+
+
+@dataclass(frozen=True)
+class BlockUsage:
+    """What the planner needs to know of a block, for one sample."""
+
+    kept: Footprint = Footprint()
+    kept_for_weights: Footprint = Footprint()
+    recomputed: float = 0.0  # the share of the forward pass that runs twice
+    exchanged: float = 0.0  # elements that a forward pass sums over the tensor-parallel ranks
+    output: float = 0.0  # elements handed to the next block
+    logits: tuple[int, int] = (0, 0)  # tokens and vocabulary
+
+
+@dataclass(frozen=True)
 class BlockInfo:
     name: str
     cost: Cost  # for one sample
@@ -74,6 +95,10 @@ class Model(ABC):
     def flops_per_token(self) -> float | None:
         """For MFU, by PaLM's count: 6 for each weight in a matmul, plus attention without a discount for its mask."""
         return None
+
+    def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
+        """`fused`: element-wise operations are compiled, and keep no intermediate results."""
+        raise NotImplementedError(f"{type(self).__name__} does not describe its memory, so it cannot be planned for.")
 
     def describe(self) -> str:
         return type(self).__name__

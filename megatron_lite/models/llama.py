@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.errors import require
 from megatron_lite.models.attention import causal_attention
-from megatron_lite.models.blocks import BlockInfo, Cost, MicroBatch, Model
+from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.dropout import hidden_dropout
 from megatron_lite.models.rotary import rotary_tables, rotate
 from megatron_lite.tensor_parallel.embedding import VocabParallelEmbedding
@@ -146,6 +146,30 @@ class Llama(Model):
         layer = config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
         weights = config.num_layers * layer + config.hidden_size * config.vocab_size
         return 6 * weights + 12 * config.num_layers * width * self.seq_length
+
+    def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
+        config, tokens = self.config, self.seq_length
+        hidden, ffn = tokens * config.hidden_size, tokens * config.ffn_hidden_size
+        width, kv_width = (
+            tokens * config.head_size * n for n in (config.num_attention_heads, config.num_key_value_heads)
+        )
+        norm = (2 if fused else 3) * hidden  # its input, its output, and the output before the weight
+        if index == 0:
+            return BlockUsage(exchanged=hidden, output=hidden)
+        if index > config.num_layers:
+            return BlockUsage(Footprint(stream=norm), exchanged=hidden, logits=(tokens, config.vocab_size))
+        projected = width + 2 * kv_width
+        attention, mlp = projected + 2 * width + kv_width, (3 if fused else 4) * ffn
+        mlp_share = 3 * ffn / (3 * ffn + width + projected + tokens * width / config.hidden_size)
+        kept, recomputed = {
+            None: (Footprint(attention + mlp, 2 * norm), 0.0),
+            "selective": (Footprint(projected + width + 2 * ffn, (2 if fused else 3) * hidden), 0.0),
+            "attention": (Footprint(mlp, 2 * norm), 1 - mlp_share),
+            "mlp": (Footprint(attention, 2 * norm), mlp_share),
+            "full": (Footprint(stream=hidden), 1.0),
+        }[recompute]
+        for_weights = Footprint(split=projected + width + 3 * ffn, whole=4 * hidden)
+        return BlockUsage(kept, for_weights, recomputed, exchanged=2 * hidden, output=hidden)
 
     def describe(self) -> str:
         config = self.config

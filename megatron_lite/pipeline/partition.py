@@ -23,12 +23,17 @@ class Partition:
     def costs(self) -> list[Cost]:
         return [sum((self.blocks[index].cost for index in stage), Cost()) for stage in self.stages]
 
+    def earlier_layers(self, block: int) -> int:
+        """In that block's stage."""
+        stage = next(stage for stage in self.stages if block in stage)
+        return sum(self.blocks[index].is_layer for index in range(stage.start, block))
+
     def layer_counts(self) -> list[int]:
         return [sum(self.blocks[index].is_layer for index in stage) for stage in self.stages]
 
 
 def partition_blocks(blocks: Sequence[BlockInfo], layout: LayoutConfig) -> Partition:
-    placement = place_stages(layout.pipeline_schedule, layout.pp, layout.stages)
+    placement = place_stages(layout.schedule, layout.pp, layout.stages)
     layers = [index for index, block in enumerate(blocks) if block.is_layer]
     require(
         layout.stages <= len(blocks),

@@ -79,10 +79,13 @@ class VocabParallelHead(VocabParallelTable):
 
     def _chunks(self, tokens: int) -> list[slice]:
         """The same on every rank, as each chunk has a collective."""
-        budget = self._logits_per_chunk or LOGITS_PER_CHUNK[self.weight.device.type]
-        count = -(-tokens // max(1, budget // self._widest_share))
-        size = -(-tokens // count)
+        size = tokens_per_chunk(tokens, self._widest_share, self.weight.device.type, self._logits_per_chunk)
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
+
+
+def tokens_per_chunk(tokens: int, width: int, device: str, budget: int | None = None) -> int:
+    count = -(-tokens // max(1, (budget or LOGITS_PER_CHUNK[device]) // width))
+    return -(-tokens // count)
 
 
 class _Softmax:

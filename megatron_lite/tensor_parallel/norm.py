@@ -12,11 +12,11 @@ class RMSNorm(ShardedModule):
 
     def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, per_head: bool = False):
         super().__init__()
-        self.epsilon = epsilon
+        self.epsilon, self.kernel = epsilon, F.rms_norm
         # A rank that sees only some tokens or heads has only a term of the weight's gradient.
         partial = per_head or group.sequence_parallel
         weight = LogicalTensor(f"{name}.weight", (width,), init_mean=1.0)
         self.declare("weight", Sharding((weight.whole(),), group.everyone, partial))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return F.rms_norm(hidden, self.weight.shape, self.weight, self.epsilon)
+        return self.kernel(hidden, self.weight.shape, self.weight, self.epsilon)

@@ -15,18 +15,15 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         *(["sequence parallel"] if layout.tp > 1 and layout.sequence_parallel else []),
         str(compute.precision),
         *(["compiled"] if compute.compile else []),
-        *(["recomputed"] if compute.checkpoint_activations else []),
+        *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
     samples = job.steps * job.global_batch
     epochs = f", {samples / data.train.per_epoch:.2f} epochs" if data.train.per_epoch else ""
     rows = {
         "model": [f"{job.model.describe()}; {parameters:,} parameters"],
         "start": [_describe_start(job)],
-        "layout": [
-            f"TP {layout.tp} x PP {layout.pp} x DP {layout.replicas} = {layout.world_size} on {compute.device}; "
-            + ", ".join(traits)
-        ],
-        "pipeline": [f"{layout.pipeline_schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
+        "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
+        "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
         "data": data.description,
         "run": [
             f"{job.steps:,} steps of {job.global_batch} samples x {job.seq_length:,} tokens, in micro-batches of "

@@ -1,33 +1,67 @@
-"""Recomputation and compilation, applied to a block from outside so that model code knows of neither."""
+"""Recomputation, compilation and choice of kernels, applied to a block from outside: model code knows of none."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.models.blocks import MicroBatch
+from megatron_lite.optim.apex import apex_rms_norm
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.stage import Activations, Block
 from megatron_lite.tensor_parallel.head import VocabParallelHead
+from megatron_lite.tensor_parallel.norm import RMSNorm
+
+# Selective recomputation keeps the results of these, so it repeats no matmul and no collective.
+_COSTLY = [
+    torch.ops.megatron_lite.linear.default,
+    *(
+        getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
+        for kernel in ("flash_attention", "cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
+    ),
+]
+_keeping_costly = partial(create_selective_checkpoint_contexts, _COSTLY)
+
+
+def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
+    limit = compute.recompute_num_layers
+    is_chosen = partition.blocks[index].is_layer and (limit is None or partition.earlier_layers(index) < limit)
+    return compute.recompute if is_chosen else None
 
 
 def prepare_block(module: nn.Module, index: int, partition: Partition, compute: ComputeConfig) -> Block:
+    for part in module.modules():
+        if compute.compile and isinstance(part, VocabParallelHead):
+            part.compile_kernels()
+        if compute.use_apex and isinstance(part, RMSNorm):
+            part.kernel = apex_rms_norm
     if not partition.blocks[index].is_layer:
-        for head in module.modules():
-            if compute.compile and isinstance(head, VocabParallelHead):
-                head.compile_kernels()
         return module
-    run = _recomputed if compute.checkpoint_activations else _plain
+    mode = recompute_mode(index, partition, compute)
+    for name, child in list(module.named_children()):
+        if mode and name.endswith(mode):  # "attention" and "mlp" name a layer's children
+            setattr(module, name, _Recomputed(child))
+    if mode in ("full", "selective"):
+        module = _Recomputed(module, selective=mode == "selective")
     # The module is an argument, so all layers of one kind share one graph.
-    return partial(torch.compile(run, fullgraph=True) if compute.compile else run, module)
+    return partial(torch.compile(_call, fullgraph=True) if compute.compile else _call, module)
 
 
-def _plain(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:
+def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:
     return module(batch, *activations)
 
 
-def _recomputed(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:
-    draws = batch.dropout_keys is not None
-    return checkpoint(module, batch, *activations, use_reentrant=False, preserve_rng_state=draws)
+class _Recomputed(nn.Module):
+    def __init__(self, inner: nn.Module, selective: bool = False) -> None:
+        super().__init__()
+        self.inner, self.selective = inner, selective
+
+    def forward(self, *arguments: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.inner(*arguments)
+        if self.selective:
+            return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_keeping_costly)
+        return checkpoint(self.inner, *arguments, use_reentrant=False)

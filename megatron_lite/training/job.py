@@ -13,11 +13,12 @@ from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.optimizer import LearningRateConfig, OptimizerConfig
-from megatron_lite.config.options import Settings
+from megatron_lite.config.options import Settings, flag_name
 from megatron_lite.config.run import OutputConfig, RunConfig
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
+from megatron_lite.optim.apex import require_apex
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.training.progress import Progress, resumed_schedule
@@ -121,6 +122,8 @@ def plan_job(
     notices: Sequence[str] = (),
 ) -> Job:
     started_at, layout, run = time.time(), settings.layout, settings.run
+    if settings.compute.use_apex:
+        require_apex(settings.compute.device)
     model.check_tensor_parallel(layout.tp)
     partition_blocks(model.blocks(), layout)
     global_batch = run.samples_per_step(layout.replicas)
@@ -130,6 +133,7 @@ def plan_job(
             stored.require_match(wanted)
     data, remarks = open_data(), list(notices)
     _check_evaluation(settings, data, remarks)
+    _check_profile(settings)
     steps = run.steps(global_batch, seq_length, data.train.per_epoch)
     schedule = LearningRateSchedule.create(settings.learning_rate, global_batch, steps * global_batch)
     identity = {"data": data.fingerprint, "seed": run.seed, "sequence length": seq_length}
@@ -157,6 +161,13 @@ def plan_job(
         remarks,
         started_at,
     )
+
+
+def _check_profile(settings: TrainingSettings) -> None:
+    output, ranks = settings.output, settings.layout.world_size
+    for name in settings.given:
+        require(output.profile or not name.startswith("profile_"), f"{flag_name(name)} needs --profile.")
+    require(max(output.profile_ranks) < ranks, f"--profile-ranks names {max(output.profile_ranks)}, of {ranks} ranks.")
 
 
 def _check_evaluation(settings: TrainingSettings, data: Datasets, notices: list[str]) -> None:

@@ -7,9 +7,12 @@ from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
+import torch
+
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
+from megatron_lite.config.cards import card_named
 from megatron_lite.data.samples import Samples
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.launch import launch
@@ -21,6 +24,7 @@ from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import ReadAhead, deal
 from megatron_lite.training.control import RunControl
 from megatron_lite.training.job import Job
+from megatron_lite.training.profiling import StepProfiler
 from megatron_lite.training.reporting import Reporter, progress_line
 from megatron_lite.training.trainer import StepResult, Trainer
 
@@ -52,6 +56,14 @@ def train(job: Job, world: World) -> None:
         _Run(job, world, control).train()
 
 
+def _peak_flops(job: Job, world: World) -> float | None:
+    """Of all ranks together, if they compute in half precision on a card that we know."""
+    if world.device.type != "cuda" or job.settings.compute.precision == "fp32":
+        return None
+    card = card_named(torch.cuda.get_device_name(world.device))
+    return card.flops * world.group.size if card else None
+
+
 class _Run:
     def __init__(self, job: Job, world: World, control: RunControl) -> None:
         settings = job.settings
@@ -70,6 +82,8 @@ class _Run:
         self.reporter.say(describe_job(job, self.trainer.partition, self.data))
         self._restore(world)
         self.batches = ReadAhead(self.data.train, run.micro_batch_size, self.trainer.context.dp)
+        self.profiler = StepProfiler(settings.output, world)
+        self.peak_flops = _peak_flops(job, world)
         self.scores: dict[str, float] = {}  # of the current step
         self.unlogged: list[tuple[float, int]] = []  # seconds and tokens of the steps since the last progress line
 
@@ -78,7 +92,8 @@ class _Run:
         output, save_interval = job.settings.output, job.settings.checkpoint.save_interval
         reason = None
         while progress.step < job.steps and not reason:
-            reason = self._step()
+            with self.profiler.step(progress.step + 1):
+                reason = self._step()
             if progress.step < job.steps:
                 if progress.step % output.eval_interval == 0:
                     self._evaluate(valid=self.data.valid)
@@ -90,6 +105,7 @@ class _Run:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
         self._save()
         self.trainer.engine.wait()
+        self.profiler.finish()
         self.reporter.close()
         if self.saver:
             self.saver.close()
@@ -158,6 +174,8 @@ class _Run:
             "tokens_per_s": tokens / seconds,
             "peak_memory_mib": result.peak_memory_mib,
         }
+        if self.peak_flops and (flops := job.model.flops_per_token()):
+            row["mfu"] = flops * row["tokens_per_s"] / self.peak_flops
         is_due = progress.step % job.settings.output.log_interval == 0 or progress.step == job.steps
         if is_due:
             self.reporter.record(row)

@@ -44,9 +44,10 @@ class Reporter:
 
 def progress_line(row: Mapping[str, float], steps: int) -> str:
     left = round((steps - row["step"]) * row["step_time_s"])
+    mfu = f" ({row['mfu']:.1%} MFU)" if "mfu" in row else ""
     return (
         f"step {row['step']:>{len(str(steps))}}/{steps} | loss {row['loss']:.4f} | grad norm {row['grad_norm']:.3f} | "
-        f"lr {row['lr']:.2e} | {row['tokens_per_s']:,.0f} tokens/s | {row['peak_memory_mib']:,.0f} MiB | "
+        f"lr {row['lr']:.2e} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['peak_memory_mib']:,.0f} MiB | "
         f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
     )
 

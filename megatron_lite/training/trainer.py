@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import sdpa_kernel
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.optimizer import OptimizerConfig
@@ -13,10 +15,13 @@ from megatron_lite.data.samples import derive_seed
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.groups import ParallelContext, World
+from megatron_lite.models.attention import attention_kernels
 from megatron_lite.models.blocks import MicroBatch, Model
+from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.apex import ApexAdamW
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_blocks
-from megatron_lite.pipeline.schedules import forward_schedule, training_schedule
+from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
 from megatron_lite.pipeline.stage import Stage
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
@@ -60,11 +65,13 @@ class Trainer:
             index: model.build_block(index, self._group) for indices in own.values() for index in indices
         }
         backlog = Backlog(copy_operands=bool(compute.compile))
+        new_optimizer = partial(ApexAdamW if compute.use_apex else AdamW, config=optimizer)
         self.engine: Engine = FlatEngine(
-            plan_buckets(modules, context), context.dp, layout.zero_stage, self._like, backlog, optimizer
+            plan_buckets(modules, context), context.dp, layout.zero_stage, self._like, backlog, new_optimizer
         )
         blocks = {index: prepare_block(module, index, partition, compute) for index, module in modules.items()}
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
+        self._attention_kernels = attention_kernels(world.device, compute.attention_backend)
         self._executor = Executor(stages, partition, context.pp, self._new_inputs)
 
     def compute_gradients(
@@ -74,8 +81,8 @@ class Trainer:
         # The true count of labels is known only at the end. Any weight near its inverse keeps gradients in range.
         expected = self.context.dp.size * sum(batch.arrays["labels"].size for batch in batches)
         layout = self._layout
-        schedule = training_schedule(layout.pipeline_schedule, layout.pp, layout.stages, len(batches))
-        losses = self._executor.run(schedule, [self._on_device(batch, 1 / expected, True) for batch in batches])
+        schedule = training_schedule(layout.schedule, layout.pp, layout.stages, len(batches))
+        losses = self._run(schedule, [self._on_device(batch, 1 / expected, True) for batch in batches])
         squared_norm = self.engine.finish_gradients()
         labels = sum(batch.label_count for batch in batches)
         rows = self._share([self._own_loss(losses), squared_norm], [self._own(labels), self._memory(), *vote()])
@@ -94,10 +101,14 @@ class Trainer:
         losses, labels = [], 0
         for batches in rounds:
             schedule = forward_schedule(self.partition.placement, len(batches))
-            losses += self._executor.run(schedule, [self._on_device(batch, 1.0, False) for batch in batches])
+            losses += self._run(schedule, [self._on_device(batch, 1.0, False) for batch in batches])
             labels += sum(batch.label_count for batch in batches)
         loss, total_labels = self._share([self._own_loss(losses)], [self._own(labels)]).sum(0).tolist()
         return loss / max(total_labels, 1)
+
+    def _run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Tensor]:
+        with sdpa_kernel(self._attention_kernels, set_priority=True):
+            return self._executor.run(schedule, batches)
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
         device = self.context.device

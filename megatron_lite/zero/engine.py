@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.distributed.collectives import all_reduce
-from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice, TensorSource
 from megatron_lite.zero.grouping import ALIGNMENT
@@ -23,7 +23,7 @@ class Engine(ABC):
     device: torch.device
     backlog: Backlog
     shards: list[Shard]
-    optimizer: AdamW
+    optimizer: Optimizer
 
     @abstractmethod
     def running(self, block: int, following: int | None, backward: bool) -> AbstractContextManager[None]: ...

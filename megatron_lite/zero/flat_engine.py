@@ -6,10 +6,9 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.distributed.collectives import Pending
 from megatron_lite.distributed.groups import Group
-from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.optimizer import NewOptimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.zero.bucket import Bucket
 from megatron_lite.zero.engine import Engine
@@ -27,7 +26,7 @@ class FlatEngine(Engine):
         stage: int,
         like: Tensor,
         backlog: Backlog,
-        optimizer: OptimizerConfig,
+        new_optimizer: NewOptimizer,
         offload: bool = False,
     ) -> None:
         self.device, self.backlog = like.device, backlog
@@ -45,7 +44,7 @@ class FlatEngine(Engine):
                 self._read_in_backward_by[block] += [bucket] if is_read else []
         self.shards = [bucket.shard for bucket in self._buckets]
         decayed = [plan.holds_matrices for plan in plans]
-        self.optimizer = AdamW([shard.master for shard in self.shards], decayed, optimizer)
+        self.optimizer = new_optimizer([shard.master for shard in self.shards], decayed)
         self._unfinished: dict[Bucket, set[int]] = {}
         self._reductions: deque[Pending] = deque()
 

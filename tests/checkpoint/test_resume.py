@@ -20,7 +20,6 @@ def test_resume_with_dropout_is_bit_exact(corpus, tmp_path, capfd):
     for key in ("step", "loss", "grad_norm", "lr", "consumed_samples"):
         assert column(broken, key) == column(unbroken, key)
     assert_same_state(tmp_path / "b", tmp_path / "a")
-    assert "weights, optimizer, schedule and data position (step 3" in capfd.readouterr().out
     assert len(pretrain(f"{flags} --save {tmp_path}/b", tmp_path / "b.jsonl")) == 6
     assert "already finished" in capfd.readouterr().out
 
@@ -63,10 +62,11 @@ def test_a_changed_schedule_needs_a_decision(corpus, tmp_path):
     assert column(pretrain(f"{flags} --lr 5 --use-checkpoint-lr-scheduler", tmp_path / "m"), "lr") == [0, 0]
 
 
-def test_loading_rules(corpus, tmp_path):
+def test_loading_rules(corpus, tmp_path, capfd):
     flags = f"{SMALL} {corpus} --train-iters 3"
     pretrain(f"{flags} --load {tmp_path}/first --save {tmp_path}/first --exit-interval 2")
     assert column(pretrain(f"{flags} --load {tmp_path}/first", tmp_path / "all"), "step") == [3]
+    assert "weights, optimizer, schedule and data position (step 2" in capfd.readouterr().out
     tuning = f"{flags} --load {tmp_path}/first --finetune --save {tmp_path}/second --exit-interval 2"
     for _ in range(2):
         rows = pretrain(tuning, tmp_path / "weights")
@@ -87,7 +87,7 @@ def test_skipped_steps_pass_over_their_batches_across_a_resume(corpus, tmp_path)
 
 
 def test_the_newest_and_the_best_are_kept(corpus, tmp_path):
-    flags = f"{SMALL} {corpus} --train-iters 6 --lr 0.3 --eval-interval 1 --save-interval 1 --save {tmp_path}/run"
+    flags = f"{SMALL} {corpus} --train-iters 6 --lr 9 --lr-warmup-iters 6 --eval-interval 1 --save-interval 1 --save {tmp_path}/run"
     pretrain(f"{flags} --save-total-limit 2 --metric-for-best-model 'lm loss'", tmp_path / "metrics")
     best = min(read_metrics(tmp_path / "metrics", "valid_loss")[:-1], key=lambda row: row["valid_loss"])["step"]
     assert best < 5 and saved_steps(tmp_path / "run") == [best, 6]

@@ -1,0 +1,79 @@
+"""Holds the planner's memory model against the tensors that real runs allocate."""
+
+import argparse
+import itertools
+import shlex
+from functools import partial
+
+import torch
+
+from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.data.samples import MockSamples
+from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.rank import Task
+from megatron_lite.models.llama import Llama
+from megatron_lite.planning.candidate import Candidate
+from megatron_lite.planning.memory import peak_memory
+from megatron_lite.training.batches import deal
+from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.trainer import Trainer
+
+LAYOUTS = (
+    "--dp 2",
+    "--tp 2 --micro-batch-size 4",
+    "--pp 2 --micro-batch-size 2 --global-batch-size 6",
+    "--pp 2 --pipeline-schedule zbv",
+    "--tp 2 --pp 2 --recompute-granularity selective --micro-batch-size 2",
+    "--micro-batch-size 4 --checkpoint-activations",
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layouts", nargs="*", default=LAYOUTS, help="After --: training flags, in quotes.")
+    parser.add_argument("--flags", default="--model llama-56m --global-batch-size 4", help="For every layout.")
+    arguments = parser.parse_args()
+    print(f"{'MiB on the fullest rank':76}{'state':>8}{'planned':>8}{'peak':>8}{'planned':>8}{'error':>7}")
+    for layout in arguments.layouts:
+        given = parse_flags(shlex.split(f"{arguments.flags} {layout}"), GROUPS, "", "")
+        settings = TrainingSettings.from_flags(given)
+        model = Llama(*choose_length(given, choose_architecture(given, None, None, []), []))
+        batch = settings.run.samples_per_step(settings.layout.replicas)
+        task = Task(partial(_measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
+        peak, state = max(run_locally(task, preload=["benchmarks.memory"]))
+        planned = peak_memory(Candidate(model, settings.layout, settings.compute, settings.run.micro_batch_size, batch))
+        sizes = (state, planned.weights + planned.gradients + planned.optimizer, peak, planned.total)
+        print(
+            f"{layout:76}{''.join(f'{size / 2**20:8.0f}' for size in sizes)}{planned.total / peak - 1:+7.1%}",
+            flush=True,
+        )
+
+
+def _measure(model: Llama, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
+    """Bytes of tensors at the peak, and those that stay from one step to the next."""
+
+    def one_step() -> Trainer:
+        trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
+        samples = MockSamples(model.seq_length, model.config.vocab_size, 0)
+        result = trainer.compute_gradients(
+            deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp)
+        )
+        trainer.update(result, 1e-4)
+        trainer.engine.wait()
+        return trainer
+
+    if world.device.type == "cuda":
+        _kept = one_step()
+        return torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        _kept = one_step()
+    assert profile.kineto_results is not None
+    changes = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    held = list(itertools.accumulate(size for _, size in changes))
+    return max(held), held[-1]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""Rank the layouts for a model, a cluster and a batch by predicted step time. Layout flags that you give stay fixed."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.config.flags import as_flags, parse_flags
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.run import RunConfig
+from megatron_lite.errors import UserError, require
+from megatron_lite.models.llama import Llama
+from megatron_lite.planning.picture import draw_timeline
+from megatron_lite.planning.search import Plan, rank_layouts
+
+_HEADER = (
+    f"{'step':>63}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
+    " TP  PP   DP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
+    "  weights grads optim activ. work  total     TP    PP    DP"
+)
+
+
+def main(argv: Sequence[str]) -> None:
+    given = parse_flags(argv, (ClusterConfig, *GROUPS), "plan.py", __doc__)
+    cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
+    for group in (LayoutConfig, ComputeConfig):
+        group.from_flags(given)
+    require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
+    require(run.global_batch_size, "--global-batch-size is required: the layouts are compared on the same batch.")
+    config = choose_architecture(given, open_model(given["load"]) if "load" in given else None, None, [])
+    model = Llama(*choose_length(given, config, []))
+    tokens = (run.global_batch_size or 0) * model.seq_length
+    plans = rank_layouts(model, given, cluster, run.global_batch_size or 0)
+    print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
+    for plan in plans:
+        print(_row(plan, tokens / cluster.gpus / plan.time.seconds, model.flops_per_token() / cluster.card.flops))
+    print(f"\n{_command(plans[0], given, cluster)}")
+    if cluster.timeline:
+        layout, timeline = plans[0].candidate.layout, plans[0].time.timeline
+        title = f"{layout.schedule}, PP {layout.pp}, {timeline.schedule.micro_batches} micro-batches"
+        try:
+            Path(cluster.timeline).write_text(draw_timeline(timeline, f"{title}: {timeline.bubble:.1%} idle"))
+        except OSError as error:
+            raise UserError(f"Cannot write --timeline {cluster.timeline}: {error.strerror}.") from None
+
+
+def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
+    candidate, layout = plan.candidate, plan.candidate.layout
+    sizes = (*astuple(plan.memory), plan.memory.total)
+    memory = "".join(f"{size / 2**30:{width}.1f}" for size, width in zip(sizes, (9, 6, 6, 7, 5, 7), strict=True))
+    return (
+        f"{layout.tp:3}{layout.pp:4}{layout.replicas:5}{layout.zero_stage:5} {layout.schedule:13}"
+        f"{candidate.micro_batch:5} "
+        f"{candidate.compute.recompute or 'none':10}{plan.time.timeline.bubble:8.1%}{plan.time.seconds:8.2f}"
+        f"{tokens_per_s:10,.0f}{tokens_per_s * mfu_per_token:5.0%}{memory} "
+        + "".join(f"{size / 1e9:6.0f}" for size in plan.time.traffic.values())
+    )
+
+
+def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig) -> str:
+    flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ClusterConfig.options()}
+    if not (flags.get("data_path") or flags.get("mock_data")):
+        flags["data_path"] = ("PREFIX",)
+    nodes = -(-cluster.gpus // cluster.gpus_per_node)
+    launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"
+    launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else ""
+    return f"{launcher} pretrain_llama.py {shlex.join(as_flags(flags, GROUPS))}"

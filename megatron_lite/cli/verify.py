@@ -1,0 +1,88 @@
+"""Show that a training command's layout equals one process, on a scaled-down model and this hardware.
+
+Give it the flags of the training command, under the same launcher. It reads no data and saves nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.data.samples import MockSamples, Samples
+from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.launch import launch
+from megatron_lite.distributed.rank import Task
+from megatron_lite.errors import require
+from megatron_lite.models.blocks import Model
+from megatron_lite.models.llama import Llama
+from megatron_lite.pipeline.partition import partition_blocks
+from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.verification import compare_with_one_process
+
+_TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
+
+
+def main(argv: Sequence[str]) -> None:
+    launch(partial(_prepare, argv), [__name__])
+
+
+def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
+    given = parse_flags(argv, GROUPS, "verify_layout.py", __doc__)
+    settings = TrainingSettings.from_flags(given, world_size)
+    layout, run = settings.layout, settings.run
+    config = choose_architecture(given, open_model(given["load"]) if "load" in given else None, None, [])
+    config, length = choose_length(given, config, [])
+    Llama(config, length).check_tensor_parallel(layout.tp)
+    model = Llama(_scaled_down(config, settings), _shrunk(length, 32, layout.tp))
+    partition_blocks(model.blocks(), layout)
+    per_round = run.micro_batch_size * layout.replicas
+    batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))
+    samples = MockSamples(model.seq_length, model.config.vocab_size, run.seed)
+    timeout = timedelta(minutes=settings.compute.distributed_timeout_minutes)
+    return Task(
+        partial(_verify, model, samples, settings, batch), layout.world_size, str(settings.compute.device), timeout
+    )
+
+
+def _scaled_down(config: LlamaConfig, settings: TrainingSettings) -> LlamaConfig:
+    """Keeps the heads, the options, and every size's remainder over TP."""
+    layout = settings.layout
+    layers = config.num_layers if layout.pipeline_layers else min(config.num_layers, layout.stages + 1)
+    return replace(
+        config,
+        num_layers=layers,
+        hidden_size=min(config.hidden_size, 64),
+        head_size=min(config.head_size, 16),
+        ffn_hidden_size=_shrunk(config.ffn_hidden_size, 96, layout.tp),
+        vocab_size=_shrunk(config.vocab_size, 256, layout.tp),
+        sliding_window=config.sliding_window and min(config.sliding_window, 9),
+        attention_dropout=0.0,  # its masks follow the layout
+        init_method_std=0.1,
+    )
+
+
+def _shrunk(size: int, about: int, ranks: int) -> int:
+    return min(size, -(-about // ranks) * ranks + size % ranks)
+
+
+def _verify(model: Model, samples: Samples, settings: TrainingSettings, batch: int, world: World) -> None:
+    say = partial(print, flush=True) if world.rank == 0 else lambda text: None
+    layout = settings.layout
+    say(f"{layout.describe()}, ZeRO {layout.zero_stage}, {layout.schedule}, on {world.device.type}")
+    say(f"{model.describe()}; {batch} samples a step. Relative errors against one process in fp32:")
+    # fp32 shows a real fault, which half precision's rounding could hide.
+    for precision in dict.fromkeys(("fp32", str(settings.compute.precision))):
+        variant = replace(settings, compute=replace(settings.compute, precision=precision))
+        differences = compare_with_one_process(model, samples, variant, batch, world)
+        for step, each in enumerate(differences, start=1):
+            errors = f"loss {each.loss:.1e}, gradient norm {each.grad_norm:.1e}, worst gradient {each.gradient:.1e}"
+            say(f"{precision} step {step}: {errors} ({each.worst_tensor})")
+        largest, allowed = max(each.largest for each in differences), _TOLERANCES[precision]
+        require(
+            largest <= allowed, f"In {precision} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
+        )
+    say("This layout equals one process, up to rounding.")

@@ -1,0 +1,49 @@
+"""NVIDIA Apex's kernels, for users who have built them."""
+
+import importlib
+
+from torch import Tensor
+
+from megatron_lite.errors import UserError, require
+from megatron_lite.optim.adamw import AdamW
+
+
+def require_apex(device: str | None) -> None:
+    try:
+        for module in ("apex.optimizers", "amp_C", "fused_layer_norm_cuda"):
+            importlib.import_module(module)
+    except Exception as error:  # the unrelated package of that name fails in ways of its own
+        raise UserError(
+            f"--use-apex needs NVIDIA Apex with its CUDA extensions ({error}). Build it from a clone of "
+            "https://github.com/NVIDIA/apex with `APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation .`; "
+            "`pip install apex` gives an unrelated project. Or drop the flag: PyTorch's fused kernels are the default."
+        ) from None
+    require(device == "cuda", "--use-apex needs a GPU, but the device is cpu.")
+
+
+class ApexAdamW(AdamW):
+    def apply(
+        self,
+        masters: list[Tensor],
+        grads: list[Tensor],
+        moments: list[list[Tensor]],
+        lr: float,
+        decay: float,
+        scale: float,
+    ) -> None:
+        from apex.optimizers import FusedAdam
+
+        # The state is ours, so this object is only a way to call the kernel.
+        betas = (self.config.adam_beta1, self.config.adam_beta2)
+        optimizer = FusedAdam(masters, lr=lr, betas=betas, eps=self.config.adam_eps, weight_decay=decay)
+        optimizer.param_groups[0]["step"] = self.updates
+        for master, grad, *own in zip(masters, grads, *moments, strict=True):
+            master.grad, optimizer.state[master] = grad.mul_(scale), dict(zip(self.kinds, own, strict=True))
+        optimizer.step()
+
+
+def apex_rms_norm(hidden: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """What FusedRMSNorm calls, in the argument order of torch's rms_norm."""
+    from apex.normalization.fused_layer_norm import fused_rms_norm_affine
+
+    return fused_rms_norm_affine(hidden, weight, shape, eps)

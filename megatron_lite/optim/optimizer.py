@@ -1,0 +1,42 @@
+"""What an engine needs of an optimizer: it updates flat fp32 tensors, and its state is laid out like them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from megatron_lite.config.optimizer import OptimizerConfig
+
+
+class Optimizer(ABC):
+    kinds: tuple[str, ...]  # the names of its moments in a checkpoint
+
+    def __init__(self, masters: Sequence[Tensor], decayed: Sequence[bool], config: OptimizerConfig) -> None:
+        self.config, self._masters, self._decayed = config, masters, decayed
+        self.moments = {kind: [torch.zeros_like(master) for master in masters] for kind in self.kinds}
+        self.updates = 0
+
+    def step(self, grads: Sequence[Tensor], lr: float, grad_scale: float) -> None:
+        """May overwrite the gradients."""
+        for decayed in set(self._decayed):
+            chosen = [number for number, flag in enumerate(self._decayed) if flag == decayed]
+            masters, chosen_grads, *moments = (
+                [tensors[number] for number in chosen] for tensors in (self._masters, grads, *self.moments.values())
+            )
+            self.apply(masters, chosen_grads, moments, lr, self.config.weight_decay * decayed, grad_scale)
+        self.updates += 1
+
+    @abstractmethod
+    def apply(
+        self,
+        masters: list[Tensor],
+        grads: list[Tensor],
+        moments: list[list[Tensor]],
+        lr: float,
+        decay: float,
+        scale: float,
+    ) -> None: ...
+
+
+NewOptimizer = Callable[[Sequence[Tensor], Sequence[bool]], Optimizer]

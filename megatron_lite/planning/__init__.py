@@ -1,0 +1,1 @@
+"""Predicting a layout's memory and speed without running it."""

@@ -1,0 +1,84 @@
+"""One way to run a model, with the facts that the memory and the time model both start from."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import torch
+
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.distributed.device import DTYPES
+from megatron_lite.models.blocks import BlockUsage, Footprint, Model
+from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.pipeline.schedules import Schedule, training_schedule
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.sharding import declared_parameters
+from megatron_lite.training.block_options import recompute_mode
+
+
+@dataclass(frozen=True)
+class Candidate:
+    model: Model
+    layout: LayoutConfig
+    compute: ComputeConfig
+    micro_batch: int
+    global_batch: int
+
+    @cached_property
+    def partition(self) -> Partition:
+        layout = self.layout
+        fields = {
+            name: getattr(layout, name) for name in ("pp", "pipeline_schedule", "virtual_stages", "pipeline_layers")
+        }
+        return _partition(self.model, LayoutConfig(**fields))
+
+    @property
+    def micro_batches(self) -> int:
+        return self.global_batch // (self.micro_batch * self.layout.replicas)
+
+    @property
+    def schedule(self) -> Schedule:
+        return training_schedule(self.layout.schedule, self.layout.pp, self.layout.stages, self.micro_batches)
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPES[self.compute.precision or "fp32"].itemsize
+
+    @cached_property
+    def usages(self) -> list[BlockUsage]:
+        blocks = range(len(self.partition.blocks))
+        modes = (recompute_mode(index, self.partition, self.compute) for index in blocks)
+        return [self.model.usage(index, mode, bool(self.compute.compile)) for index, mode in enumerate(modes)]
+
+    def blocks_of(self, rank: int) -> list[int]:
+        return [index for stage in self.partition.stages_of(rank) for index in self.partition.stages[stage]]
+
+    def block_parameters(self, index: int) -> dict[str, int]:
+        """On the first tensor-parallel rank, whose shares are the largest."""
+        return _parameters(self.model, index, self.layout.tp)
+
+    def share(self, index: int) -> float:
+        """That rank's part of the block's work."""
+        whole = sum(_parameters(self.model, index, 1).values())
+        return sum(self.block_parameters(index).values()) / whole if whole else 1 / self.layout.tp
+
+    def parameters(self, rank: int) -> int:
+        return sum(
+            {name: n for index in self.blocks_of(rank) for name, n in self.block_parameters(index).items()}.values()
+        )
+
+    def bytes_of(self, index: int, footprint: Footprint) -> float:
+        """For one micro-batch."""
+        stream = footprint.stream / (self.layout.tp if self.layout.sequence_parallel else 1)
+        return (footprint.split * self.share(index) + stream + footprint.whole) * self.micro_batch * self.element_bytes
+
+
+@lru_cache(maxsize=256)
+def _partition(model: Model, layout: LayoutConfig) -> Partition:
+    return partition_blocks(model.blocks(), layout)
+
+
+@lru_cache(maxsize=4096)
+def _parameters(model: Model, index: int, ranks: int) -> dict[str, int]:
+    with torch.device("meta"):
+        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))))
+    return {sharding.name: sharding.numel for _, _, sharding in declared_parameters(block)}

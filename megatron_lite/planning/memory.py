@@ -1,0 +1,69 @@
+"""The tensors that a rank holds at its peak. The runtime, its libraries and fragmentation come on top."""
+
+from dataclasses import astuple, dataclass
+
+from megatron_lite.pipeline.simulator import peak_activations
+from megatron_lite.planning.candidate import Candidate
+from megatron_lite.tensor_parallel.head import tokens_per_chunk
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float  # the moments, and the masters if the weights are not fp32
+    activations: float
+    working: float  # what lives only within one block
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+def peak_memory(candidate: Candidate) -> Memory:
+    """Of the fullest rank."""
+    stages = candidate.partition.stages
+    kept, kept_for_weights = (
+        [sum(candidate.bytes_of(i, getattr(candidate.usages[i], kind)) for i in stage) for stage in stages]
+        for kind in ("kept", "kept_for_weights")
+    )
+    schedule = candidate.schedule
+    ranks = (
+        Memory(
+            *_state(candidate, rank),
+            peak_activations(schedule, rank, kept, kept_for_weights),
+            _working(candidate, rank),
+        )
+        for rank in range(candidate.layout.pp)
+    )
+    return max(ranks, key=lambda memory: memory.total)
+
+
+def _state(candidate: Candidate, rank: int) -> tuple[float, float, float]:
+    parameters, size, stage = candidate.parameters(rank), candidate.element_bytes, candidate.layout.zero_stage
+    weights, gradients, optimizer = (
+        parameters * per_parameter / (candidate.layout.replicas if stage >= sharded_from else 1)
+        for per_parameter, sharded_from in ((size, 3), (4, 2), (8 if size == 4 else 12, 1))
+    )
+    return weights, gradients, optimizer
+
+
+def _working(candidate: Candidate, rank: int) -> float:
+    layout, compute, largest = candidate.layout, candidate.compute, 0.0
+    for index in candidate.blocks_of(rank):
+        usage, plain = candidate.usages[index], candidate.model.usage(index, None, bool(compute.compile))
+        # What is recomputed, and the gradients of the widest activations.
+        working = 1.5 * candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, usage.kept)
+        tokens, vocabulary = usage.logits
+        if vocabulary:
+            width = -(-vocabulary // layout.tp)
+            logits = width * tokens_per_chunk(tokens * candidate.micro_batch, width, compute.device or "cpu")
+            is_in_place = compute.compile or candidate.element_bytes == 4
+            working += logits * (candidate.element_bytes if is_in_place else 14)
+        largest = max(largest, working)
+    bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
+    # gloo's reduce-scatter receives every other rank's term before it adds.
+    receiving = 4 * bucket * (1 - 1 / layout.replicas) if compute.device == "cpu" and layout.zero_stage else 0
+    return max(largest, receiving)

@@ -1,0 +1,85 @@
+"""A step's time, from arithmetic, bandwidths and the pipeline simulator."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.models.blocks import Cost
+from megatron_lite.pipeline.simulator import Timeline, simulate
+from megatron_lite.planning.candidate import Candidate
+
+# Assumptions, not measurements.
+_LINK_EFFICIENCY = 0.75
+_LATENCY_SECONDS = 20e-6
+_HALF_SPEED_FLOPS = 1e11  # a block with this much forward work on one GPU runs at half the efficiency
+
+
+@dataclass(frozen=True)
+class StepTime:
+    seconds: float
+    timeline: Timeline
+    traffic: dict[str, float]  # bytes that the busiest rank sends in a step, by axis
+
+
+def least_seconds(candidate: Candidate, cluster: ClusterConfig) -> float:
+    """A bound that needs no simulation: the busiest rank's work."""
+    costs, ranks = _stage_costs(candidate, cluster), range(candidate.layout.pp)
+    return candidate.micro_batches * max(sum(costs[s].total for s in candidate.partition.stages_of(r)) for r in ranks)
+
+
+def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
+    layout, ranks, count = candidate.layout, range(candidate.layout.pp), candidate.micro_batches
+    costs = _stage_costs(candidate, cluster)
+    handed_on = max(usage.output for usage in candidate.usages) * candidate.micro_batch * candidate.element_bytes
+    handed_on /= layout.tp if layout.sequence_parallel else 1
+    timeline = simulate(candidate.schedule, costs, _transfer_seconds(handed_on, cluster, layout.world_size))
+    parameters, others = max(map(candidate.parameters, ranks)), 1 - 1 / layout.replicas
+    reduced, gathered = (
+        4 * parameters * others,
+        (candidate.element_bytes if layout.zero_stage else 4) * parameters * others,
+    )
+    # Data-parallel transfers hide behind the first forward and the last backward, all but one block's.
+    one_micro_batch = max(timeline.busy_time(rank) for rank in ranks) / count
+    transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.replicas, layout.tp) if others else 0
+    exposed = max(transfer - one_micro_batch, transfer / len(candidate.blocks_of(0)))
+    updated = parameters / (layout.replicas if layout.zero_stage else 1)
+    update = (42 * updated + 4 * parameters) / cluster.card.memory_bandwidth
+    traffic = {
+        "tp": max(sum(_exchanged(candidate, index) for index in candidate.blocks_of(rank)) for rank in ranks)
+        * 2.5
+        * count,
+        "pp": 2 * handed_on * count * (layout.stages // layout.pp) * (layout.pp > 1),
+        "dp": reduced + gathered,
+    }
+    return StepTime(timeline.duration + exposed + update, timeline, traffic)
+
+
+def _stage_costs(candidate: Candidate, cluster: ClusterConfig) -> list[Cost]:
+    return [sum((_block_cost(candidate, cluster, i) for i in stage), Cost()) for stage in candidate.partition.stages]
+
+
+def _block_cost(candidate: Candidate, cluster: ClusterConfig, index: int) -> Cost:
+    flops, usage = candidate.partition.blocks[index].cost, candidate.usages[index]
+    samples = candidate.micro_batch * candidate.share(index)
+    peak = cluster.card.flops / (1 if candidate.element_bytes == 2 else 16)
+    seconds = samples / (peak * cluster.efficiency) * (1 + _HALF_SPEED_FLOPS / max(flops.forward * samples, 1))
+    exchanged = _exchanged(candidate, index)
+    exchange = _transfer_seconds(exchanged, cluster, candidate.layout.tp) + 3 * _LATENCY_SECONDS if exchanged else 0.0
+    forward = flops.forward * seconds + exchange
+    repeated = usage.recomputed or 0.1 * (usage.kept != candidate.model.usage(index, None, True).kept)
+    # Half of backward's collectives hide behind the weight gradients, unless those are deferred.
+    hidden = 0.0 if candidate.layout.schedule in ("zero-bubble", "zbv") else 0.5
+    backward = flops.input_gradient * seconds + (1 - hidden) * exchange + repeated * forward
+    return Cost(forward, backward, flops.weight_gradient * seconds)
+
+
+def _exchanged(candidate: Candidate, index: int) -> float:
+    """Bytes that a rank sends in a block's forward pass: a sum is a reduce-scatter and an all-gather."""
+    elements = candidate.usages[index].exchanged * candidate.micro_batch
+    return 2 * elements * candidate.element_bytes * (1 - 1 / candidate.layout.tp)
+
+
+def _transfer_seconds(size: float, cluster: ClusterConfig, span: int, stride: int | None = None) -> float:
+    """A group with several members in each machine, every `stride`-th rank, uses the network links of all of them."""
+    members = max(1, cluster.gpus_per_node // stride) if stride else 1
+    bandwidth = min(cluster.card.link_bandwidth, cluster.bandwidth(span) * members)
+    return _LATENCY_SECONDS + size / (bandwidth * _LINK_EFFICIENCY)
