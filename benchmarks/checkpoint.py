@@ -20,7 +20,7 @@ from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
 from megatron_lite.models.llama import Llama
-from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.trainer import Trainer
 
 # The command reports its own peak: the kernel's figure for a child would include the process that started it.

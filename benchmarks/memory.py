@@ -2,12 +2,14 @@
 
 import argparse
 import itertools
+import os
 import shlex
 from functools import partial
 
 import torch
 
-from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.pretrain_llama import GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.data.samples import MockSamples
 from megatron_lite.distributed.groups import World
@@ -17,7 +19,7 @@ from megatron_lite.models.llama import Llama
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.training.batches import deal
-from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.trainer import Trainer
 
 LAYOUTS = (
@@ -35,14 +37,15 @@ def main() -> None:
     parser.add_argument("layouts", nargs="*", default=LAYOUTS, help="After --: training flags, in quotes.")
     parser.add_argument("--flags", default="--model llama-56m --global-batch-size 4", help="For every layout.")
     arguments = parser.parse_args()
+    os.environ["KINETO_LOG_LEVEL"] = "9"  # it announces each start and stop
     print(f"{'MiB on the fullest rank':76}{'state':>8}{'planned':>8}{'peak':>8}{'planned':>8}{'error':>7}")
     for layout in arguments.layouts:
         given = parse_flags(shlex.split(f"{arguments.flags} {layout}"), GROUPS, "", "")
         settings = TrainingSettings.from_flags(given)
-        model = Llama(*choose_length(given, choose_architecture(given, None, None, []), []))
+        model = LlamaFlags(given).named_model()
         batch = settings.run.samples_per_step(settings.layout.replicas)
         task = Task(partial(_measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
-        peak, state = max(run_locally(task, preload=["benchmarks.memory"]))
+        peak, state = max(run_locally(task, preload=[Trainer.__module__]))
         planned = peak_memory(Candidate(model, settings.layout, settings.compute, settings.run.micro_batch_size, batch))
         sizes = (state, planned.weights + planned.gradients + planned.optimizer, peak, planned.total)
         print(

@@ -17,7 +17,7 @@ from megatron_lite.distributed.rank import Task
 from megatron_lite.models.llama import Llama
 from megatron_lite.tensor_parallel.initialization import RandomWeights
 from megatron_lite.training.batches import deal
-from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.trainer import Trainer
 
 BATCH, LR, DECAY, CLIP, EPS = 12, 1e-2, 0.1, 1.0, 1e-4
@@ -26,7 +26,9 @@ DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --
 
 def on_ranks(count, function, *arguments, device="cpu"):
     """Each rank's result of function(*arguments, world)."""
-    return run_locally(Task(partial(function, *arguments), count, device), preload=[__name__, "torch._dynamo"])
+    return run_locally(
+        Task(partial(function, *arguments), count, device), preload=[__name__, "torch._dynamo", "deepspeed"]
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class RaggedSamples:
 def read_flags(flags):
     given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), GROUPS, "test", "")
     return given, TrainingSettings.from_flags(given)
+
+
+def on_layout(flags, function):
+    return on_ranks(read_flags(flags)[1].layout.world_size, function, flags)
 
 
 def build_trainer(flags, world):

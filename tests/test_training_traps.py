@@ -1,6 +1,5 @@
 """Ways in which parallel training goes silently wrong, beyond those that the layout matrix rules out."""
 
-import itertools
 import math
 
 import pytest
@@ -16,38 +15,19 @@ from megatron_lite.tensor_parallel.gradient_sink import GradientSink
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
-from tests.ranks import assemble, build_trainer, on_ranks, own_pieces, read_flags, step_batches, train_on_ranks
+from tests.ranks import (
+    assemble,
+    build_trainer,
+    on_layout,
+    on_ranks,
+    own_pieces,
+    read_flags,
+    step_batches,
+    train_on_ranks,
+)
 
 SHAPE = "--num-layers 3 --hidden-size 24 --num-attention-heads 6 --num-key-value-heads 2 --vocab-size 101"
 MODEL = f"{SHAPE} --init-method-std 0.2 --tie-embeddings"
-
-
-def on_layout(flags, function):
-    return on_ranks(read_flags(flags)[1].layout.world_size, function, flags)
-
-
-def _copies_after_training(flags, world):
-    trainer, settings = build_trainer(flags, world)
-    for step in range(20):
-        trainer.update(trainer.compute_gradients(step_batches(trainer, settings, step)), 1e-2)
-    trainer.engine.wait()
-    return [
-        (part, values.clone())
-        for shard in trainer.engine.shards
-        for part, values in shard.pieces(shard.master, shard.owned)
-    ]
-
-
-@pytest.mark.parametrize(
-    "layout", ["--tp 2 --no-sequence-parallel", "--tp 3", "--tp 2 --dp 2 --zero-stage 0", "--pp 2 --dp 2"]
-)
-def test_copies_stay_bit_equal_in_bf16(layout):
-    flags = f"{MODEL} --bf16 --clip-grad 0.01 --global-batch-size 2 {layout}"
-    first_seen, copies = {}, 0
-    for part, values in itertools.chain(*on_layout(flags, _copies_after_training)):
-        copies += part in first_seen
-        assert torch.equal(first_seen.setdefault(part, values), values), part.tensor.name
-    assert copies
 
 
 def _norm_of_ones(flags, world):

@@ -1,17 +1,23 @@
 """Finds and opens whatever --load or --save points at."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
+from megatron_lite.checkpoint.megatron_reader import find_megatron_step, open_megatron
 from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damage, open_native
 from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
 
 
-def open_model(name: str, flag: str = "--load") -> StoredModel:
-    """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name."""
+def open_model(name: str, flag: str = "--load", architecture: Callable[[], LlamaConfig] | None = None) -> StoredModel:
+    """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name.
+
+    Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record.
+    """
     folder = Path(name).expanduser()
     if not (name and folder.is_dir()):
         return open_huggingface(download(name, flag))
@@ -19,6 +25,8 @@ def open_model(name: str, flag: str = "--load") -> StoredModel:
         return newest
     if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
         return _open_checkpoint(folder)
+    if architecture and (step := find_megatron_step(folder)):
+        return open_megatron(step, architecture())
     require(
         (folder / "config.json").exists(),
         f"{flag} {name} holds no model: it has no step-N folder, no {INDEX} and no Hugging Face config.json.",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import MISSING, asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -11,10 +11,12 @@ from megatron_lite.checkpoint.companions import with_tokenizer
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.cli.llama_flags import LlamaFlags
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.options import Settings, option
-from megatron_lite.data.tokenizer import load_configured_tokenizer
+from megatron_lite.config.presets import PresetChoice
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
@@ -47,20 +49,19 @@ class ConvertConfig(Settings):
         return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
 
 
-GROUPS = (ConvertConfig, TokenizerConfig)
+GROUPS = (ConvertConfig, TokenizerConfig, PresetChoice, LlamaConfig)
 
 
 def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "convert_checkpoint.py", __doc__)
-    config, tokenizer = ConvertConfig.from_flags(given), TokenizerConfig.from_flags(given)
+    config, llama = ConvertConfig.from_flags(given), LlamaFlags(given)
     require(config.save, "--save is empty. Give a folder.")
     if config.verify:
         require_transformers()
-    stored, destination = open_model(config.load), Path(config.save).expanduser()
+    stored, destination = llama.open(config.load), Path(config.save).expanduser()
     require_intact(stored, Group())
-    if tokenizer.tokenizer:
-        record, companions = with_tokenizer(stored.record, stored.companions, load_configured_tokenizer(tokenizer))
-        stored = replace(stored, record=record, companions=companions)
+    record, companions = with_tokenizer(stored.record, stored.companions, llama.tokenizer)
+    stored = replace(stored, record=replace(record, config=asdict(llama.architecture(stored))), companions=companions)
     require(
         not config.verify or config.to == "hf" or (stored.folder / "config.json").exists(),
         "--verify compares with transformers, so the source or the result must be a Hugging Face folder.",

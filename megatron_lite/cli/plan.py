@@ -6,14 +6,13 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.pretrain_llama import GROUPS
 from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.flags import as_flags, parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import RunConfig
 from megatron_lite.errors import UserError, require
-from megatron_lite.models.llama import Llama
 from megatron_lite.planning.picture import draw_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 
@@ -31,8 +30,7 @@ def main(argv: Sequence[str]) -> None:
         group.from_flags(given)
     require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
     require(run.global_batch_size, "--global-batch-size is required: the layouts are compared on the same batch.")
-    config = choose_architecture(given, open_model(given["load"]) if "load" in given else None, None, [])
-    model = Llama(*choose_length(given, config, []))
+    model = LlamaFlags(given).named_model()
     tokens = (run.global_batch_size or 0) * model.seq_length
     plans = rank_layouts(model, given, cluster, run.global_batch_size or 0)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")

@@ -8,8 +8,8 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
-from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.cli.pretrain_llama import GROUPS, choose_architecture, choose_length
+from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.pretrain_llama import GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.data.samples import MockSamples, Samples
@@ -20,7 +20,7 @@ from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
 from megatron_lite.models.llama import Llama
 from megatron_lite.pipeline.partition import partition_blocks
-from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.verification import compare_with_one_process
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
@@ -34,10 +34,9 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     given = parse_flags(argv, GROUPS, "verify_layout.py", __doc__)
     settings = TrainingSettings.from_flags(given, world_size)
     layout, run = settings.layout, settings.run
-    config = choose_architecture(given, open_model(given["load"]) if "load" in given else None, None, [])
-    config, length = choose_length(given, config, [])
-    Llama(config, length).check_tensor_parallel(layout.tp)
-    model = Llama(_scaled_down(config, settings), _shrunk(length, 32, layout.tp))
+    full_size = LlamaFlags(given).named_model()
+    full_size.check_tensor_parallel(layout.tp)
+    model = Llama(_scaled_down(full_size.config, settings), _shrunk(full_size.seq_length, 32, layout.tp))
     partition_blocks(model.blocks(), layout)
     per_round = run.micro_batch_size * layout.replicas
     batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))

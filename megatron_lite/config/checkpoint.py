@@ -18,6 +18,7 @@ class CheckpointConfig(Settings):
         None, "A checkpoint, a Hugging Face folder or a hub model to start from, unless --save holds a checkpoint."
     )
     finetune: bool = option(False, "Take only the weights from --load, and start at step 0.")
+    pretrained_checkpoint: str | None = option(None, "Weights to start from if --save and --load hold no checkpoint.")
     save: str | None = option(None, "Save to this folder, and resume from its newest checkpoint if it has one.")
     save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
     save_total_limit: int = option(0, "Checkpoints to keep. 0 or less keeps all.")

@@ -19,7 +19,12 @@ class LayoutConfig(Settings):
         None, "Ranks that share each batch. Default: what remains of the launcher's world, or 1.", at_least=1
     )
     sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
-    zero_stage: int = option(1, "1 shards the optimizer state over the data-parallel ranks.", choices=(0, 1))
+    zero_stage: int = option(
+        1, "Data-parallel ranks shard 1: optimizer state, 2: also gradients, 3: also weights.", choices=(0, 1, 2, 3)
+    )
+    offload: bool = option(False, "Keep what ZeRO shards in host memory, and update it there.")
+    deepspeed: bool = option(False, "Let the DeepSpeed package do ZeRO's work.")
+    deepspeed_config: str | None = option(None, "A DeepSpeed JSON. It gives flags, with or without --deepspeed.")
     pipeline_schedule: str | None = option(
         None, "The order of a pipeline's work. Default: 1f1b, or interleaved with --virtual-stages.", choices=SCHEDULES
     )
@@ -48,6 +53,7 @@ class LayoutConfig(Settings):
         return self.pp * (self.virtual_stages or (2 if self.schedule in ("interleaved", "zbv") else 1))
 
     def check(self) -> None:
+        require(self.zero_stage or not self.offload, "--offload moves what ZeRO shards, so it needs a stage above 0.")
         fixed = {"1f1b": 1, "zero-bubble": 1, "zbv": 2}.get(self.schedule)
         require(
             fixed is None or self.virtual_stages in (None, fixed),
@@ -85,10 +91,13 @@ class ComputeConfig(Settings):
     """Device, precision and memory."""
 
     device: str | None = option(None, "Default: cuda where there is a GPU.", choices=("cpu", "cuda"))
+    distributed_backend: str | None = option(
+        None, "Another way to name the device: nccl for cuda, gloo for cpu.", choices=("nccl", "gloo")
+    )
     precision: str | None = option(
         None,
         "Compute in {}; gradients and master weights stay fp32. Default: fp32 on CPU, bf16 on GPU.",
-        choices=("fp32", "bf16"),
+        choices=("fp32", "bf16", "fp16"),
         switches=True,
     )
     compile: bool | None = option(None, "Compile the layers with torch.compile. Default: on GPU only.")
@@ -120,7 +129,11 @@ class ComputeConfig(Settings):
 
     def on_machine(self, has_gpu: bool) -> Self:
         """Fills in the defaults that depend on the device."""
-        device = self.device or ("cuda" if has_gpu else "cpu")
+        implied = {"nccl": "cuda", "gloo": "cpu", None: None}[self.distributed_backend]
+        device = self.device or implied or ("cuda" if has_gpu else "cpu")
+        backend = f"--distributed-backend {self.distributed_backend}"
+        require(implied in (None, device), f"{backend} runs on {implied}, which contradicts --device {device}.")
+        require(has_gpu or implied != "cuda", f"{backend} needs a GPU, and PyTorch finds none here. Use gloo.")
         on_gpu = device == "cuda"
         require(has_gpu or not on_gpu, "--device cuda was given, but PyTorch finds no GPU here. Use --device cpu.")
         require(

@@ -5,16 +5,32 @@ from dataclasses import dataclass
 from megatron_lite.config.options import Settings, option
 from megatron_lite.errors import require
 
+DEEPSPEED_STYLES = ("WarmupLR", "WarmupDecayLR")
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings):
-    """Optimizer (AdamW)."""
+    """Optimizer."""
 
+    optimizer: str = option("adam", "adam is AdamW.", choices=("adam", "sgd"))
     weight_decay: float = option(0.01, "Decoupled decay of every parameter but norms and biases.", at_least=0)
     adam_beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "Decay of the squared gradient's running mean.", at_least=0, below=1)
     adam_eps: float = option(1e-8, "Added to the denominator of the update.", above=0)
     clip_grad: float = option(1.0, "Largest norm of the whole gradient. 0 turns clipping off.", at_least=0)
+    sgd_momentum: float = option(0.9, "The momentum of --optimizer sgd.", at_least=0, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossScaleConfig(Settings):
+    """Loss scaling (fp16 only). A step that overflows on any rank is skipped on all."""
+
+    loss_scale: float | None = option(None, "A fixed scale. Default, or with 0: a dynamic one.", at_least=0)
+    initial_loss_scale: float = option(65536.0, "Where a dynamic scale starts.", above=0)
+    min_loss_scale: float = option(1.0, "Having to halve it below this ends the run.", above=0)
+    loss_scale_window: int = option(1000, "Steps without an overflow, after which it doubles.", at_least=1)
+    hysteresis: int = option(2, "After a doubling, it is first halved at this many overflows.", at_least=1)
+    consecutive_hysteresis: bool = option(False, "Count only overflows that follow one another.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +40,12 @@ class LearningRateConfig(Settings):
     lr: float = option(3e-4, "The peak rate.", at_least=0)
     min_lr: float = option(0.0, "The rate at the end of the decay.", at_least=0)
     lr_decay_style: str = option(
-        "linear", "The shape of the decay.", choices=("constant", "linear", "cosine", "inverse-square-root", "WSD")
+        "linear",
+        "The shape of the decay.",
+        choices=("constant", "linear", "cosine", "inverse-square-root", "WSD", *DEEPSPEED_STYLES),
+    )
+    lr_warmup_type: str | None = option(
+        None, "For DeepSpeed's two styles, which rise from --min-lr. Default: log.", choices=("log", "linear")
     )
     lr_warmup_iters: int | None = option(None, "Steps over which the rate rises from 0. Default: none.", at_least=0)
     lr_warmup_samples: int | None = option(None, "The warm-up in samples.", at_least=0)
@@ -38,6 +59,10 @@ class LearningRateConfig(Settings):
 
     def check(self) -> None:
         require(self.min_lr <= self.lr, f"--min-lr {self.min_lr} is above --lr {self.lr}.")
+        require(
+            self.lr_warmup_type is None or self.lr_decay_style in DEEPSPEED_STYLES,
+            f"--lr-warmup-type is for --lr-decay-style {' and '.join(DEEPSPEED_STYLES)}.",
+        )
         self.at_most_one("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         self.at_most_one("lr_decay_iters", "lr_decay_samples")
         self.at_most_one("lr_wsd_decay_iters", "lr_wsd_decay_samples")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.config.options import Settings, option
 from megatron_lite.errors import require
 
@@ -21,6 +22,9 @@ class RunConfig(Settings):
         f"Samples in one step. Default: {DEFAULT_GLOBAL_BATCH}, rounded up to a multiple of micro-batch x DP.",
         at_least=1,
     )
+    rampup_batch_size: tuple[int, ...] = option(
+        (), "FIRST INCREMENT SAMPLES: the global batch grows to its full size over that many samples.", at_least=1
+    )
     eval_micro_batch_size: int | None = option(None, "The same for evaluation. Default: as in training.", at_least=1)
     train_iters: int | None = option(None, "The run's length in steps. Default: one epoch.", at_least=0)
     train_samples: int | None = option(None, "The run's length in samples.", at_least=1)
@@ -30,6 +34,9 @@ class RunConfig(Settings):
 
     def check(self) -> None:
         self.at_most_one("train_iters", "train_samples", "train_tokens", "train_epochs")
+        require(
+            len(self.rampup_batch_size) in (0, 3), "--rampup-batch-size takes three numbers: FIRST INCREMENT SAMPLES."
+        )
 
     def samples_per_step(self, dp: int) -> int:
         unit = self.micro_batch_size * dp
@@ -41,22 +48,34 @@ class RunConfig(Settings):
         )
         return size
 
-    def steps(self, global_batch: int, seq_length: int, samples_per_epoch: int | None) -> int:
-        """Whole steps only: a last partial batch is dropped."""
+    def batch_sizes(self, dp: int) -> BatchSizes:
+        full, unit = self.samples_per_step(dp), self.micro_batch_size * dp
+        if not self.rampup_batch_size:
+            return BatchSizes(full)
+        first, increment, samples = self.rampup_batch_size
+        require(
+            first < full and (full - first) % increment == 0 and first % unit == increment % unit == 0,
+            f"--rampup-batch-size {first} {increment} {samples} must reach --global-batch-size {full} in whole "
+            f"increments, through multiples of --micro-batch-size {self.micro_batch_size} x DP {dp}.",
+        )
+        return BatchSizes(full, first, increment, samples)
+
+    def samples(self, sizes: BatchSizes, seq_length: int, samples_per_epoch: int | None) -> int:
+        """The run's length."""
         if self.train_iters is not None:
-            return self.train_iters
+            return sizes.samples_in(self.train_iters)
         if self.train_samples or self.train_tokens:
             samples = self.train_samples or (self.train_tokens or 0) // seq_length
         elif samples_per_epoch is None:
             require(self.train_epochs is None, "--mock-data is endless, so it has no epochs. Use --train-iters.")
-            return DEFAULT_MOCK_STEPS
+            return sizes.samples_in(DEFAULT_MOCK_STEPS)
         else:
             samples = int((self.train_epochs or 1) * samples_per_epoch)
         require(
-            samples >= global_batch,
-            f"The run is {samples} samples long, which is less than one step of --global-batch-size {global_batch}.",
+            samples >= sizes.at(0),
+            f"The run is {samples} samples long, which is less than one step of --global-batch-size {sizes.at(0)}.",
         )
-        return samples // global_batch
+        return samples
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +86,10 @@ class OutputConfig(Settings):
     eval_interval: int = option(1000, "Steps between evaluations. There is also one at the end.", at_least=1)
     eval_iters: int = option(100, "The most global batches in an evaluation. 0 turns evaluation off.", at_least=0)
     tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
+    tensorboard_queue_size: int = option(1000, "Events that may wait to be written, for up to 30 s.", at_least=1)
+    log_timers_to_tensorboard: bool = option(False, "Add the seconds of each part of a step.")
+    log_batch_size_to_tensorboard: bool = option(False, "Add the global batch size.")
+    log_validation_ppl_to_tensorboard: bool = option(True, "Add the perplexity of each evaluation.")
     metrics_file: str | None = option(None, "Write one line of JSON for each logged step and each evaluation.")
     profile: bool = option(False, "Write a PyTorch trace of some steps, for Perfetto or chrome://tracing.")
     profile_step_start: int = option(3, "The first step in the trace.", at_least=1)

@@ -1,6 +1,7 @@
 """NVIDIA Apex's kernels, for users who have built them."""
 
 import importlib
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -42,7 +43,9 @@ class ApexAdamW(AdamW):
         optimizer.step()
 
 
-def apex_rms_norm(hidden: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def apex_rms_norm(
+    hidden: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     """What FusedRMSNorm calls, in the argument order of torch's rms_norm."""
     from apex.normalization.fused_layer_norm import fused_rms_norm_affine
 

@@ -1,9 +1,9 @@
-"""Megatron's learning-rate schedules. They count samples, so that they keep their meaning when the batch changes."""
+"""Megatron's and DeepSpeed's learning-rate schedules. They count samples, so the batch size may change."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from megatron_lite.config.optimizer import LearningRateConfig
+from megatron_lite.config.optimizer import DEEPSPEED_STYLES, LearningRateConfig
 from megatron_lite.errors import require
 
 
@@ -15,6 +15,8 @@ class LearningRateSchedule:
     warmup_samples: int
     decay_samples: int  # counted from 0, so the warm-up is part of it
     wsd_decay_samples: int = 0
+    warmup_type: str = "linear"
+    samples_per_update: int = 0  # for DeepSpeed's styles, which count updates
 
     @staticmethod
     def create(config: LearningRateConfig, global_batch: int, run_samples: int) -> "LearningRateSchedule":
@@ -33,12 +35,17 @@ class LearningRateSchedule:
             final <= max(decay - warmup, 0),
             f"WSD's decay takes {final:,} samples, but only {decay - warmup:,} are left after the warm-up.",
         )
-        if config.lr_decay_style in ("constant", "inverse-square-root"):
+        if config.lr_decay_style in ("constant", "inverse-square-root", "WarmupLR"):
             decay = 0  # these have no end, so a longer run is the same schedule
-        return LearningRateSchedule(config.lr, config.min_lr, config.lr_decay_style, warmup, decay, final)
+        schedule = LearningRateSchedule(config.lr, config.min_lr, config.lr_decay_style, warmup, decay, final)
+        if config.lr_decay_style in DEEPSPEED_STYLES:
+            return replace(schedule, warmup_type=config.lr_warmup_type or "log", samples_per_update=global_batch)
+        return schedule
 
     def rate(self, samples: int) -> float:
         """The rate of the update that follows `samples` samples. With a warm-up, the first update's is 0."""
+        if self.style in DEEPSPEED_STYLES:
+            return self.floor + (self.peak - self.floor) * self._deepspeed_share(samples)
         if samples < self.warmup_samples:
             return self.peak * samples / self.warmup_samples
         if self.style == "constant":
@@ -49,3 +56,13 @@ class LearningRateSchedule:
         progress = min(1.0, max(0, samples - start) / max(1, self.decay_samples - start))
         left = (1 + math.cos(math.pi * progress)) / 2 if self.style == "cosine" else 1 - progress
         return self.floor + (self.peak - self.floor) * left
+
+    def _deepspeed_share(self, samples: int) -> float:
+        tick = samples // self.samples_per_update - 1  # its scheduler first moves after the first update
+        warmup, end = (
+            max(2, self.warmup_samples // self.samples_per_update),
+            self.decay_samples // self.samples_per_update,
+        )
+        if tick < warmup:
+            return max(tick, 0) / warmup if self.warmup_type == "linear" else math.log(max(tick, 0) + 1, warmup)
+        return 1.0 if self.style == "WarmupLR" else max(0.0, (end - tick) / max(1, end - warmup))

@@ -1,7 +1,7 @@
 """What an engine needs of an optimizer: it updates flat fp32 tensors, and its state is laid out like them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -20,12 +20,15 @@ class Optimizer(ABC):
     def step(self, grads: Sequence[Tensor], lr: float, grad_scale: float) -> None:
         """May overwrite the gradients."""
         for decayed in set(self._decayed):
-            chosen = [number for number, flag in enumerate(self._decayed) if flag == decayed]
-            masters, chosen_grads, *moments = (
-                [tensors[number] for number in chosen] for tensors in (self._masters, grads, *self.moments.values())
-            )
-            self.apply(masters, chosen_grads, moments, lr, self.config.weight_decay * decayed, grad_scale)
+            chosen = {number: grads[number] for number, flag in enumerate(self._decayed) if flag == decayed}
+            self.step_some(chosen, lr, grad_scale)
         self.updates += 1
+
+    def step_some(self, grads: Mapping[int, Tensor], lr: float, grad_scale: float) -> None:
+        """Part of a step, for tensors that decay alike, by their number."""
+        masters, *moments = ([each[number] for number in grads] for each in (self._masters, *self.moments.values()))
+        decay = self.config.weight_decay * self._decayed[min(grads)]
+        self.apply(masters, list(grads.values()), moments, lr, decay, grad_scale)
 
     @abstractmethod
     def apply(

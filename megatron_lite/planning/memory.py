@@ -47,6 +47,8 @@ def _state(candidate: Candidate, rank: int) -> tuple[float, float, float]:
         parameters * per_parameter / (candidate.layout.replicas if stage >= sharded_from else 1)
         for per_parameter, sharded_from in ((size, 3), (4, 2), (8 if size == 4 else 12, 1))
     )
+    if candidate.layout.offload:
+        return weights * (stage < 3), gradients * (stage < 2), 0
     return weights, gradients, optimizer
 
 
@@ -66,4 +68,9 @@ def _working(candidate: Candidate, rank: int) -> float:
     bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
     # gloo's reduce-scatter receives every other rank's term before it adds.
     receiving = 4 * bucket * (1 - 1 / layout.replicas) if compute.device == "cpu" and layout.zero_stage else 0
-    return max(largest, receiving)
+    if layout.zero_stage < 2:
+        return max(largest, receiving)
+    # One block's gradients are whole while the last two are being reduced, and so are the weights of one or two.
+    sizes = sorted(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
+    whole = 4 * sum(sizes[-3:]) + candidate.element_bytes * bucket * (layout.zero_stage == 3)
+    return largest + whole + receiving

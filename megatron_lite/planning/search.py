@@ -64,7 +64,7 @@ def _candidates(
         "tp": [count for count in divisors if count <= cluster.gpus_per_node],
         "pp": [count for count in divisors if count <= 32],
         "pipeline_schedule": ["1f1b", "interleaved", "zero-bubble", "zbv"],
-        "zero_stage": [1],
+        "zero_stage": [1, 2, 3],
         "micro_batch_size": [1, 2, 4, 8],
         "recompute_granularity": [None] if sets_recompute else [None, "selective", "full"],
     }

@@ -37,10 +37,13 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
         4 * parameters * others,
         (candidate.element_bytes if layout.zero_stage else 4) * parameters * others,
     )
-    # Data-parallel transfers hide behind the first forward and the last backward, all but one block's.
-    one_micro_batch = max(timeline.busy_time(rank) for rank in ranks) / count
+    reduced *= count if layout.zero_stage >= 2 else 1
+    gathered *= 2 * count if layout.zero_stage == 3 else 1
+    # Data-parallel transfers hide behind the passes in which they run, all but one block's.
+    passes = count if layout.zero_stage >= 2 else 1
+    cover = max(timeline.busy_time(rank) for rank in ranks) / count * passes
     transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.replicas, layout.tp) if others else 0
-    exposed = max(transfer - one_micro_batch, transfer / len(candidate.blocks_of(0)))
+    exposed = max(transfer - cover, transfer / len(candidate.blocks_of(0)))
     updated = parameters / (layout.replicas if layout.zero_stage else 1)
     update = (42 * updated + 4 * parameters) / cluster.card.memory_bandwidth
     traffic = {

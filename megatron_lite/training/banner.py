@@ -11,14 +11,15 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     layout, compute, run = job.settings.layout, job.settings.compute, job.settings.run
     parameters = sum(math.prod(tensor.shape) for tensor in job.model.logical_tensors().values())
     traits = [
-        f"ZeRO {layout.zero_stage}",
+        f"ZeRO {layout.zero_stage}" + " by DeepSpeed" * layout.deepspeed + " with offload" * layout.offload,
         *(["sequence parallel"] if layout.tp > 1 and layout.sequence_parallel else []),
         str(compute.precision),
         *(["compiled"] if compute.compile else []),
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
-    samples = job.steps * job.global_batch
+    samples = job.batch_sizes.samples_in(job.steps)
     epochs = f", {samples / data.train.per_epoch:.2f} epochs" if data.train.per_epoch else ""
+    growing = f"{job.batch_sizes.first} to " if job.batch_sizes.first else ""
     rows = {
         "model": [f"{job.model.describe()}; {parameters:,} parameters"],
         "start": [_describe_start(job)],
@@ -26,8 +27,8 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
         "data": data.description,
         "run": [
-            f"{job.steps:,} steps of {job.global_batch} samples x {job.seq_length:,} tokens, in micro-batches of "
-            f"{run.micro_batch_size}{epochs}"
+            f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples x {job.seq_length:,} tokens, "
+            f"in micro-batches of {run.micro_batch_size}{epochs}"
         ],
         "note": job.notices,
     }
@@ -39,7 +40,7 @@ def _describe_start(job: Job) -> str:
     if stored is None:
         return f"random weights from seed {job.settings.run.seed}"
     if not job.start.resumes:
-        return f"weights from {job.settings.checkpoint.load}; a new optimizer, at step 0"
+        return f"weights from {job.start.name}; a new optimizer, at step 0"
     return (
         f"resuming from {stored.folder}: weights, optimizer, schedule and data position "
         f"(step {progress.step:,}, sample {progress.consumed_samples:,})"

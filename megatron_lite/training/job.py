@@ -4,78 +4,20 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import torch
-
-from megatron_lite.checkpoint.loading import open_model, open_newest
-from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
-from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.optimizer import LearningRateConfig, OptimizerConfig
-from megatron_lite.config.options import Settings, flag_name
-from megatron_lite.config.run import OutputConfig, RunConfig
+from megatron_lite.checkpoint.stored_model import ModelRecord
+from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
-from megatron_lite.optim.apex import require_apex
 from megatron_lite.optim.learning_rate import LearningRateSchedule
+from megatron_lite.optim.loss_scale import LossScale
+from megatron_lite.optim.sgd import SGD
 from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.training.progress import Progress, resumed_schedule
-
-
-@dataclass(frozen=True)
-class TrainingSettings:
-    """The settings that do not depend on the kind of model or data."""
-
-    layout: LayoutConfig
-    compute: ComputeConfig
-    run: RunConfig
-    optimizer: OptimizerConfig
-    learning_rate: LearningRateConfig
-    checkpoint: CheckpointConfig
-    control: ControlConfig
-    output: OutputConfig
-    given: frozenset[str] = frozenset()  # the options that the user named
-
-    @classmethod
-    def groups(cls) -> dict[str, type[Settings]]:
-        return {name: group for name, group in cls.__annotations__.items() if name != "given"}
-
-    @classmethod
-    def from_flags(cls, given: Mapping[str, Any], world_size: int | None = None) -> Self:
-        """`world_size` is the launcher's, if there is one."""
-        groups: dict[str, Any] = {name: group.from_flags(given) for name, group in cls.groups().items()}
-        groups["layout"] = groups["layout"].in_world(world_size)
-        groups["compute"] = groups["compute"].on_machine(torch.cuda.is_available())
-        return cls(**groups, given=frozenset(given))
-
-
-@dataclass(frozen=True)
-class Start:
-    """What a run starts from. With nothing stored, that is random weights."""
-
-    stored: StoredModel | None = None
-    resumes: bool = False  # everything is restored, not just the weights
-    is_own: bool = False  # it lies in --save
-
-    @staticmethod
-    def find(config: CheckpointConfig) -> "Start":
-        save = config.save_folder
-        if save and (newest := open_newest(save)):
-            return Start(newest, resumes=True, is_own=True)
-        is_model = save is not None and any((save / name).exists() for name in ("index.json", "config.json"))
-        require(
-            not is_model, f"--save {save} holds a model, not a run's checkpoints. Give it as --load, and a new --save."
-        )
-        if config.load is None or (save and Path(config.load).expanduser().resolve() == save.resolve()):
-            return Start()
-        stored = open_model(config.load)
-        return Start(stored, resumes=stored.state is not None and not config.finetune)
-
-    @property
-    def state(self) -> Mapping[str, Any] | None:
-        return self.stored.state if self.stored and self.resumes else None
+from megatron_lite.training.settings import TrainingSettings
+from megatron_lite.training.start import Start
 
 
 @dataclass(frozen=True)
@@ -89,7 +31,7 @@ class Job:
     open_data: Callable[[], Datasets]
     start: Start
     seq_length: int
-    global_batch: int
+    batch_sizes: BatchSizes
     steps: int
     schedule: LearningRateSchedule
     data_identity: Mapping[str, Any]  # what decides the samples
@@ -99,6 +41,12 @@ class Job:
     @property
     def progress(self) -> Progress:
         return Progress(**self.start.state["progress"]) if self.start.state else Progress()
+
+    def first_loss_scale(self) -> LossScale | None:
+        config, stored = self.settings.loss_scale, (self.start.state or {}).get("loss_scale")
+        if self.settings.compute.precision != "fp16":
+            return None
+        return LossScale(**stored) if stored and not config.loss_scale else LossScale.initial(config)
 
     def reason_not_to_run(self) -> str | None:
         switch = self.settings.control.kill_switch_path
@@ -122,27 +70,26 @@ def plan_job(
     notices: Sequence[str] = (),
 ) -> Job:
     started_at, layout, run = time.time(), settings.layout, settings.run
-    if settings.compute.use_apex:
-        require_apex(settings.compute.device)
     model.check_tensor_parallel(layout.tp)
     partition_blocks(model.blocks(), layout)
-    global_batch = run.samples_per_step(layout.replicas)
+    sizes = run.batch_sizes(layout.replicas)
     if start.stored:
         wanted = model.logical_tensors()
         for stored in start.stored.tensors.values():
             stored.require_match(wanted)
-    data, remarks = open_data(), list(notices)
+    data, remarks = open_data(), [*notices, *settings.notices()]
     _check_evaluation(settings, data, remarks)
-    _check_profile(settings)
-    steps = run.steps(global_batch, seq_length, data.train.per_epoch)
-    schedule = LearningRateSchedule.create(settings.learning_rate, global_batch, steps * global_batch)
+    samples = run.samples(sizes, seq_length, data.train.per_epoch)
+    steps = sizes.steps_between(0, samples)
+    schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
     identity = {"data": data.fingerprint, "seed": run.seed, "sequence length": seq_length}
     if state := start.state:
         if changed := [name for name, value in identity.items() if state["data"].get(name) != value]:
             remarks.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
-        if not run.train_iters:  # the length is in samples, of which earlier steps may have taken another number
+        _require_same_optimizer(start, settings)
+        if run.train_iters is None:  # the length is in samples, of which earlier steps may have taken another number
             progress = Progress(**state["progress"])
-            steps = progress.step + max(0, steps * global_batch - progress.consumed_samples) // global_batch
+            steps = progress.step + sizes.steps_between(progress.consumed_samples, samples)
         if state["progress"]["step"] < steps:
             schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), schedule, settings.checkpoint)
     record = replace(record, dtype=settings.compute.precision or record.dtype)
@@ -154,7 +101,7 @@ def plan_job(
         open_data,
         start,
         seq_length,
-        global_batch,
+        sizes,
         steps,
         schedule,
         identity,
@@ -163,11 +110,14 @@ def plan_job(
     )
 
 
-def _check_profile(settings: TrainingSettings) -> None:
-    output, ranks = settings.output, settings.layout.world_size
-    for name in settings.given:
-        require(output.profile or not name.startswith("profile_"), f"{flag_name(name)} needs --profile.")
-    require(max(output.profile_ranks) < ranks, f"--profile-ranks names {max(output.profile_ranks)}, of {ranks} ranks.")
+def _require_same_optimizer(start: Start, settings: TrainingSettings) -> None:
+    assert start.stored is not None
+    stored = "sgd" if set(SGD.kinds) <= set(start.stored.tensors) else "adam"
+    require(
+        stored == settings.optimizer.optimizer,
+        f"{start.stored.folder} holds the state of --optimizer {stored}. Keep that, or take only its weights, with "
+        "--load, --finetune and a new --save.",
+    )
 
 
 def _check_evaluation(settings: TrainingSettings, data: Datasets, notices: list[str]) -> None:

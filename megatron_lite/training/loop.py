@@ -1,5 +1,6 @@
 """The training loop. Each step: train, log, evaluate, save, and see whether to stop."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -7,12 +8,9 @@ from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
-import torch
-
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
-from megatron_lite.config.cards import card_named
 from megatron_lite.data.samples import Samples
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.launch import launch
@@ -25,7 +23,8 @@ from megatron_lite.training.batches import ReadAhead, deal
 from megatron_lite.training.control import RunControl
 from megatron_lite.training.job import Job
 from megatron_lite.training.profiling import StepProfiler
-from megatron_lite.training.reporting import Reporter, progress_line
+from megatron_lite.training.reporting import Reporter
+from megatron_lite.training.step_log import StepLog
 from megatron_lite.training.trainer import StepResult, Trainer
 
 _MICRO_BATCHES_PER_EVALUATION_ROUND = 64
@@ -56,14 +55,6 @@ def train(job: Job, world: World) -> None:
         _Run(job, world, control).train()
 
 
-def _peak_flops(job: Job, world: World) -> float | None:
-    """Of all ranks together, if they compute in half precision on a card that we know."""
-    if world.device.type != "cuda" or job.settings.compute.precision == "fp32":
-        return None
-    card = card_named(torch.cuda.get_device_name(world.device))
-    return card.flops * world.group.size if card else None
-
-
 class _Run:
     def __init__(self, job: Job, world: World, control: RunControl) -> None:
         settings = job.settings
@@ -83,9 +74,9 @@ class _Run:
         self._restore(world)
         self.batches = ReadAhead(self.data.train, run.micro_batch_size, self.trainer.context.dp)
         self.profiler = StepProfiler(settings.output, world)
-        self.peak_flops = _peak_flops(job, world)
+        self.log = StepLog(job, world, self.reporter)
+        self.loss_scale = job.first_loss_scale()
         self.scores: dict[str, float] = {}  # of the current step
-        self.unlogged: list[tuple[float, int]] = []  # seconds and tokens of the steps since the last progress line
 
     def train(self) -> None:
         job, progress = self.job, self.progress
@@ -123,66 +114,56 @@ class _Run:
 
     def _step(self) -> str | None:
         """Returns a reason to stop, if there is one."""
-        job, progress, started = self.job, self.progress, time.perf_counter()
-        positions = range(progress.consumed_samples, progress.consumed_samples + job.global_batch)
+        progress = self.progress
+        positions = self._positions_from(progress.consumed_samples)
         progress.step += 1
         progress.consumed_samples += len(positions)
-        progress.consumed_tokens += len(positions) * job.seq_length
+        progress.consumed_tokens += len(positions) * self.job.seq_length
         self.scores = {}
         if self.control.skips(progress.step):
             self.reporter.say(f"step {progress.step} skipped")
             return self.control.reason_to_stop(progress.step, ())
-        batches = self.batches.take(positions, range(positions.stop, positions.stop + job.global_batch))
-        result = self.trainer.compute_gradients(batches, self.control.vote)
-        self._require_finite(result)
-        lr = job.schedule.rate(progress.updated_samples)
-        self.trainer.update(result, lr)
-        progress.updates += 1
-        progress.updated_samples += len(positions)
-        self.scores["train_loss"] = result.loss
-        self.unlogged.append((time.perf_counter() - started, len(positions) * job.seq_length))
-        self._log(result, lr)
+        lr, scale = self.job.schedule.rate(progress.updated_samples), self.loss_scale.scale if self.loss_scale else None
+        clock = [time.perf_counter()]
+        batches = self.batches.take(positions, self._positions_from(positions.stop))
+        clock.append(time.perf_counter())
+        result = self.trainer.compute_gradients(batches, self.control.vote, scale or 1.0)
+        clock.append(time.perf_counter())
+        self._update(result, lr, len(positions))
+        clock.append(time.perf_counter())
+        self.log.step(progress, result, lr, scale, len(positions), [b - a for a, b in itertools.pairwise(clock)])
         if self.saver:
             self.saver.poll()
         return self.control.reason_to_stop(progress.step, result.votes)
 
-    def _require_finite(self, result: StepResult) -> None:
-        if math.isfinite(result.loss) and math.isfinite(result.grad_norm):
+    def _positions_from(self, consumed: int) -> range:
+        return range(consumed, consumed + self.job.batch_sizes.at(consumed))
+
+    def _update(self, result: StepResult, lr: float, samples: int) -> None:
+        if not result.is_finite:
+            self._finish_saving()  # as this may end the run
+        if self.loss_scale:
+            self.loss_scale = self.loss_scale.after_step(not result.is_finite, self.job.settings.loss_scale)
+        if result.is_finite:
+            self.trainer.update(result, lr)
+            self.progress.updates += 1
+            self.progress.updated_samples += samples
+            self.scores["train_loss"] = result.loss
             return
         step = self.progress.step
-        if self.saver:
-            self.saver.wait()
-        self.trainer.context.world.group.gather_objects(None)  # no rank ends the job while a good save is under way
         require(
-            False,
+            self.loss_scale,
             f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without that "
             f"update. Launch it again with --skip-train-iteration-range {step} to pass over this batch, or with a "
             "lower --lr and --override-lr-scheduler.",
         )
+        self.trainer.engine.clear_gradients()
+        self.reporter.say(f"step {step} overflowed fp16, so its update is skipped")
 
-    def _log(self, result: StepResult, lr: float) -> None:
-        job, progress = self.job, self.progress
-        seconds, tokens = map(sum, zip(*self.unlogged, strict=True))
-        row = {
-            "step": progress.step,
-            "loss": result.loss,
-            "grad_norm": result.grad_norm,
-            "lr": lr,
-            "consumed_samples": progress.consumed_samples,
-            "consumed_tokens": progress.consumed_tokens,
-            "step_time_s": seconds / len(self.unlogged),
-            "tokens_per_s": tokens / seconds,
-            "peak_memory_mib": result.peak_memory_mib,
-        }
-        if self.peak_flops and (flops := job.model.flops_per_token()):
-            row["mfu"] = flops * row["tokens_per_s"] / self.peak_flops
-        is_due = progress.step % job.settings.output.log_interval == 0 or progress.step == job.steps
-        if is_due:
-            self.reporter.record(row)
-        # The first step shows at once that the run is alive. It includes warming up, so later figures leave it out.
-        if is_due or progress.step == job.progress.step + 1:
-            self.reporter.say(progress_line(row, job.steps))
-            self.unlogged.clear()
+    def _finish_saving(self) -> None:
+        if self.saver:
+            self.saver.wait()
+            self.trainer.context.world.group.gather_objects(None)
 
     def _evaluate(self, **splits: Samples | None) -> None:
         row: dict[str, float] = {}
@@ -200,7 +181,7 @@ class _Run:
     def _mean_loss(self, samples: Samples) -> float:
         run, group = self.job.settings.run, self.trainer.context.dp
         size = run.eval_micro_batch_size or run.micro_batch_size
-        count = self.job.settings.output.eval_iters * self.job.global_batch
+        count = self.job.settings.output.eval_iters * self.job.batch_sizes.full
         positions = range(min(count, samples.per_epoch or count))
         per_round = size * group.size * _MICRO_BATCHES_PER_EVALUATION_ROUND
         rounds = (deal(samples, positions[start : start + per_round], size, group) for start in positions[::per_round])
@@ -213,6 +194,7 @@ class _Run:
         state = {
             "progress": asdict(self.progress),
             "schedule": asdict(self.job.schedule),
+            "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
             "data": self.job.data_identity,
             "scores": dict(self.scores),
         }

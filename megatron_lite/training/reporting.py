@@ -13,6 +13,12 @@ from megatron_lite.errors import UserError
 class Reporter:
     def __init__(self, config: OutputConfig, is_writer: bool) -> None:
         self._is_writer = is_writer
+        switches = {
+            "_time_s": config.log_timers_to_tensorboard,
+            "batch_size": config.log_batch_size_to_tensorboard,
+            "_ppl": config.log_validation_ppl_to_tensorboard,
+        }
+        self._not_on_board = ("step", *(ending for ending, is_on in switches.items() if not is_on))
         self._metrics = _open_metrics(config.metrics_file) if is_writer and config.metrics_file else None
         self._board = _open_board(config) if is_writer and config.tensorboard_dir else None
 
@@ -30,7 +36,7 @@ class Reporter:
                 raise UserError(f"Cannot write to --metrics-file {self._metrics.name}: {error.strerror}.") from None
         if self._board:
             for name, value in row.items():
-                if name != "step":
+                if not name.endswith(self._not_on_board):
                     self._board.add_scalar(name, value, row["step"])
             if "loss" in row:
                 self._board.add_scalar("loss_by_samples", row["loss"], row["consumed_samples"])
@@ -40,16 +46,6 @@ class Reporter:
         for output in (self._metrics, self._board):
             if output:
                 output.close()
-
-
-def progress_line(row: Mapping[str, float], steps: int) -> str:
-    left = round((steps - row["step"]) * row["step_time_s"])
-    mfu = f" ({row['mfu']:.1%} MFU)" if "mfu" in row else ""
-    return (
-        f"step {row['step']:>{len(str(steps))}}/{steps} | loss {row['loss']:.4f} | grad norm {row['grad_norm']:.3f} | "
-        f"lr {row['lr']:.2e} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['peak_memory_mib']:,.0f} MiB | "
-        f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
-    )
 
 
 def _open_metrics(name: str) -> BinaryIO:
@@ -70,6 +66,8 @@ def _open_board(config: OutputConfig) -> Any:
     from torch.utils.tensorboard import SummaryWriter  # slow to import
 
     try:
-        return SummaryWriter(str(Path(config.tensorboard_dir or "").expanduser()), flush_secs=30)
+        return SummaryWriter(
+            str(Path(config.tensorboard_dir or "").expanduser()), max_queue=config.tensorboard_queue_size, flush_secs=30
+        )
     except OSError as error:
         raise UserError(f"Cannot write to --tensorboard-dir {config.tensorboard_dir}: {error.strerror}.") from None

@@ -1,8 +1,8 @@
 """One rank's part of a model, with all that it takes to compute a step."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -17,19 +17,14 @@ from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.groups import ParallelContext, World
 from megatron_lite.models.attention import attention_kernels
 from megatron_lite.models.blocks import MicroBatch, Model
-from megatron_lite.optim.adamw import AdamW
-from megatron_lite.optim.apex import ApexAdamW
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
 from megatron_lite.pipeline.stage import Stage
-from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.training.batches import HostBatch
 from megatron_lite.training.block_options import prepare_block
-from megatron_lite.zero.engine import Engine
-from megatron_lite.zero.flat_engine import FlatEngine
-from megatron_lite.zero.grouping import plan_buckets
+from megatron_lite.training.engines import build_engine
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,10 @@ class StepResult:
     grad_scale: float  # turns what the gradient buffers hold into that gradient
     peak_memory_mib: float  # of the largest rank
     votes: list[float]  # the largest of what the ranks' `vote()` returned
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
 class Trainer:
@@ -64,31 +63,27 @@ class Trainer:
         modules: dict[int, nn.Module] = {
             index: model.build_block(index, self._group) for indices in own.values() for index in indices
         }
-        backlog = Backlog(copy_operands=bool(compute.compile))
-        new_optimizer = partial(ApexAdamW if compute.use_apex else AdamW, config=optimizer)
-        self.engine: Engine = FlatEngine(
-            plan_buckets(modules, context), context.dp, layout.zero_stage, self._like, backlog, new_optimizer
-        )
+        self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
         blocks = {index: prepare_block(module, index, partition, compute) for index, module in modules.items()}
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
         self._attention_kernels = attention_kernels(world.device, compute.attention_backend)
         self._executor = Executor(stages, partition, context.pp, self._new_inputs)
 
     def compute_gradients(
-        self, batches: Sequence[HostBatch], vote: Callable[[], Sequence[float]] = tuple
+        self, batches: Sequence[HostBatch], vote: Callable[[], Sequence[float]] = tuple, loss_scale: float = 1.0
     ) -> StepResult:
         """Forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
         # The true count of labels is known only at the end. Any weight near its inverse keeps gradients in range.
-        expected = self.context.dp.size * sum(batch.arrays["labels"].size for batch in batches)
+        weight = loss_scale / (self.context.dp.size * sum(batch.arrays["labels"].size for batch in batches))
         layout = self._layout
         schedule = training_schedule(layout.schedule, layout.pp, layout.stages, len(batches))
-        losses = self._run(schedule, [self._on_device(batch, 1 / expected, True) for batch in batches])
+        losses = self._run(schedule, [self._on_device(batch, weight, True) for batch in batches])
         squared_norm = self.engine.finish_gradients()
         labels = sum(batch.label_count for batch in batches)
         rows = self._share([self._own_loss(losses), squared_norm], [self._own(labels), self._memory(), *vote()])
         loss, total_squared_norm, total_labels = rows[:, :3].sum(0).tolist()
         memory, *votes = rows[:, 3:].max(0).tolist()
-        scale = expected / max(total_labels, 1)
+        scale = 1 / (weight * max(total_labels, 1))
         return StepResult(loss * scale, total_squared_norm**0.5 * scale, scale, memory, votes)
 
     def update(self, result: StepResult, lr: float) -> None:

@@ -13,11 +13,12 @@ from megatron_lite.models.blocks import Model
 from megatron_lite.tensor_parallel.initialization import RandomWeights
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
 from megatron_lite.training.batches import deal
-from megatron_lite.training.job import TrainingSettings
+from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.trainer import StepResult, Trainer
 from megatron_lite.zero.engine import GRADIENT
 
 _STEPS, _LR = 3, 1e-3
+_LOSS_SCALE = 256.0  # for fp16; a power of two changes nothing in the other precisions
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def compare_with_one_process(
         positions = range(step * global_batch, (step + 1) * global_batch)
         sizes = (settings.run.micro_batch_size, min(global_batch, 32))
         results = [
-            trainer.compute_gradients(deal(samples, positions, size, trainer.context.dp))
+            trainer.compute_gradients(deal(samples, positions, size, trainer.context.dp), loss_scale=_LOSS_SCALE)
             for trainer, size in zip(trainers, sizes, strict=True)
         ]
         differences.append(_difference(trainers, results, world.group.gather_objects))

@@ -1,39 +1,47 @@
-"""What all data-parallel engines share: the sums over copies, the gradient norm, and state by logical slice."""
+"""What all data-parallel engines share: when buckets travel, the sums over copies, the norm, and state by slice."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.collectives import all_reduce
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.distributed.collectives import Pending, all_reduce
+from megatron_lite.optim.optimizer import NewOptimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice, TensorSource
+from megatron_lite.zero.bucket import Bucket
 from megatron_lite.zero.grouping import ALIGNMENT
-from megatron_lite.zero.shard import Shard
 
 GRADIENT = "gradient"
+# A reduction in flight holds memory, and waiting for the newest would undo the overlap.
+_REDUCTIONS_IN_FLIGHT = 2
+
+AnyBucket = TypeVar("AnyBucket", bound=Bucket)
 
 
-class Engine(ABC):
+class Engine(ABC, Generic[AnyBucket]):
     """Owns a rank's weights, gradients and optimizer state. A pipeline stage calls it through `BlockHooks`."""
 
-    device: torch.device
-    backlog: Backlog
-    shards: list[Shard]
-    optimizer: Optimizer
-
-    @abstractmethod
-    def running(self, block: int, following: int | None, backward: bool) -> AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def gradients_ready(self, block: int, is_last: bool) -> None: ...
-
-    @abstractmethod
-    def reduce_gradients(self) -> None:
-        """Afterwards each shard's gradient is the sum over the data-parallel ranks."""
+    def __init__(
+        self, buckets: Sequence[AnyBucket], device: torch.device, backlog: Backlog, new_optimizer: NewOptimizer
+    ) -> None:
+        self.buckets, self.device, self.backlog = buckets, device, backlog
+        self.shards = [bucket.shard for bucket in buckets]
+        decayed = [bucket.plan.holds_matrices for bucket in buckets]
+        self.optimizer = new_optimizer([shard.master for shard in self.shards], decayed)
+        self._used_by: dict[int | None, list[Bucket]] = defaultdict(list)
+        self._read_in_backward_by: dict[int | None, list[Bucket]] = defaultdict(list)
+        for bucket in buckets:
+            is_read = any(module.backward_reads_weights for each in bucket.plan.weights for module, _ in each.users)
+            for block in bucket.plan.blocks:
+                self._used_by[block].append(bucket)
+                self._read_in_backward_by[block] += [bucket] if is_read else []
+        self._unfinished: dict[Bucket, set[int]] = {}
+        self._reductions: deque[Pending] = deque()
 
     @abstractmethod
     def update(self, lr: float, grad_scale: float) -> None:
@@ -46,9 +54,39 @@ class Engine(ABC):
     def publish(self) -> None:
         """Makes the weights that blocks compute with follow the masters."""
 
-    @abstractmethod
+    @contextmanager
+    def running(self, block: int, following: int | None, backward: bool) -> Iterator[None]:
+        needs = self._read_in_backward_by if backward else self._used_by
+        for bucket in (*needs[block], *needs[following]):
+            bucket.prefetch()
+        for bucket in needs[block]:
+            bucket.wait_for_weights()
+        yield
+        for bucket in needs[block]:
+            if bucket not in needs[following]:
+                bucket.release()
+
+    def gradients_ready(self, block: int, is_last: bool) -> None:
+        for bucket in self._used_by[block]:
+            if is_last or bucket.stage >= 2:
+                if bucket not in self._unfinished:
+                    self._unfinished[bucket] = bucket.plan.blocks
+                self._unfinished[bucket].discard(block)
+                if not self._unfinished[bucket]:
+                    self._reduce(bucket)
+
+    def reduce_gradients(self) -> None:
+        """Afterwards each shard's gradient is the sum over the data-parallel ranks."""
+        for bucket in self.buckets:
+            self._reduce(bucket)
+        self.wait()
+
     def wait(self) -> None:
         """Ends all transfers in flight."""
+        while self._reductions:
+            self._reductions.popleft().wait()
+        for bucket in self.buckets:
+            bucket.wait_for_weights()
 
     def finish_gradients(self) -> Tensor:
         """Completes the step's gradients, and returns this rank's term of their squared norm."""
@@ -79,6 +117,14 @@ class Engine(ABC):
     def state(self) -> list[tuple[str, Slice, Tensor]]:
         """This rank's share of a checkpoint."""
         return [(kind, *piece) for kind in (WEIGHT, *self.optimizer.moments) for piece in self.pieces(kind)]
+
+    def _reduce(self, bucket: Bucket) -> None:
+        self._unfinished.pop(bucket, None)
+        if bucket.has_new_gradients:
+            while len(self._reductions) >= _REDUCTIONS_IN_FLIGHT:
+                self._reductions.popleft().wait()
+            self._reductions.append(bucket.reduce())
+            bucket.has_new_gradients = False
 
     def _flat(self, kind: str, number: int) -> Tensor:
         if kind in (WEIGHT, GRADIENT):

@@ -87,7 +87,8 @@ def test_skipped_steps_pass_over_their_batches_across_a_resume(corpus, tmp_path)
 
 
 def test_the_newest_and_the_best_are_kept(corpus, tmp_path):
-    flags = f"{SMALL} {corpus} --train-iters 6 --lr 9 --lr-warmup-iters 6 --eval-interval 1 --save-interval 1 --save {tmp_path}/run"
+    flags = f"{SMALL} {corpus} --train-iters 6 --lr 9 --lr-warmup-iters 6 --eval-interval 1 --save-interval 1"
+    flags += f" --save {tmp_path}/run"
     pretrain(f"{flags} --save-total-limit 2 --metric-for-best-model 'lm loss'", tmp_path / "metrics")
     best = min(read_metrics(tmp_path / "metrics", "valid_loss")[:-1], key=lambda row: row["valid_loss"])["step"]
     assert best < 5 and saved_steps(tmp_path / "run") == [best, 6]

@@ -1,0 +1,33 @@
+"""fp16's loss scale. The dynamic one follows DeepSpeed's, step for step."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.optimizer import LossScaleConfig
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True)
+class LossScale:
+    scale: float
+    credit: int  # overflows to go until the scale is halved
+    clean_steps: int = 0  # since the last overflow
+
+    @staticmethod
+    def initial(config: LossScaleConfig) -> "LossScale":
+        return LossScale(config.loss_scale or config.initial_loss_scale, config.hysteresis)
+
+    def after_step(self, overflowed: bool, config: LossScaleConfig) -> "LossScale":
+        if config.loss_scale:
+            return self
+        if not overflowed:
+            doubles = self.clean_steps > 0 and self.clean_steps % config.loss_scale_window == 0
+            credit = config.hysteresis if doubles or config.consecutive_hysteresis else self.credit
+            return LossScale(self.scale * (2 if doubles else 1), credit, self.clean_steps + 1)
+        if self.credit > 1:
+            return LossScale(self.scale, self.credit - 1)
+        require(
+            self.scale > config.min_loss_scale,
+            f"The gradients overflow fp16 even at the least loss scale, {self.scale:g}, so the run stops without that "
+            "update. Use --bf16, or a lower --lr.",
+        )
+        return LossScale(max(self.scale / 2, config.min_loss_scale), self.credit)

@@ -1,0 +1,86 @@
+"""The settings of a training job that do not depend on the kind of model or data."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
+from megatron_lite.config.deepspeed_json import with_deepspeed_json
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.legacy import LegacyConfig
+from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
+from megatron_lite.config.options import Settings, flag_name
+from megatron_lite.config.run import OutputConfig, RunConfig
+from megatron_lite.errors import require
+from megatron_lite.optim.apex import require_apex
+from megatron_lite.zero.deepspeed_setup import require_deepspeed
+
+
+@dataclass(frozen=True)
+class TrainingSettings:
+    layout: LayoutConfig
+    compute: ComputeConfig
+    run: RunConfig
+    optimizer: OptimizerConfig
+    learning_rate: LearningRateConfig
+    loss_scale: LossScaleConfig
+    checkpoint: CheckpointConfig
+    control: ControlConfig
+    output: OutputConfig
+    legacy: LegacyConfig
+    given: frozenset[str] = frozenset()  # the options that the user named
+    remarks: tuple[str, ...] = ()  # on a DeepSpeed JSON
+
+    @classmethod
+    def groups(cls) -> dict[str, type[Settings]]:
+        return {name: group for name, group in cls.__annotations__.items() if name not in ("given", "remarks")}
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any], world_size: int | None = None) -> Self:
+        """`world_size` is the launcher's, if there is one."""
+        remarks: list[str] = []
+        if "deepspeed_config" in given:
+            grid = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "dp") if name in given})
+            given = with_deepspeed_json(given, grid.in_world(world_size).replicas, remarks)
+        groups: dict[str, Any] = {name: group.from_flags(given) for name, group in cls.groups().items()}
+        groups["layout"] = groups["layout"].in_world(world_size)
+        groups["compute"] = groups["compute"].on_machine(torch.cuda.is_available())
+        return cls(**groups, given=frozenset(given), remarks=tuple(remarks))
+
+    def __post_init__(self) -> None:
+        """Rules that span groups."""
+        if self.compute.use_apex:
+            require_apex(self.compute.device)
+        if self.layout.deepspeed:
+            require_deepspeed(self.compute)
+        last_rank, ranks = max(self.output.profile_ranks), self.layout.world_size
+        require(last_rank < ranks, f"--profile-ranks names rank {last_rank}, but there are {ranks}, counted from 0.")
+        for name in sorted(self.given & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
+            require(
+                not (self.run.rampup_batch_size and getattr(self.learning_rate, name)),
+                f"Under --rampup-batch-size steps differ in size, so give {flag_name(name)} in samples instead.",
+            )
+
+    def notices(self) -> list[str]:
+        """No flag is ignored in silence."""
+        is_adam, output = self.optimizer.optimizer == "adam", self.output
+        idle = [
+            (self.compute.precision != "fp16", tuple(LossScaleConfig.options()), "without --fp16"),
+            (is_adam, ("sgd_",), "with AdamW"),
+            (not is_adam, ("adam_",), "with --optimizer sgd"),
+            (not output.profile, ("profile_",), "without --profile"),
+            (not output.tensorboard_dir, ("tensorboard_", "log_timers", "log_batch", "log_val"), "without TensorBoard"),
+            (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
+        ]
+        return [
+            *self.remarks,
+            *self.legacy.notices(),
+            *(
+                f"{flag_name(name)} has no effect {where}."
+                for applies, beginnings, where in idle
+                for name in sorted(self.given)
+                if applies and name.startswith(beginnings)
+            ),
+        ]

@@ -1,0 +1,52 @@
+"""The loading rules: what a run starts from."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.loading import open_model, open_newest
+from megatron_lite.checkpoint.megatron_reader import find_megatron_step
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True)
+class Start:
+    """With nothing stored, the weights are random."""
+
+    stored: StoredModel | None = None
+    name: str = ""  # as the user gave it
+    resumes: bool = False  # everything is restored, not just the weights
+    is_own: bool = False  # it lies in --save
+
+    @staticmethod
+    def find(config: CheckpointConfig, open_stored: Callable[[str, str], StoredModel] = open_model) -> "Start":
+        """`open_stored` takes a name and the flag that gave it."""
+        save = config.save_folder
+        if save and (newest := open_newest(save)):
+            return Start(newest, str(save), resumes=True, is_own=True)
+        require(
+            not (save and any((save / name).exists() for name in ("index.json", "config.json"))),
+            f"--save {save} holds a model, not a run's checkpoints. Give it as --load, with a new --save.",
+        )
+        if config.load is not None and not _may_be_empty(Path(config.load).expanduser(), config):
+            stored = open_stored(config.load, "--load")
+            return Start(stored, config.load, resumes=stored.state is not None and not config.finetune)
+        if config.pretrained_checkpoint is not None:
+            name = config.pretrained_checkpoint
+            return Start(open_stored(name, "--pretrained-checkpoint"), name)
+        return Start()
+
+    @property
+    def state(self) -> Mapping[str, Any] | None:
+        return self.stored.state if self.stored and self.resumes else None
+
+
+def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:
+    """Whether --load holds nothing, and is allowed to."""
+    if config.save_folder and load.resolve() == config.save_folder.resolve():
+        return find_megatron_step(load) is None
+    return config.pretrained_checkpoint is not None and not (load.is_dir() and os.listdir(load))

@@ -1,0 +1,174 @@
+"""ZeRO by DeepSpeed: it partitions, reduces, gathers and offloads, and our buckets are its parameters.
+
+Each bucket is a parameter group of its own, so DeepSpeed's partitions are the same runs as the native engine's shards.
+Its hooks expect one backward pass through a whole model, which a pipeline does not make, so we call it block by block.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megatron_lite.distributed.collectives import Pending
+from megatron_lite.distributed.groups import Group
+from megatron_lite.optim.optimizer import NewOptimizer
+from megatron_lite.tensor_parallel.gradient_sink import Backlog
+from megatron_lite.zero.bucket import Bucket
+from megatron_lite.zero.deepspeed_setup import start_deepspeed
+from megatron_lite.zero.engine import Engine
+from megatron_lite.zero.grouping import BucketPlan
+from megatron_lite.zero.shard import Shard
+
+
+class DeepSpeedBucket(Bucket):
+    def attach(
+        self, parts: Sequence[Any], master: Tensor, before_reducing: Callable[["DeepSpeedBucket"], None]
+    ) -> None:
+        """`parts` are DeepSpeed's parameters, which lie one after another in its memory."""
+        self.parts, self._before_reducing = parts, before_reducing
+        self.shard = Shard(self.plan, self._owned, self._unique, master, grad=master.new_empty(0))
+        self._is_sharded = hasattr(parts[0], "ds_tensor")
+        self._gathering: Pending | None = None
+
+    def prefetch(self) -> None:
+        if self._gathering is None:
+            works = [self.parts[0].all_gather_coalesced(self.parts)] if self._is_sharded else []
+            self._gathering = Pending(works, then=self._use_weights)
+
+    def wait_for_weights(self) -> None:
+        if self._gathering is not None:
+            self._gathering.wait()
+
+    def release(self) -> None:
+        if self.stage == 3:
+            self.forget_weights()
+
+    def forget_weights(self) -> None:
+        self.wait_for_weights()
+        if self._gathering is not None and self._is_sharded:
+            self.parts[0].partition()
+        self._gathering = None
+        for parameter in self._parameters:
+            parameter.data = self._like.new_empty(0)
+
+    def reduce(self) -> Pending:
+        assert self._grads is not None
+        self._before_reducing(self)
+        grads, self._grads = self._grads.to(self.parts[0].dtype).chunk(len(self.parts)), None
+        for part, grad in zip(self.parts, grads, strict=True):
+            held = part.data
+            part.data = grad  # autograd wants the whole shape, which a sharded parameter does not have
+            part.backward(grad)
+            part.data = held
+        return Pending()
+
+    def _use_weights(self) -> None:
+        self._point_parameters_at(self.parts[0].data.as_strided((self.plan.size,), (1,)).to(self._like.dtype))
+
+
+class DeepSpeedEngine(Engine[DeepSpeedBucket]):
+    def __init__(
+        self,
+        plans: Sequence[BucketPlan],
+        group: Group,
+        like: Tensor,
+        backlog: Backlog,
+        new_optimizer: NewOptimizer,
+        zero: Mapping[str, Any],
+    ) -> None:
+        """`zero` is DeepSpeed's zero_optimization section."""
+        self._stage, self._replicas = zero["stage"], group.size
+        # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's share is one.
+        count = group.size if self._stage == 2 else 1
+        zero = {"reduce_bucket_size": max(plan.size for plan in plans), **zero, "stage3_param_persistence_threshold": 0}
+        self._deepspeed, parameters = start_deepspeed(
+            [[plan.size // count] * count for plan in plans],
+            group,
+            like if self._stage else like.float(),  # without ZeRO, its parameters are the masters
+            zero,
+            lambda groups: _Relay(groups, self._step_group),
+        )
+        self._zero = self._deepspeed.optimizer
+        buckets = [DeepSpeedBucket(plan, group, self._stage, like, backlog) for plan in plans]
+        for number, (bucket, parts) in enumerate(zip(buckets, parameters, strict=True)):
+            bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
+        super().__init__(buckets, like.device, backlog, new_optimizer)
+        self._handed_over: set[Bucket] = set()
+        self._step: tuple[float, float] | None = None
+        self._set_boundary(False)
+
+    def reduce_gradients(self) -> None:
+        super().reduce_gradients()
+        self._set_boundary(True)
+        self._end_pass()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # DeepSpeed reduces and offloads on streams of its own
+        for number, shard in enumerate(self.shards):
+            shard.grad = self._reduced(number).detach().view(-1).float().mul_(self._replicas)  # it averages
+
+    def update(self, lr: float, grad_scale: float) -> None:
+        self._take_step((lr, grad_scale))
+        self.optimizer.updates += 1
+
+    def clear_gradients(self) -> None:
+        self._take_step(None)  # the one call that resets all of its buffers
+
+    def publish(self) -> None:
+        for bucket in self.buckets:
+            bucket.forget_weights()
+            if self._stage == 3:
+                bucket.parts[0].ds_tensor.data.copy_(bucket.shard.master)
+        if self._stage in (1, 2):
+            self._zero.update_lp_params()
+
+    def _take_step(self, step: tuple[float, float] | None) -> None:
+        for bucket in self.buckets:
+            bucket.forget_weights()
+        self._step = step
+        self._deepspeed.step()
+        for shard in self.shards:
+            shard.grad = shard.master.new_empty(0)
+        self._set_boundary(False)
+
+    def _step_group(self, number: int) -> None:
+        if self._step:
+            self.optimizer.step_some({number: self.shards[number].grad}, *self._step)
+
+    def _before_reducing(self, bucket: Bucket) -> None:
+        """DeepSpeed takes one gradient for each parameter in a pass."""
+        if bucket in self._handed_over:
+            self._end_pass()
+        self._handed_over.add(bucket)
+
+    def _end_pass(self) -> None:
+        self._deepspeed.allreduce_gradients()
+        self._handed_over.clear()
+
+    def _set_boundary(self, is_boundary: bool) -> None:
+        self._deepspeed.set_gradient_accumulation_boundary(is_boundary)
+
+    def _partition(self, number: int, parts: Sequence[Any]) -> Tensor:
+        if self._stage == 0:
+            return parts[0]
+        zero = self._zero
+        return (zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups)[number]
+
+    def _reduced(self, number: int) -> Tensor:
+        """Without ZeRO, and on the host, a gradient lies with its master. Otherwise DeepSpeed keeps a list."""
+        grad = self._partition(number, self.buckets[number].parts).grad
+        is_with_master = self._stage == 0 or self._deepspeed.zero_use_cpu_optimizer()
+        return grad if is_with_master and grad is not None else self._zero.averaged_gradients[number][0]
+
+
+class _Relay(torch.optim.Optimizer):
+    """DeepSpeed steps its optimizer one group at a time, and this passes each call on to ours."""
+
+    def __init__(self, groups: list[dict[str, Any]], step_group: Callable[[int], None]) -> None:
+        super().__init__(groups, {"lr": 0.0})
+        self._step_group = step_group
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            if group["params"]:
+                self._step_group(group["number"])
