@@ -3,6 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -48,6 +49,11 @@ class RaggedSamples:
                 IGNORED_LABEL
             )
         return {"tokens": rows[:, :-1].copy(), "labels": labels}
+
+
+def allow_deepspeed_fp16():
+    """DeepSpeed refuses fp16 on CPUs that lack instructions for it. It works there, if slowly."""
+    return mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda self: True)
 
 
 def read_flags(flags):
@@ -96,7 +102,8 @@ def step_batches(trainer, settings, step, **sample_options):
 
 
 def _train(flags, steps, sample_options, world):
-    trainer, settings = build_trainer(flags, world)
+    with allow_deepspeed_fp16():
+        trainer, settings = build_trainer(flags, world)
     history = []
     for step in range(steps):
         result = trainer.compute_gradients(step_batches(trainer, settings, step, **sample_options))

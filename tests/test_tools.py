@@ -1,0 +1,74 @@
+"""The planner, verify_layout and the profiler."""
+
+import json
+import shlex
+from xml.etree import ElementTree
+
+import pytest
+
+from megatron_lite.cli import verify
+from megatron_lite.cli.pretrain_llama import plan
+from megatron_lite.config.cards import CARDS, card_named
+from megatron_lite.errors import UserError
+from megatron_lite.zero.grouping import BucketPlan
+from tests.commands import SMALL, pretrain, refusal, run
+from tests.ranks import on_ranks
+
+SEVEN_B = "--model llama2-7b --seq-length 4096 --global-batch-size 32"
+
+
+def test_the_best_plan_is_a_command_that_training_accepts(tmp_path, capsys):
+    run("plan", f"{SEVEN_B} --gpus 8 --pp 2 --mock-data --timeline {tmp_path}/plan.svg")
+    lines = capsys.readouterr().out.splitlines()
+    rows = [line.split() for line in lines[5:-2]]
+    seconds = [float(row[8]) for row in rows]
+    assert seconds == sorted(seconds) and all(row[1] == "2" and float(row[16]) <= 0.9 * 79 for row in rows)
+    layout = plan(
+        [*shlex.split(lines[-1].partition("pretrain_llama.py")[2]), "--device", "cpu"], None, 8
+    ).settings.layout
+    assert [layout.tp, layout.pp, layout.replicas, layout.zero_stage, layout.schedule] == [
+        *map(int, rows[0][:4]),
+        rows[0][4],
+    ]
+    assert len(ElementTree.parse(tmp_path / "plan.svg").getroot()) > 16
+
+
+def test_the_planner_says_when_nothing_fits():
+    assert "No layout fits: the smallest needs" in refusal("plan", f"{SEVEN_B} --gpus 2 --gpu rtx-4090")
+    assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 7 --pp 1 --tp 1")
+
+
+def test_cards_are_known_by_the_drivers_names():
+    assert card_named("NVIDIA H100 80GB HBM3") is CARDS["h100"]
+    assert card_named("NVIDIA H100 PCIe") is CARDS["h100-pcie"]
+    assert card_named("NVIDIA A100-SXM4-40GB") is CARDS["a100-40gb"]
+    assert card_named("NVIDIA RTX A1000") is None
+
+
+def _verify(is_faulty, world):
+    if is_faulty:
+        BucketPlan.identical_copies = 1  # replicated gradients are now doubled; this process ends with the job
+    flags = "--model qwen2.5-1.5b --tp 2 --no-sequence-parallel --pp 2 --bf16 --device cpu --save /nowhere --lr 1"
+    verify._prepare(flags.split(), world.group.size).function(world)
+
+
+def test_verify_passes_a_right_layout_and_catches_a_wrong_one():
+    on_ranks(4, _verify, False)
+    with pytest.raises(UserError, match="In fp32 this layout is off by"):
+        on_ranks(4, _verify, True)
+
+
+def test_a_trace_holds_the_chosen_steps(corpus, tmp_path):
+    pretrain(
+        f"{SMALL} {corpus} --train-iters 4 --profile --profile-step-start 2 --profile-step-end 3"
+        f" --profile-dir {tmp_path}"
+    )
+    names = {event["name"] for event in json.loads(next(tmp_path.glob("*.json")).read_text())["traceEvents"]}
+    assert {name for name in names if name.startswith("step ")} == {"step 2", "step 3"}
+
+
+def test_without_apex_the_message_says_how_to_get_it(corpus, monkeypatch):
+    import sys
+
+    monkeypatch.setitem(sys.modules, "amp_C", None)
+    assert "github.com/NVIDIA/apex" in refusal("pretrain-llama", f"{SMALL} {corpus} --use-apex")
