@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,7 +55,7 @@ def measure(contender: str, work: Work) -> Measurement:
     else:
         ranks = 1 if contender.startswith("transformers") else work.ranks
         rows = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0]
-    seconds = statistics.median(row["step_time_s"] for row in rows[work.warm_up :])
+    seconds = min(row["step_time_s"] for row in rows[work.warm_up :])  # a heap may still grow in the first
     return Measurement(work.global_batch * work.seq_length / seconds, rows[-1]["peak_memory_mib"], rows[-1]["loss"])
 
 
@@ -67,7 +66,7 @@ def matmul_flops(device: str, ranks: int) -> float:
 
 def _in_new_processes(task: Task) -> list[Any]:
     """Our launcher also gives the peers our allocator setting, without which they lose up to a third of their time."""
-    preload = [__name__, "transformers.models.llama.modeling_llama"]
+    preload = [__name__, "transformers.models.llama.modeling_llama", "torch._dynamo"]
     if task.world_size > 1:
         return run_locally(task, preload)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -107,6 +106,7 @@ def _matmul_rate(world: World) -> float:
 def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]]:
     import transformers
 
+    transformers.logging.disable_progress_bar()
     name, _, option = contender.partition(":")
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.group.size))
     config = transformers.AutoConfig.from_pretrained(work.model, use_cache=False)

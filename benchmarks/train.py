@@ -9,9 +9,11 @@ import torch
 import transformers
 
 from benchmarks.contenders import Measurement, Work, matmul_flops, measure
+from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.huggingface import to_huggingface
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.presets import PRESETS
+from megatron_lite.config.presets import PresetChoice
 from megatron_lite.models.llama import Llama
 
 
@@ -19,12 +21,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="*", help="After --: our flags in quotes, or a peer such as deepspeed:1.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--model", choices=PRESETS, help="Default: llama-56m on CPU, qwen2.5-1.5b on GPU.")
+    parser.add_argument(
+        "--model", help="A preset, and any architecture flags. Default: llama-56m on CPU, qwen2.5-1.5b on GPU."
+    )
     for name in ("ranks", "seq-length", "micro-batch", "global-batch", "warm-up", "steps", "rounds"):
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(**_defaults(parser.parse_args().device))
     given = parser.parse_args()
-    config = LlamaConfig.from_flags(PRESETS[given.model])
+    config = LlamaFlags(
+        parse_flags(["--model", *given.model.split()], (PresetChoice, LlamaConfig), "", "")
+    ).architecture(None)
     contenders = given.contenders or _usual_contenders(given.ranks)
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []
