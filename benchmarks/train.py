@@ -21,16 +21,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="*", help="After --: our flags in quotes, or a peer such as deepspeed:1.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument(
-        "--model", help="A preset, and any architecture flags. Default: llama-56m on CPU, qwen2.5-1.5b on GPU."
-    )
+    parser.add_argument("--model", help="A preset and any size flags. Default: llama-56m, on GPU qwen2.5-1.5b.")
     for name in ("ranks", "seq-length", "micro-batch", "global-batch", "warm-up", "steps", "rounds"):
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(**_defaults(parser.parse_args().device))
     given = parser.parse_args()
-    config = LlamaFlags(
-        parse_flags(["--model", *given.model.split()], (PresetChoice, LlamaConfig), "", "")
-    ).architecture(None)
+    shape = parse_flags(["--model", *given.model.split()], (PresetChoice, LlamaConfig), "", "")
+    config = LlamaFlags(shape).architecture(None)
     contenders = given.contenders or _usual_contenders(given.ranks)
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []

@@ -22,4 +22,6 @@ python -m megatron_lite pretrain-llama --load $model --data-path "$out/corpus_te
     --log-interval 1 --eval-interval 10 --eval-iters 2 \
     --save "$out/run" --save-interval 10 --save-total-limit 1 "$@"
 
-python -m megatron_lite convert --load "$out/run" --save "$out/hf" --to hf
+# An interrupted run saves and exits with 0 too, so the export is named after its step.
+step=$(ls "$out/run" | tail -n 1)
+[[ -d $out/hf-$step ]] || python -m megatron_lite convert --load "$out/run" --save "$out/hf-$step" --to hf

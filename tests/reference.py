@@ -30,6 +30,7 @@ MODELS = {
     "tied": ("llama", {"tie_word_embeddings": True, "num_hidden_layers": 5}),
     "nine heads": ("llama", {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}),
     "one kv head": ("llama", {"num_key_value_heads": 1}),
+    "wide": ("llama", {"vocab_size": 777, "intermediate_size": 850}),  # shares come in units of 64
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
     "llama3": (

@@ -16,6 +16,7 @@ LAYOUTS = [
     ("untied", "--pp 5 --micro-batch-size 6"),  # fewer micro-batches than stages, and stages without layers
     ("untied", "--pp 2 --pipeline-layers 0 3 --checkpoint-activations"),
     ("nine heads", "--tp 2 --pp 2 --micro-batch-size 3"),
+    ("wide", "--tp 3 --micro-batch-size 12"),
     ("nine heads", "--tp 3 --micro-batch-size 4"),
     ("nine heads", "--tp 4 --micro-batch-size 6"),
     ("one kv head", "--tp 2 --dp 2 --micro-batch-size 3"),

@@ -70,6 +70,7 @@ def test_validation_counts_each_sample_once_whatever_the_batches(references, tmp
         ("--seq-length 1000000", "train split is empty"),
         ("--load /nowhere/model", "--load /nowhere/model"),
         ("--num-layer 2", "Did you mean --num-layers?"),
+        ("--fp16 --bf16", "--fp16 and --bf16 exclude each other"),
         ("--lr -1", "--lr is -1.0"),
         ("--train-iters 1 --train-tokens 1", "Give only one"),
     ],

@@ -16,18 +16,21 @@ def with_tokenizer(
         return record, companions
     main, *others = tokenizer.files
     files = {path.name: path.read_bytes() for path in others}
+    is_same, defaults = main.read_bytes() in companions.values(), {}
     if main.suffix.lower() != ".json":
         files["tokenizer.model"] = main.read_bytes()
         # transformers would otherwise pick the class, and with it the special tokens, by the model's type.
-        files.setdefault("tokenizer_config.json", _SENTENCEPIECE_SETTINGS)
+        defaults["tokenizer_config.json"] = _SENTENCEPIECE_SETTINGS
     elif others and others[0].suffix == ".txt":
         files |= {"vocab.json": main.read_bytes(), "merges.txt": files.pop(others[0].name)}
     else:
         files["tokenizer.json"] = main.read_bytes()
-    if main.read_bytes() in companions.values():
-        return record, files | dict(companions)
+    if is_same and all(companions.get(name) == content for name, content in files.items()):
+        return record, companions
     special = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
-    return replace(record, huggingface=dict(record.huggingface) | special), files
+    # The old generation settings would name the old special tokens.
+    kept = {name: content for name, content in companions.items() if is_same and name != "generation_config.json"}
+    return replace(record, huggingface=dict(record.huggingface) | special), defaults | kept | files
 
 
 _SENTENCEPIECE_SETTINGS = json.dumps(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import Manifest, write_index, write_share
-from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, step_folder, unfinished_folder
+from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, saved_steps, step_folder, unfinished_folder
 from megatron_lite.checkpoint.stored_model import ModelRecord, read_json
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.distributed.groups import World
@@ -25,7 +25,8 @@ from megatron_lite.errors import UserError, require
 from megatron_lite.tensor_parallel.sharding import Slice
 
 _POLL_SECONDS = 0.01
-_SHARED_FOLDER_PATIENCE_SECONDS = 5
+_SHARED_FOLDER_PATIENCE_SECONDS = 70  # NFS remembers for up to a minute that a folder was missing
+_SETTLING_SECONDS = 60
 
 
 class Saver:
@@ -41,10 +42,12 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "save")
         self._saving: Future[None] | None = None
         self._snapshot: Tensor | None = None
+        self._step, self._is_closed = -1, False
 
     def save(self, step: int, pieces: Sequence[tuple[str, Slice, Tensor]], state: Mapping[str, Any]) -> None:
         """`pieces` are this rank's kinds, slices and values. The values may change as soon as this returns."""
         self.wait()
+        self._step = step
         parts, values = [(kind, part) for kind, part, _ in pieces], [tensor for _, _, tensor in pieces]
         if self._config.async_save:
             self._saving = self._thread.submit(self._write, step, parts, self._copy(values), state)
@@ -61,9 +64,18 @@ class Saver:
         if saving is not None:
             saving.result()
 
+    def settle(self) -> bool:
+        """For a job that is failing: gives the save in flight some time, and says whether none is lost."""
+        deadline = time.monotonic() + _SETTLING_SECONDS
+        while self._saving is not None and max(saved_steps(self.run), default=-1) < self._step:
+            if time.monotonic() > deadline or (self._saving.done() and self._saving.exception()):
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
     def close(self) -> None:
-        self.wait()
-        self._thread.shutdown()
+        self._is_closed = True
+        self._thread.shutdown(wait=False)
         if self._lock:
             self._lock.release()
 
@@ -112,7 +124,7 @@ class Saver:
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else 0)
         while len(done := [name for name in os.listdir(folder) if name.endswith(".done")]) < ranks:
             require(
-                time.monotonic() < deadline,
+                time.monotonic() < deadline and not self._is_closed,
                 f"Only {len(done)} of {ranks} ranks wrote their share of step {step} to {self.run} within "
                 "--distributed-timeout-minutes. Earlier checkpoints are untouched.",
             )

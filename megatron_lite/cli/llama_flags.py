@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.llama import SHAPE_OPTIONS, LlamaConfig
 from megatron_lite.config.presets import PRESETS, PresetChoice
@@ -13,6 +14,7 @@ from megatron_lite.config.run import RunConfig
 from megatron_lite.data.tokenizer import load_configured_tokenizer
 from megatron_lite.errors import require
 from megatron_lite.models.llama import Llama
+from megatron_lite.training.start import Start
 
 _LONGEST_DEFAULT_SEQUENCE = 2048
 
@@ -69,4 +71,4 @@ class LlamaFlags:
 
     def named_model(self) -> Llama:
         """For commands that need the architecture alone."""
-        return self.model(self.open(self._given["load"]) if "load" in self._given else None)
+        return self.model(Start.find(CheckpointConfig.from_flags(self._given), self.open).stored)

@@ -5,7 +5,6 @@ Give it the flags of the training command, under the same launcher. It reads no 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 
 from megatron_lite.cli.llama_flags import LlamaFlags
@@ -41,7 +40,7 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     per_round = run.micro_batch_size * layout.replicas
     batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))
     samples = MockSamples(model.seq_length, model.config.vocab_size, run.seed)
-    timeout = timedelta(minutes=settings.compute.distributed_timeout_minutes)
+    timeout = settings.compute.timeout(layout)
     return Task(
         partial(_verify, model, samples, settings, batch), layout.world_size, str(settings.compute.device), timeout
     )

@@ -25,8 +25,8 @@ class BatchSizes:
             consumed, steps = consumed + self.at(consumed), steps + 1
         return steps + max(0, total - consumed) // self.full
 
-    def samples_in(self, steps: int) -> int:
-        consumed = 0
+    def samples_in(self, steps: int, consumed: int = 0) -> int:
+        """The count of consumed samples after that many more steps."""
         while steps and consumed < self.ramp_samples:
             consumed, steps = consumed + self.at(consumed), steps - 1
         return consumed + steps * self.full

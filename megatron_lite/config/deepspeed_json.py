@@ -45,6 +45,7 @@ _AS_WE_DO = {
     "communication_data_type": "fp32",
     "prescale_gradients": False,
     "fp16.auto_cast": False,
+    "zero_optimization.offload_optimizer.ratio": 1.0,
 }
 # These tune DeepSpeed's ZeRO, and reach it under --deepspeed.
 _ZERO_TUNING = (

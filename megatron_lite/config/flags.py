@@ -70,6 +70,11 @@ class _Parser(argparse.ArgumentParser):
         for word in words:
             if word.startswith("--"):
                 self._action(word.partition("=")[0])
+        chosen: dict[str, str] = {}
+        for word in words:
+            if isinstance(action := self._option_string_actions.get(word), argparse._StoreConstAction):
+                first = chosen.setdefault(action.dest, word)
+                require(first == word, f"{first} and {word} exclude each other. Give one of them.")
         values = vars(self.parse_args(words))
         return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
@@ -93,6 +98,10 @@ class _Parser(argparse.ArgumentParser):
                 words.append(flag)
             elif isinstance(action, argparse.BooleanOptionalAction):
                 words.append("--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:])
+            else:
+                others = [k for k in settings if self._action(flag_name(k.lstrip("-"))).dest == action.dest]
+                is_decided = any(_is_true(other, settings[other]) for other in others)
+                require(is_decided, f"'{key}: {value}' does not say which {action.dest} to use. Set that one to true.")
         return words
 
     def _action(self, flag: str) -> argparse.Action:

@@ -1,6 +1,7 @@
 """How the work is divided among ranks, and how each rank computes."""
 
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Self
 
 from megatron_lite.config.options import Settings, option
@@ -110,11 +111,13 @@ class ComputeConfig(Settings):
     recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
     attention_backend: str | None = option(
         None,
-        "The GPU kernel to try first. Default: cudnn from Hopper on, and flash before.",
-        choices=("cudnn", "flash", "efficient"),
+        "The GPU kernel for attention. Default: PyTorch's choice, which is cudnn from Hopper on.",
+        choices=("cudnn", "flash"),
     )
     use_apex: bool = option(False, "Use NVIDIA Apex's FusedAdam and FusedRMSNorm, which you have built yourself.")
-    distributed_timeout_minutes: float = option(10.0, "How long a rank waits for another before it fails.", above=0)
+    distributed_timeout_minutes: float | None = option(
+        None, "How long a rank waits for another. Default: 10, and 3 more for each stage that compiles.", above=0
+    )
 
     @property
     def recompute(self) -> str | None:
@@ -126,6 +129,10 @@ class ComputeConfig(Settings):
             not self.checkpoint_activations or self.recompute == "full",
             f"--checkpoint-activations recomputes whole layers, but --recompute-granularity is {self.recompute}.",
         )
+
+    def timeout(self, layout: LayoutConfig) -> timedelta:
+        """In the first step, a rank waits while the others compile one after another."""
+        return timedelta(minutes=self.distributed_timeout_minutes or 10 + 3 * layout.pp * bool(self.compile))
 
     def on_machine(self, has_gpu: bool) -> Self:
         """Fills in the defaults that depend on the device."""

@@ -105,6 +105,9 @@ class LlamaConfig(Settings):
                 "The checkpoint supplies the architecture, so leave that flag out.",
             )
         changes = {name: given[name] for name in self.options() if name in given}
-        if changes.get("rope_scaling") == "none":
-            changes.setdefault("rope_scaling_factor", 1.0)
+        if changes.get("rope_scaling", self.rope_scaling) != self.rope_scaling:
+            # The old kind's details mean something else to the new one.
+            original = self.rope_original_length or self.max_position_embeddings
+            fresh = {"rope_slow_turns": 1.0, "rope_fast_turns": None, "rope_attention_factor": None}
+            changes = fresh | {"rope_scaling_factor": 1.0, "rope_original_length": original} | changes
         return replace(self, **changes)

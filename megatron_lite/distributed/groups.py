@@ -52,10 +52,14 @@ class World:
         # PyTorch needs every rank to create every group, in the same order.
         for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
             if len(ranks) > 1 and ranks not in self._handles:
-                self._handles[ranks] = dist.new_group(list(ranks), timeout=self.timeout)
+                self._handles[ranks] = dist.new_group(list(ranks), timeout=self.timeout, pg_options=self._options())
             if self.rank in ranks:
                 groups[ranks] = Group(ranks, ranks.index(self.rank), self._handles.get(ranks))
         return groups
+
+    def _options(self) -> Any:
+        """Without priority, a matmul that fills the GPU can hold up the collective that it is meant to hide."""
+        return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self.device.type == "cuda" else None
 
 
 @dataclass(frozen=True)

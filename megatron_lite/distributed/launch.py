@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import NoReturn
 
 import torch
@@ -15,10 +16,11 @@ import torch.distributed as dist
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Seat, Task, describe_failure
-from megatron_lite.errors import require
+from megatron_lite.errors import UserError, require
 
 _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
+_MEETING_TIME = timedelta(minutes=10)
 
 
 def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> None:
@@ -51,7 +53,7 @@ def launcher_seat(environment: Mapping[str, str]) -> Seat | None:
     if "RANK" in environment:
         local_size = number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or 1
         seat = Seat(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK"), local_size)
-    elif "SLURM_STEP_ID" in environment or "MASTER_ADDR" in environment:
+    elif "SLURM_STEP_ID" in environment:
         # A batch script has most of SLURM's variables too, but runs once: only srun sets a step.
         world_size = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
         local_size = max(1, world_size // (number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or 1))
@@ -74,7 +76,13 @@ def _connect(seat: Seat) -> dist.Store:
         "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ,
         f"This is rank {seat.rank} of {seat.world_size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 is.",
     )
-    store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size))
+    try:
+        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=_MEETING_TIME))
+    except dist.DistError as error:
+        raise UserError(
+            f"Rank {seat.rank} could not meet the other {seat.world_size - 1} at {os.environ['MASTER_ADDR']}:"
+            f"{os.environ['MASTER_PORT']}. Check that all were started and that the port is free. {error}"
+        ) from None
     # torchrun's store outlives a restart, with the earlier attempt's keys in it.
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 

@@ -1,26 +1,23 @@
 """Causal attention over this rank's heads."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 # The CPU kernel skips masked keys only 512 at a time, so on short sequences tiles of queries save a third of its work.
 _CPU_TILE, _CPU_TILED_UP_TO = 128, 1024
 _WINDOW_TILE = 1024
 
 
-def attention_kernels(device: torch.device, first: str | None) -> list[SDPBackend]:
-    """In order of preference. PyTorch takes the first that can do a given call."""
-    kernels = {
-        "flash": SDPBackend.FLASH_ATTENTION,
-        "efficient": SDPBackend.EFFICIENT_ATTENTION,
-        "cudnn": SDPBackend.CUDNN_ATTENTION,
-    }
-    # PyTorch's flash kernel is FlashAttention 2, which leaves Hopper's matrix units half idle.
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    first = first or ("cudnn" if is_hopper else "flash")
-    return [kernels.pop(first), *kernels.values(), SDPBackend.MATH]
+def attention_kernel(name: str | None) -> AbstractContextManager[object]:
+    """Meanwhile that kernel runs wherever it can. Left alone, PyTorch takes cuDNN where it is faster and sound."""
+    if name is None:
+        return nullcontext()
+    first = SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
+    return sdpa_kernel([first, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
@@ -47,10 +44,15 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool = False
 ) -> Tensor:
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
-    if query.is_cuda and (mask is not None or query.dtype == torch.float32):
-        # The one fused GPU kernel that takes a mask or fp32 takes neither grouped heads nor a mask that is a view.
-        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
-        mask = None if mask is None else mask.contiguous()
-    grouped = key.shape[1] != query.shape[1]
-    mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=is_causal, enable_gqa=grouped)
-    return mixed.transpose(1, 2)
+    is_plain = mask is None and query.dtype != torch.float32
+    if query.is_cpu or (is_plain and torch.cuda.get_device_properties(query.device).major >= 8):
+        grouped = key.shape[1] != query.shape[1]
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=is_causal, enable_gqa=grouped
+        )
+        return mixed.transpose(1, 2)
+    # Masks, fp32 and old cards need this kernel, which takes neither grouped heads nor a mask that is a view.
+    key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+    mask = None if mask is None else mask.contiguous()
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=is_causal).transpose(1, 2)

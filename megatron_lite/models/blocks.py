@@ -80,6 +80,7 @@ class Model(ABC):
     it returns logits, [tokens, this rank's vocabulary].
     """
 
+    seq_length: int  # the most labels in a sample
     has_dropout = False
 
     @abstractmethod

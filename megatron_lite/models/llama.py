@@ -122,7 +122,7 @@ class Llama(Model):
         )
         matmuls = 2 * tokens * config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
         scores = 2 * tokens * tokens * width  # two matmuls over the causal half; backward has five
-        # Time, not arithmetic: attention runs at half a matmul's rate, and memory traffic bounds the element-wise parts.
+        # Time, not arithmetic: attention runs at half a matmul's rate, and memory bounds the element-wise parts.
         elementwise = 100 * tokens * (8 * config.hidden_size + 3 * config.ffn_hidden_size)
         layer = Cost(matmuls + 2 * scores + elementwise, matmuls + 5 * scores + 2 * elementwise, matmuls)
         logits = 2 * tokens * config.hidden_size * config.vocab_size

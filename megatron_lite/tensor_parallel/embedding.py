@@ -7,7 +7,7 @@ from torch import Tensor
 
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.tensor_parallel.splits import aligned_share
 
 
 class VocabParallelTable(ShardedModule):
@@ -19,14 +19,14 @@ class VocabParallelTable(ShardedModule):
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group = group
-        self.ids = even_share(table.shape[0], group.size, group.index)
+        self.ids = aligned_share(table.shape[0], group.size, group.index)
         self.declare("weight", Sharding((table.slice(0, self.ids),), group.only_me))
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row here, and whether it really is here. Other ranks' ids get a row that is safe to index."""
         rows = ids - self.ids.start
-        nearest = rows.clamp(0, len(self.ids) - 1)
-        return nearest, nearest == rows
+        safe = rows % len(self.ids)  # spread out, as a GPU adds to one row serially
+        return safe, safe == rows
 
 
 class VocabParallelEmbedding(VocabParallelTable):

@@ -27,12 +27,13 @@ class Backlog:
         finally:
             self._work = None
 
-    def defer(self, accumulate: Callable[[Tensor, Tensor], None], output_grad: Tensor, inputs: Tensor) -> bool:
+    def defer(self, accumulate: Callable[..., None], operands: tuple[Tensor, Tensor], own: Tensor | None) -> bool:
         if self._work is None:
             return False
-        if self._copy_operands:
-            output_grad, inputs = output_grad.clone(), inputs.clone()
-        self._work.append(partial(accumulate, output_grad.detach(), inputs.detach()))
+        kept = (
+            each.detach().clone() if self._copy_operands and each is not own else each.detach() for each in operands
+        )
+        self._work.append(partial(accumulate, *kept))
         return True
 
 
@@ -44,11 +45,11 @@ class GradientSink:
         self._buffer, self._backlog = buffer, backlog
         self.returns_gradient = buffer is None
 
-    def add_product(self, output_grad: Tensor, inputs: Tensor) -> Tensor | None:
-        """[tokens, out] and [tokens, in] -> [out, in]."""
+    def add_product(self, output_grad: Tensor, inputs: Tensor, own: Tensor | None = None) -> Tensor | None:
+        """[tokens, out] and [tokens, in] -> [out, in]. `own` is an operand that the caller has allocated itself."""
         if self.returns_gradient:
             return output_grad.t() @ inputs
-        if not (self._backlog and self._backlog.defer(self._accumulate_product, output_grad, inputs)):
+        if not (self._backlog and self._backlog.defer(self._accumulate_product, (output_grad, inputs), own)):
             self._accumulate_product(output_grad, inputs)
         return None
 

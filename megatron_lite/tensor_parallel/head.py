@@ -11,6 +11,7 @@ from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import project
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
+from megatron_lite.tensor_parallel.splits import aligned_share
 
 # Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
@@ -19,7 +20,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 class VocabParallelHead(VocabParallelTable):
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup, logits_per_chunk: int | None = None) -> None:
         super().__init__(table, group)
-        self._widest_share = -(-table.shape[0] // group.size)
+        self._widest_share = len(aligned_share(table.shape[0], group.size, 0))
         self._logits_per_chunk = logits_per_chunk
         self._compiled: _Softmax | None = None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.tensor_parallel.splits import aligned_share
 
 
 def project(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ class ColumnParallelLinear(OpaqueLinear):
         self.widths: list[list[int]] = []
         runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
-            fused = [(each, each.share or even_share(each.out_features, group.size, group.index)) for each in run]
+            fused = [(each, each.share or aligned_share(each.out_features, group.size, group.index)) for each in run]
             self.widths.append([len(rows) for _, rows in fused])
             self.weight_names.append(f"weight{number}")
             weights = tuple(each.weight_tensor().slice(0, rows) for each, rows in fused)
@@ -83,7 +83,8 @@ class ColumnParallelLinear(OpaqueLinear):
         input_grad, reducing = self.group.reduce(term)
         gathering.wait()
         sinks = [self.sinks[name] for name in self.weight_names]
-        weight_grads = [sink.add_product(grad, whole) for sink, grad in zip(sinks, output_grads, strict=True)]
+        own = None if whole is inputs else whole
+        weight_grads = [sink.add_product(grad, whole, own) for sink, grad in zip(sinks, output_grads, strict=True)]
         reducing.wait()
         return [input_grad, *weight_grads]
 
@@ -96,7 +97,7 @@ class RowParallelLinear(OpaqueLinear):
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group = group
-        columns = projection.share or even_share(projection.in_features, group.size, group.index)
+        columns = projection.share or aligned_share(projection.in_features, group.size, group.index)
         self.weight_names.append("weight")
         self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me))
         if projection.bias:
@@ -123,4 +124,5 @@ class RowParallelLinear(OpaqueLinear):
     ) -> list[Tensor | None]:
         grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
         gathering.wait()
-        return [grad @ weights[0], self.sinks["weight"].add_product(grad, inputs)]
+        own = None if grad is output_grads[0] else grad
+        return [grad @ weights[0], self.sinks["weight"].add_product(grad, inputs, own)]

@@ -10,6 +10,13 @@ def even_share(total: int, parts: int, index: int) -> range:
     return range(start, start + size + (index < extra))
 
 
+def aligned_share(total: int, parts: int, index: int) -> range:
+    """For a matmul's side. Large shares are multiples of 64, as GPUs need for speed, all but perhaps the last."""
+    unit = 64 if total >= 256 * parts else 1
+    share = scaled(even_share(-(-total // unit), parts, index), unit)
+    return range(share.start, min(share.stop, total))
+
+
 def scaled(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
 

@@ -46,8 +46,13 @@ def prepare_block(module: nn.Module, index: int, partition: Partition, compute: 
             setattr(module, name, _Recomputed(child))
     if mode in ("full", "selective"):
         module = _Recomputed(module, selective=mode == "selective")
-    # The module is an argument, so all layers of one kind share one graph.
-    return partial(torch.compile(_call, fullgraph=True) if compute.compile else _call, module)
+    if not compute.compile:
+        return module
+    # The module is an argument, so all layers of one kind share a graph. Kinds and modes make more than the usual 8.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    # A recomputed half's collectives do not depend on the other half's, and all ranks must keep them in one order.
+    options: dict[str, Any] = {"reorder_for_peak_memory": False} if mode in ("attention", "mlp") else {}
+    return partial(torch.compile(_call, fullgraph=True, options=options), module)
 
 
 def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:

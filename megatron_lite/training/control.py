@@ -10,7 +10,8 @@ from pathlib import Path
 from megatron_lite.config.checkpoint import ControlConfig
 from megatron_lite.distributed.local_launch import STOP_SIGNALS
 
-_REASONS = ("a signal asked for it", "--exit-duration-in-mins has passed", "the kill switch exists")
+SIGNALLED = "a signal asked for it"
+_REASONS = (SIGNALLED, "--exit-duration-in-mins has passed", "the kill switch exists")
 
 
 class RunControl:
@@ -42,9 +43,9 @@ class RunControl:
         return [self._is_signalled, is_late, switch is not None and Path(switch).expanduser().exists()]
 
     def reason_to_stop(self, step: int, votes: Sequence[float]) -> str | None:
-        if self._config.exit_interval and step % self._config.exit_interval == 0:
-            return f"it is a multiple of --exit-interval {self._config.exit_interval}"
-        return next((reason for reason, vote in zip(_REASONS, votes, strict=False) if vote), None)
+        interval = self._config.exit_interval
+        planned = f"it is a multiple of --exit-interval {interval}" if interval and step % interval == 0 else None
+        return next((reason for reason, vote in zip(_REASONS, votes, strict=False) if vote), planned)
 
     def skips(self, step: int) -> bool:
         return any(step in steps for steps in self._skipped)

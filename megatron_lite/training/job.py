@@ -1,13 +1,14 @@
 """A training job: everything decided and checked before any rank starts work."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from megatron_lite import IMPORTED_AT
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.batch_sizes import BatchSizes
+from megatron_lite.config.options import flag_name
 from megatron_lite.data.datasets import Datasets
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
@@ -35,6 +36,7 @@ class Job:
     steps: int
     schedule: LearningRateSchedule
     data_identity: Mapping[str, Any]  # what decides the samples
+    noted_settings: Mapping[str, Any]  # a resume may change these, and is told so
     notices: Sequence[str]
     started_at: float
 
@@ -69,7 +71,7 @@ def plan_job(
     seq_length: int,
     notices: Sequence[str] = (),
 ) -> Job:
-    started_at, layout, run = time.time(), settings.layout, settings.run
+    layout, run = settings.layout, settings.run
     model.check_tensor_parallel(layout.tp)
     partition_blocks(model.blocks(), layout)
     sizes = run.batch_sizes(layout.replicas)
@@ -80,18 +82,24 @@ def plan_job(
     data, remarks = open_data(), [*notices, *settings.notices()]
     _check_evaluation(settings, data, remarks)
     samples = run.samples(sizes, seq_length, data.train.per_epoch)
-    steps = sizes.steps_between(0, samples)
+    progress = Progress(**start.state["progress"]) if start.state else Progress()
+    # Earlier steps may have had another batch size.
+    if run.train_iters is None:
+        steps = progress.step + sizes.steps_between(progress.consumed_samples, samples)
+    else:
+        steps = run.train_iters
+        samples = sizes.samples_in(max(0, steps - progress.step), progress.consumed_samples)
     schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
     identity = {"data": data.fingerprint, "seed": run.seed, "sequence length": seq_length}
-    if state := start.state:
+    noted = {"global_batch_size": sizes.full, **asdict(settings.optimizer)}
+    if (state := start.state) and progress.step < steps:
+        _require_same_optimizer(start, settings)
+        schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), schedule, settings.checkpoint)
         if changed := [name for name, value in identity.items() if state["data"].get(name) != value]:
             remarks.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
-        _require_same_optimizer(start, settings)
-        if run.train_iters is None:  # the length is in samples, of which earlier steps may have taken another number
-            progress = Progress(**state["progress"])
-            steps = progress.step + sizes.steps_between(progress.consumed_samples, samples)
-        if state["progress"]["step"] < steps:
-            schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), schedule, settings.checkpoint)
+        for name, before in state.get("settings", {}).items():
+            if noted.get(name, before) != before:
+                remarks.append(f"{flag_name(name)} was {before} in the checkpoint, and is {noted[name]} from here on.")
     record = replace(record, dtype=settings.compute.precision or record.dtype)
     return Job(
         settings,
@@ -105,8 +113,9 @@ def plan_job(
         steps,
         schedule,
         identity,
+        noted,
         remarks,
-        started_at,
+        IMPORTED_AT,
     )
 
 

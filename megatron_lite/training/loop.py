@@ -2,10 +2,10 @@
 
 import itertools
 import math
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from datetime import timedelta
 from functools import partial
 
 from megatron_lite.checkpoint.loading import require_intact
@@ -20,7 +20,7 @@ from megatron_lite.tensor_parallel.initialization import RandomWeights
 from megatron_lite.tensor_parallel.sharding import WEIGHT
 from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import ReadAhead, deal
-from megatron_lite.training.control import RunControl
+from megatron_lite.training.control import SIGNALLED, RunControl
 from megatron_lite.training.job import Job
 from megatron_lite.training.profiling import StepProfiler
 from megatron_lite.training.reporting import Reporter
@@ -36,7 +36,7 @@ def launch_training(plan: Callable[[int | None], Job]) -> None:
     def prepare(world_size: int | None) -> Task:
         job = plan(world_size)
         compute = job.settings.compute
-        timeout = timedelta(minutes=compute.distributed_timeout_minutes)
+        timeout = compute.timeout(job.settings.layout)
         ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
         return Task(partial(train, job), ranks, compute.device or "cpu", timeout)
 
@@ -79,6 +79,18 @@ class _Run:
         self.scores: dict[str, float] = {}  # of the current step
 
     def train(self) -> None:
+        try:
+            self._train()
+        except Exception:
+            if self.saver and not self.saver.settle():
+                print(f"The save of step {self.saved_step} did not finish.", file=sys.stderr, flush=True)
+            raise
+        finally:
+            self.reporter.close()
+            if self.saver:
+                self.saver.close()
+
+    def _train(self) -> None:
         job, progress = self.job, self.progress
         output, save_interval = job.settings.output, job.settings.checkpoint.save_interval
         reason = None
@@ -86,20 +98,19 @@ class _Run:
             with self.profiler.step(progress.step + 1):
                 reason = self._step()
             if progress.step < job.steps:
-                if progress.step % output.eval_interval == 0:
+                if progress.step % output.eval_interval == 0 and reason != SIGNALLED:  # a kill may follow a signal
                     self._evaluate(valid=self.data.valid)
                 if save_interval and progress.step % save_interval == 0:
                     self._save()
-        if progress.step >= job.steps:
-            self._evaluate(valid=self.data.valid, test=self.data.test)
-        else:
+        if progress.step < job.steps:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
+        elif reason != SIGNALLED:
+            self._evaluate(valid=self.data.valid, test=self.data.test)
         self._save()
         self.trainer.engine.wait()
         self.profiler.finish()
-        self.reporter.close()
         if self.saver:
-            self.saver.close()
+            self._finish_saving()
             self.reporter.say(f"Saved {step_folder(self.saver.run, progress.step)}")
 
     def _restore(self, world: World) -> None:
@@ -195,6 +206,7 @@ class _Run:
             "progress": asdict(self.progress),
             "schedule": asdict(self.job.schedule),
             "loss_scale": asdict(self.loss_scale) if self.loss_scale else None,
+            "settings": self.job.noted_settings,
             "data": self.job.data_identity,
             "scores": dict(self.scores),
         }

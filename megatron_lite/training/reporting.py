@@ -38,9 +38,9 @@ class Reporter:
             for name, value in row.items():
                 if not name.endswith(self._not_on_board):
                     self._board.add_scalar(name, value, row["step"])
-            if "loss" in row:
-                self._board.add_scalar("loss_by_samples", row["loss"], row["consumed_samples"])
-                self._board.add_scalar("loss_by_tokens", row["loss"], row["consumed_tokens"])
+            for name in {"loss", "lr", "grad_norm", "loss_scale"} & set(row):
+                for unit in ("samples", "tokens"):
+                    self._board.add_scalar(f"by_{unit}/{name}", row[name], row[f"consumed_{unit}"])
 
     def close(self) -> None:
         for output in (self._metrics, self._board):

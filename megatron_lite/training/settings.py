@@ -66,12 +66,15 @@ class TrainingSettings:
     def notices(self) -> list[str]:
         """No flag is ignored in silence."""
         is_adam, output = self.optimizer.optimizer == "adam", self.output
+        style, decay_lengths = self.learning_rate.lr_decay_style, ("lr_decay_iters", "lr_decay_samples")
         idle = [
             (self.compute.precision != "fp16", tuple(LossScaleConfig.options()), "without --fp16"),
             (is_adam, ("sgd_",), "with AdamW"),
             (not is_adam, ("adam_",), "with --optimizer sgd"),
             (not output.profile, ("profile_",), "without --profile"),
             (not output.tensorboard_dir, ("tensorboard_", "log_timers", "log_batch", "log_val"), "without TensorBoard"),
+            (style in ("constant", "inverse-square-root", "WarmupLR"), decay_lengths, f"with the {style} style"),
+            (style == "constant", ("min_lr",), "with the constant style"),
             (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
         ]
         return [

@@ -49,4 +49,5 @@ def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:
     """Whether --load holds nothing, and is allowed to."""
     if config.save_folder and load.resolve() == config.save_folder.resolve():
         return find_megatron_step(load) is None
-    return config.pretrained_checkpoint is not None and not (load.is_dir() and os.listdir(load))
+    is_hub_name = not load.is_absolute() and len(load.parts) == 2 and not load.parent.exists()
+    return config.pretrained_checkpoint is not None and not (is_hub_name or (load.is_dir() and os.listdir(load)))

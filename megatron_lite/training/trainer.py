@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import sdpa_kernel
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.optimizer import OptimizerConfig
@@ -15,7 +14,7 @@ from megatron_lite.data.samples import derive_seed
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.groups import ParallelContext, World
-from megatron_lite.models.attention import attention_kernels
+from megatron_lite.models.attention import attention_kernel
 from megatron_lite.models.blocks import MicroBatch, Model
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_blocks
@@ -66,15 +65,16 @@ class Trainer:
         self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
         blocks = {index: prepare_block(module, index, partition, compute) for index, module in modules.items()}
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
-        self._attention_kernels = attention_kernels(world.device, compute.attention_backend)
+        self._attention_backend = compute.attention_backend
         self._executor = Executor(stages, partition, context.pp, self._new_inputs)
 
     def compute_gradients(
         self, batches: Sequence[HostBatch], vote: Callable[[], Sequence[float]] = tuple, loss_scale: float = 1.0
     ) -> StepResult:
         """Forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
-        # The true count of labels is known only at the end. Any weight near its inverse keeps gradients in range.
-        weight = loss_scale / (self.context.dp.size * sum(batch.arrays["labels"].size for batch in batches))
+        # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
+        samples = self.context.dp.size * sum(len(batch.positions) for batch in batches)
+        weight = loss_scale / (samples * self.model.seq_length)
         layout = self._layout
         schedule = training_schedule(layout.schedule, layout.pp, layout.stages, len(batches))
         losses = self._run(schedule, [self._on_device(batch, weight, True) for batch in batches])
@@ -102,7 +102,7 @@ class Trainer:
         return loss / max(total_labels, 1)
 
     def _run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Tensor]:
-        with sdpa_kernel(self._attention_kernels, set_priority=True):
+        with attention_kernel(self._attention_backend):
             return self._executor.run(schedule, batches)
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:

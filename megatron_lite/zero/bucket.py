@@ -27,7 +27,7 @@ class Bucket(ABC):
         share = even_share(plan.size, group.size, group.index)
         self._owned = share if stage else range(plan.size)
         self._unique = share if plan.copies.index == 0 else range(share.start, share.start)
-        self._like = like
+        self._group, self._like = group, like
         self._grads: Tensor | None = None
         self._parameters = [nn.Parameter(like.new_empty(0)) for _ in plan.weights]
         for weight, parameter in zip(plan.weights, self._parameters, strict=True):

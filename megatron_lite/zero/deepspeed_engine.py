@@ -55,7 +55,8 @@ class DeepSpeedBucket(Bucket):
     def reduce(self) -> Pending:
         assert self._grads is not None
         self._before_reducing(self)
-        grads, self._grads = self._grads.to(self.parts[0].dtype).chunk(len(self.parts)), None
+        # DeepSpeed averages where we sum. Making up for that afterwards would lose fp16's small values.
+        grads, self._grads = self._grads.mul_(self._group.size).to(self.parts[0].dtype).chunk(len(self.parts)), None
         for part, grad in zip(self.parts, grads, strict=True):
             held = part.data
             part.data = grad  # autograd wants the whole shape, which a sharded parameter does not have
@@ -78,7 +79,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         zero: Mapping[str, Any],
     ) -> None:
         """`zero` is DeepSpeed's zero_optimization section."""
-        self._stage, self._replicas = zero["stage"], group.size
+        self._stage = zero["stage"]
         # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's share is one.
         count = group.size if self._stage == 2 else 1
         zero = {"reduce_bucket_size": max(plan.size for plan in plans), **zero, "stage3_param_persistence_threshold": 0}
@@ -105,7 +106,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # DeepSpeed reduces and offloads on streams of its own
         for number, shard in enumerate(self.shards):
-            shard.grad = self._reduced(number).detach().view(-1).float().mul_(self._replicas)  # it averages
+            shard.grad = self._reduced(number).detach().view(-1).float()
 
     def update(self, lr: float, grad_scale: float) -> None:
         self._take_step((lr, grad_scale))

@@ -19,7 +19,7 @@ class NativeBucket(Bucket):
         self, plan: BucketPlan, group: Group, stage: int, like: Tensor, backlog: Backlog, offload: bool
     ) -> None:
         super().__init__(plan, group, stage, like, backlog)
-        self._group, self._own = group, slice(self._owned.start, self._owned.stop)
+        self._own = slice(self._owned.start, self._owned.stop)
         self._weights = like.new_zeros(plan.size)
         self._point_parameters_at(self._weights)
         self._gathering: Pending | None = Pending()

@@ -25,7 +25,9 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(logits(open_model(str(ours)), TOKENS), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", [name for name in MODELS if name not in ("nine heads", "one kv head", "untied")])
+@pytest.mark.parametrize(
+    "family", [name for name in MODELS if name not in ("nine heads", "one kv head", "untied", "wide")]
+)
 def test_import_train_and_export(references, family, tmp_path):
     source = references.folder(family)
     assert_same_logits(source, source)

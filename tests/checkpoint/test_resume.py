@@ -76,6 +76,15 @@ def test_loading_rules(corpus, tmp_path, capfd):
     assert "--hidden-size is 48" in refusal("pretrain-llama", f"{flags} --load {tmp_path}/first --hidden-size 48")
 
 
+def test_a_new_batch_size_is_noted_and_the_decay_still_ends_with_the_run(corpus, tmp_path, capfd):
+    flags = f"{SMALL} {corpus} --train-iters 4 --save {tmp_path}/run --exit-interval 2"
+    pretrain(flags)
+    assert "holds a run of yours" in refusal("pretrain-llama", f"--save {tmp_path}/run")  # no data: not the demo's
+    rows = pretrain(f"{flags} --global-batch-size 2 --override-lr-scheduler", tmp_path / "metrics")
+    assert column(rows, "lr") == pytest.approx([1e-2 * 4 / 12, 1e-2 * 2 / 12])
+    assert "--global-batch-size was 4 in the checkpoint, and is 2" in capfd.readouterr().out
+
+
 def test_skipped_steps_pass_over_their_batches_across_a_resume(corpus, tmp_path):
     flags = f"{SMALL} {corpus} --train-iters 6 --lr 0"
     every = column(pretrain(flags, tmp_path / "a.jsonl"), "loss")
