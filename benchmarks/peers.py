@@ -96,6 +96,7 @@ def fsdp2(setup: Setup) -> Step:
 def deepspeed_zero(setup: Setup) -> Step:
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # 40 s to build, and only inference calls it
     config = {
         "train_micro_batch_size_per_gpu": setup.micro_batch,
         "train_batch_size": setup.global_batch,
