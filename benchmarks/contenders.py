@@ -23,6 +23,7 @@ from megatron_lite.distributed.device import peak_memory_mib
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
+from megatron_lite.tensor_parallel.matmul import multiply
 
 SEED = 0
 
@@ -98,7 +99,7 @@ def _matmul_rate(world: World) -> float:
     for _ in range(8):
         world.group.gather_objects(None)
         started = time.perf_counter()
-        torch.mm(left, right, out=out)[0, 0].item()
+        multiply(left, right, out)[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
     return best
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from megatron_lite.errors import require
@@ -31,6 +32,7 @@ def claim_device(kind: str, local_rank: int, local_ranks: int) -> torch.device:
     if "OMP_NUM_THREADS" not in os.environ:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         torch.set_num_threads(max(1, cores // local_ranks))
+    threadpool_limits(torch.get_num_threads(), "blas")
     keep_freed_memory()
     return torch.device("cpu")
 

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-# The CPU kernel skips masked keys only 512 at a time, so on short sequences tiles of queries save a third of its work.
-_CPU_TILE, _CPU_TILED_UP_TO = 128, 1024
+from megatron_lite.models import short_attention
+
 _WINDOW_TILE = 1024
 
 
@@ -24,10 +24,11 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
     """[batch, sequence, heads, head size] in and out. Keys and values may have fewer heads."""
     length = query.shape[1]
     reach = min(window or length, length)
-    tile = _CPU_TILE if query.is_cpu and _CPU_TILE < length <= _CPU_TILED_UP_TO else None
-    if tile is None and reach == length:
+    if reach == length:
+        if short_attention.suits(query) and not dropout:
+            return short_attention.ShortAttention.apply(query, key, value)
         return attend(query, key, value, None, dropout, is_causal=True)
-    tile = min(tile or _WINDOW_TILE, length)
+    tile = min(_WINDOW_TILE, length)
     # One band serves every tile: row i sees the `reach` columns that end at column i + reach - 1.
     band = torch.ones(tile, reach - 1 + tile, dtype=torch.bool, device=query.device).triu().tril(reach - 1)
     mask = torch.zeros_like(band, dtype=query.dtype).masked_fill_(~band, -torch.inf)

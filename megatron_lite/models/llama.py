@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.errors import require
+from megatron_lite.models import short_attention
 from megatron_lite.models.attention import causal_attention
 from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.dropout import hidden_dropout
@@ -162,6 +163,8 @@ class Llama(Model):
             return BlockUsage(Footprint(stream=norm), exchanged=hidden, logits=(tokens, config.vocab_size))
         projected = width + 2 * kv_width
         attention, mlp = projected + 2 * width + kv_width, (3 if fused else 4) * ffn
+        if not fused and tokens <= short_attention.LONGEST:  # as on CPU: probabilities in place of the fused operands
+            attention += config.num_attention_heads * tokens * (tokens + 64) // 2 - projected + kv_width
         mlp_share = 3 * ffn / (3 * ffn + width + projected + tokens * width / config.hidden_size)
         kept, recomputed = {
             None: (Footprint(attention + mlp, 2 * norm), 0.0),

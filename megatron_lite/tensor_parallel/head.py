@@ -9,7 +9,7 @@ from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.linear import project
+from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
 from megatron_lite.tensor_parallel.splits import aligned_share
 
@@ -43,7 +43,7 @@ class VocabParallelHead(VocabParallelTable):
         """[held rows, hidden] -> [tokens, this rank's vocabulary], without a gradient."""
         whole, gathering = self.group.gather(hidden.detach(), tokens)
         gathering.wait()
-        return project(whole, self.weight.detach())
+        return multiply(whole, self.weight.detach().t())
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
@@ -58,7 +58,7 @@ class VocabParallelHead(VocabParallelTable):
         softmax = self._compiled or (_InPlaceSoftmax() if weight.dtype == torch.float32 else _Softmax())
         gathering.wait()
         for chunk in self._chunks(tokens):
-            logits = project(whole[chunk], weight)  # [chunk, this rank's vocabulary]
+            logits = multiply(whole[chunk], weight.t())  # [chunk, this rank's vocabulary]
             column, here = columns[chunk, None], is_here[chunk, None]
             label_logit = logits.gather(1, column).float() * here
             log_sum, memo = softmax.log_sum_exp(logits)
@@ -67,7 +67,7 @@ class VocabParallelHead(VocabParallelTable):
             losses[chunk] = log_total - shares[:, :, 1].sum(0)
             if differentiate:
                 softmax.overwrite_with_gradient(logits, memo, log_total[:, None], weights[chunk, None], column, here)
-                torch.mm(logits, weight, out=term[chunk])
+                multiply(logits, weight, out=term[chunk])
                 if (returned := self.sinks["weight"].add_product(logits, whole[chunk])) is not None:
                     weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
             del logits  # before the next chunk's are allocated

@@ -4,20 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
+from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
 from megatron_lite.tensor_parallel.splits import aligned_share
-
-
-def project(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs @ weight.T, outside autograd. On CPU, oneDNN is up to a quarter faster than MKL where outputs are wide."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(inputs.detach(), weight.detach(), None, "none", [], "")
-    return inputs @ weight.t()
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ class ColumnParallelLinear(OpaqueLinear):
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         whole, gathering = self.group.gather(inputs, rows)
         gathering.wait()
-        return [project(whole, weight) for weight in weights]
+        return [multiply(whole, weight.t()) for weight in weights]
 
     def differentiate(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
@@ -77,7 +70,7 @@ class ColumnParallelLinear(OpaqueLinear):
         tokens = output_grads[0].shape[0]
         whole, gathering = self.group.gather(inputs, tokens)
         term = self.group.new_term(inputs, tokens, inputs.shape[1])
-        torch.mm(output_grads[0], weights[0], out=term[:tokens])
+        multiply(output_grads[0], weights[0], out=term[:tokens])
         for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
             term[:tokens].addmm_(grad, weight)
         input_grad, reducing = self.group.reduce(term)
@@ -114,7 +107,7 @@ class RowParallelLinear(OpaqueLinear):
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         tokens = inputs.shape[0]
         term = self.group.new_term(inputs, tokens, weights[0].shape[0])
-        torch.mm(inputs, weights[0].t(), out=term[:tokens])
+        multiply(inputs, weights[0].t(), out=term[:tokens])
         product, reducing = self.group.reduce(term)
         reducing.wait()
         return [product]
@@ -125,4 +118,4 @@ class RowParallelLinear(OpaqueLinear):
         grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
         gathering.wait()
         own = None if grad is output_grads[0] else grad
-        return [grad @ weights[0], self.sinks["weight"].add_product(grad, inputs, own)]
+        return [multiply(grad, weights[0]), self.sinks["weight"].add_product(grad, inputs, own)]

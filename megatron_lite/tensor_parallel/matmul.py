@@ -1,0 +1,16 @@
+"""The matmul of the parallel layers, which call it outside autograd."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        out = left.new_empty(left.shape[0], right.shape[1])
+    # On one AMD core, numpy's OpenBLAS beats torch's MKL by up to a tenth. With more, their thread pools would fight.
+    if not (left.is_cpu and left.dtype == torch.float32 and torch.get_num_threads() == 1):
+        return torch.mm(left, right, out=out)
+    with np.errstate(all="ignore"):  # the trainer deals with what is not finite
+        np.matmul(left.detach().numpy(), right.detach().numpy(), out=out.numpy())
+    return out
