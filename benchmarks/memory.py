@@ -36,22 +36,39 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layouts", nargs="*", default=LAYOUTS, help="After --: training flags, in quotes.")
     parser.add_argument("--flags", default="--model llama-56m --global-batch-size 4", help="For every layout.")
+    parser.add_argument("--zero", action="store_true", help="Compare the engines and stages at DP 8 instead.")
     arguments = parser.parse_args()
-    os.environ["KINETO_LOG_LEVEL"] = "9"  # it announces each start and stop
-    print(f"{'MiB on the fullest rank':76}{'state':>8}{'planned':>8}{'peak':>8}{'planned':>8}{'error':>7}")
+    if arguments.zero:
+        return _compare_stages(f"{arguments.flags} --dp 8 --global-batch-size 8 --seq-length 16")
+    print(f"{'MiB on the fullest rank':76}{'peak':>8}{'planned':>8}{'error':>7}")
     for layout in arguments.layouts:
-        given = parse_flags(shlex.split(f"{arguments.flags} {layout}"), GROUPS, "", "")
-        settings = TrainingSettings.from_flags(given)
-        model = LlamaFlags(given).named_model()
-        batch = settings.run.samples_per_step(settings.layout.replicas)
-        task = Task(partial(_measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
-        peak, state = max(run_locally(task, preload=[Trainer.__module__]))
+        model, settings, batch = set_up(f"{arguments.flags} {layout}")
         planned = peak_memory(Candidate(model, settings.layout, settings.compute, settings.run.micro_batch_size, batch))
-        sizes = (state, planned.weights + planned.gradients + planned.optimizer, peak, planned.total)
-        print(
-            f"{layout:76}{''.join(f'{size / 2**20:8.0f}' for size in sizes)}{planned.total / peak - 1:+7.1%}",
-            flush=True,
-        )
+        peak, _ = measure_memory(f"{arguments.flags} {layout}")
+        print(f"{layout:76}{peak / 2**20:8.0f}{planned.total / 2**20:8.0f}{planned.total / peak - 1:+7.1%}", flush=True)
+
+
+def set_up(flags: str) -> tuple[Llama, TrainingSettings, int]:
+    """The model, the settings and the global batch size."""
+    given = parse_flags(shlex.split(flags), GROUPS, "", "")
+    settings = TrainingSettings.from_flags(given)
+    return LlamaFlags(given).named_model(), settings, settings.run.samples_per_step(settings.layout.replicas)
+
+
+def measure_memory(flags: str) -> tuple[int, int]:
+    os.environ["KINETO_LOG_LEVEL"] = "9"  # it announces each start and stop
+    model, settings, batch = set_up(flags)
+    task = Task(partial(_measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
+    preload = [Trainer.__module__, *["deepspeed", "torch._inductor.compile_fx"] * (task.device == "cpu")]
+    return max(run_locally(task, preload))
+
+
+def _compare_stages(flags: str) -> None:
+    parameters = sum(tensor.whole().box.numel for tensor in set_up(flags)[0].logical_tensors().values())
+    print(f"{'Bytes for each parameter':32}{'between steps':>14}{'at the peak':>14}")
+    for engine, stage in itertools.product(("", " --deepspeed"), range(4)):
+        peak, state = measure_memory(f"{flags} --zero-stage {stage}{engine}")
+        print(f"{f'--zero-stage {stage}{engine}':32}{state / parameters:14.2f}{peak / parameters:14.2f}", flush=True)
 
 
 def _measure(model: Llama, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:

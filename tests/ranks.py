@@ -27,9 +27,7 @@ DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --
 
 def on_ranks(count, function, *arguments, device="cpu"):
     """Each rank's result of function(*arguments, world)."""
-    return run_locally(
-        Task(partial(function, *arguments), count, device), preload=[__name__, "torch._dynamo", "deepspeed"]
-    )
+    return run_locally(Task(partial(function, *arguments), count, device), preload=["tests.preload"])
 
 
 @dataclass(frozen=True)

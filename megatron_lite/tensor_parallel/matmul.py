@@ -12,5 +12,6 @@ def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if not (left.is_cpu and left.dtype == torch.float32 and torch.get_num_threads() == 1):
         return torch.mm(left, right, out=out)
     with np.errstate(all="ignore"):  # the trainer deals with what is not finite
-        np.matmul(left.detach().numpy(), right.detach().numpy(), out=out.numpy())
+        # Not .numpy(), after which ZeRO-3 could no longer free a weight's storage.
+        np.matmul(np.from_dlpack(left.detach()), np.from_dlpack(right.detach()), out=out.numpy())
     return out

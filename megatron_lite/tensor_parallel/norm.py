@@ -1,5 +1,7 @@
 """A norm whose weight every tensor-parallel rank holds."""
 
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,7 +14,8 @@ class RMSNorm(ShardedModule):
 
     def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, per_head: bool = False):
         super().__init__()
-        self.epsilon, self.kernel = epsilon, F.rms_norm
+        self.epsilon = epsilon
+        self.kernel: Callable[..., Tensor] = F.rms_norm
         # A rank that sees only some tokens or heads has only a term of the weight's gradient.
         partial = per_head or group.sequence_parallel
         weight = LogicalTensor(f"{name}.weight", (width,), init_mean=1.0)

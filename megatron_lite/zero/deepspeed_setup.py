@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -71,6 +72,7 @@ def _import_deepspeed(device: str) -> Any:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*torch.distributed.* is deprecated", FutureWarning)  # of its calls, not ours
     # It would spend 40 s compiling this operator, which only its inference code calls.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

@@ -1,0 +1,15 @@
+"""What the fork server imports once, so that the tests' hundreds of ranks need not."""
+
+import gc
+import importlib
+
+import torch
+
+import tests.ranks  # noqa: F401
+
+for name in ("torch._dynamo", "torch._inductor.compile_fx", "torch.utils.cpp_extension"):
+    importlib.import_module(name)
+if torch.version.cuda is None:  # DeepSpeed would start CUDA, which no forked process can use
+    for name in ("auto_ep_config", "auto_ep_layer"):
+        importlib.import_module(f"deepspeed.module_inject.{name}")
+gc.freeze()
