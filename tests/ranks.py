@@ -37,6 +37,7 @@ class RaggedSamples:
     vocab_size: int
     length: int
     labelled: tuple[int, ...] = (13, 2, 9, 0, 1, 12, 7)
+    packed: bool = False  # into documents that cannot see each other
     per_epoch: None = None
 
     def batch(self, positions):
@@ -46,7 +47,12 @@ class RaggedSamples:
             row[: max(0, self.length - self.labelled[position % len(self.labelled)] * max(1, self.length // 13))] = (
                 IGNORED_LABEL
             )
-        return {"tokens": rows[:, :-1].copy(), "labels": labels}
+        batch = {"tokens": rows[:, :-1].copy(), "labels": labels}
+        if self.packed:
+            starts = batch["tokens"] % 4 == 0
+            places = np.arange(self.length)
+            batch |= {"documents": starts.cumsum(1), "positions": places - np.maximum.accumulate(starts * places, axis=1)}
+        return batch
 
 
 def allow_deepspeed_fp16():

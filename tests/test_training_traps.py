@@ -83,7 +83,8 @@ def test_ranks_draw_other_attention_masks_for_their_heads():
 def test_hidden_dropout_does_not_depend_on_the_layout():
     plain, dropped = (train_on_ranks(f"{MODEL} --hidden-dropout {rate} --micro-batch-size 12") for rate in (0, 0.1))
     assert dropped.losses[0] != plain.losses[0]
-    train_on_ranks(f"{MODEL} --hidden-dropout 0.1 --tp 2 --pp 2 --micro-batch-size 3").assert_close(dropped)
+    for layout in ("--tp 2 --pp 2", "--cp 2 --tp 2"):
+        train_on_ranks(f"{MODEL} --hidden-dropout 0.1 {layout} --micro-batch-size 3").assert_close(dropped)
 
 
 def test_recomputation_draws_the_same_dropout_masks():
@@ -138,7 +139,7 @@ def _sharded_loss(table, hidden, labels, world):
     group = TensorParallelGroup.of(ParallelContext.create(world, read_flags("--tp 2")[1].layout).tp, False)
     head = VocabParallelHead(LogicalTensor("table", tuple(table.shape)), group, logits_per_chunk=3 * 51)
     head.bind("weight", torch.nn.Parameter(table[head.ids.start : head.ids.stop].clone()), GradientSink())
-    loss = head(hidden.requires_grad_(), labels)
+    loss, _ = head(hidden.requires_grad_(), labels)
     loss.backward()
     return loss.detach(), hidden.grad, head.weight.grad
 

@@ -106,8 +106,10 @@ def prune(run: Path, config: CheckpointConfig) -> None:
     scores = {}
     for step in saved_steps(run):
         with suppress(UserError):  # what we cannot read, we neither count nor delete
-            scores[step] = read_index(step_folder(run, step))["state"]["scores"]
-    for step in set(scores) - steps_to_keep(scores, config):
+            state = read_index(step_folder(run, step))["state"]
+            if state and not state.get("milestone"):
+                scores[step] = state["scores"]
+    for step in set(scores) - steps_to_keep(scores, config) if scores else ():
         doomed = unfinished_folder(run, step, "pruned")
         step_folder(run, step).rename(doomed)
         sync_folder(run)

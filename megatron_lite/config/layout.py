@@ -16,6 +16,7 @@ class LayoutConfig(Settings):
 
     tp: int = option(1, "Ranks that share each layer.", aliases=("tensor_model_parallel_size",), at_least=1)
     pp: int = option(1, "Ranks that the layers are dealt to.", aliases=("pipeline_model_parallel_size",), at_least=1)
+    cp: int = option(1, "Ranks that share each sequence.", aliases=("context_parallel_size",), at_least=1)
     dp: int | None = option(
         None, "Ranks that share each batch. Default: what remains of the launcher's world, or 1.", at_least=1
     )
@@ -43,7 +44,12 @@ class LayoutConfig(Settings):
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.replicas
+        return self.tp * self.pp * self.zero_ranks
+
+    @property
+    def zero_ranks(self) -> int:
+        """Ranks that hold the same part of the model, and so can shard it."""
+        return self.replicas * self.cp
 
     @property
     def schedule(self) -> str:
@@ -67,21 +73,22 @@ class LayoutConfig(Settings):
         )
 
     def describe(self) -> str:
-        return f"TP {self.tp} x PP {self.pp} x DP {self.replicas}"
+        return f"TP {self.tp} x PP {self.pp}{f' x CP {self.cp}' * (self.cp > 1)} x DP {self.replicas}"
 
     def in_world(self, world_size: int | None) -> Self:
         """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""
         if world_size is None:
             return replace(self, dp=self.replicas)
-        model_ranks = self.tp * self.pp
+        model_ranks = self.tp * self.pp * self.cp
+        grid = f"--tp {self.tp} x --pp {self.pp}" + f" x --cp {self.cp}" * (self.cp > 1)
         started = f"The launcher started {world_size} ranks"
         require(
             world_size % model_ranks == 0,
-            f"{started}, which is not a multiple of --tp {self.tp} x --pp {self.pp} = {model_ranks}.",
+            f"{started}, which is not a multiple of {grid} = {model_ranks}.",
         )
         require(
             self.dp in (None, world_size // model_ranks),
-            f"{started}, but --tp {self.tp} x --pp {self.pp} x --dp {self.dp} needs {self.world_size}. "
+            f"{started}, but {grid} x --dp {self.dp} needs {self.world_size}. "
             "Leave out --dp to use what remains of the world.",
         )
         return replace(self, dp=world_size // model_ranks)
@@ -109,6 +116,7 @@ class ComputeConfig(Settings):
         choices=("selective", "attention", "mlp", "full"),
     )
     recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
+    mlp_chunk_size: int | None = option(None, "Run the MLP on this many tokens at a time, and recompute it.", at_least=1)
     attention_backend: str | None = option(
         None,
         "The GPU kernel for attention. Default: PyTorch's choice, which is cudnn from Hopper on.",
@@ -125,6 +133,10 @@ class ComputeConfig(Settings):
         return self.recompute_granularity or ("full" if is_full else None)
 
     def check(self) -> None:
+        require(
+            not (self.mlp_chunk_size and self.recompute == "selective"),
+            "--mlp-chunk-size recomputes the MLP's matmuls, which selective recomputation keeps. Use 'attention'.",
+        )
         require(
             not self.checkpoint_activations or self.recompute == "full",
             f"--checkpoint-activations recomputes whole layers, but --recompute-granularity is {self.recompute}.",

@@ -96,6 +96,17 @@ def receive(tensors: Sequence[Tensor], member: int, group: Group) -> Pending:
     return Pending([dist.irecv(tensor, group.ranks[member], group=group.handle) for tensor in tensors])
 
 
+def pass_on(tensor: Tensor, ring: Group) -> tuple[Tensor, Pending]:
+    """Sends to the next member, and returns the previous one's. As one batch, or NCCL's sends would all block."""
+    if ring.size == 1:
+        return tensor, Pending()
+    tensor = tensor.contiguous()
+    received = torch.empty_like(tensor)
+    following, previous = (ring.ranks[(ring.index + step) % ring.size] for step in (1, -1))
+    pair = [dist.P2POp(dist.irecv, received, previous, ring.handle), dist.P2POp(dist.isend, tensor, following, ring.handle)]
+    return received, Pending(dist.batch_isend_irecv(pair), then=pair.clear)  # `then` keeps both tensors alive
+
+
 def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: Group) -> list[dist.Work | None]:
     """All-to-all for gloo, whose sends never block."""
     others = [(member, rank) for member, rank in enumerate(group.ranks) if member != group.index]

@@ -66,8 +66,10 @@ class World:
 class ParallelContext:
     world: World
     tp: Group
+    cp: Group
     dp: Group
     pp: Group
+    zero: Group  # all that hold the same part of the model: DP and CP together
 
     @property
     def device(self) -> torch.device:
@@ -79,9 +81,10 @@ class ParallelContext:
 
     @staticmethod
     def create(world: World, layout: LayoutConfig) -> "ParallelContext":
-        """TP varies fastest, so that it stays on a machine's fast links; then DP, then PP."""
-        grid = torch.arange(world.group.size).view(layout.pp, layout.replicas, layout.tp)
-        pp, dp, tp = (grid == world.rank).nonzero()[0].tolist()
-        lines = [tuple(line.tolist()) for line in (grid[pp, dp, :], grid[pp, :, tp], grid[:, dp, tp])]
+        """TP varies fastest, so that it stays on a machine's fast links; then CP, DP and PP."""
+        grid = torch.arange(world.group.size).view(layout.pp, layout.replicas, layout.cp, layout.tp)
+        pp, dp, cp, tp = (grid == world.rank).nonzero()[0].tolist()
+        axes = (grid[pp, dp, cp], grid[pp, dp, :, tp], grid[pp, :, cp, tp], grid[:, dp, cp, tp], grid[pp, :, :, tp])
+        lines = [tuple(axis.flatten().tolist()) for axis in axes]
         groups = world.join_groups(lines)
         return ParallelContext(world, *(groups[ranks] for ranks in lines))

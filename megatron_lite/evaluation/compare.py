@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.families import FAMILIES
@@ -48,7 +49,7 @@ def logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype = torch.float
     batch = MicroBatch({"tokens": tokens} | model.derived_tensors({"tokens": tokens}))
     activations: tuple[Tensor, ...] = ()
     for index in range(len(model.blocks())):
-        block = model.build_block(index, TensorParallelGroup())
+        block = model.build_block(index, TensorParallelGroup(), Group())
         for module, attribute, sharding in list(declared_parameters(block)):
             weight = torch.empty(sharding.shape, dtype=dtype)
             heights = [part.box.shape[0] for part in sharding.slices]

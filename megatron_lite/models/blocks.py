@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.distributed.groups import Group
+from megatron_lite.errors import require
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, declared_parameters
 
@@ -15,7 +18,7 @@ from megatron_lite.tensor_parallel.sharding import LogicalTensor, declared_param
 class MicroBatch:
     """Every block on every stage sees this, so only activations travel between stages."""
 
-    tensors: Mapping[str, Tensor]  # "tokens", "labels", and what `Model.derived_tensors` adds
+    tensors: Mapping[str, Tensor]  # "tokens", "labels", whatever else the data has, and `Model.derived_tensors`
     token_weight: float = 1.0  # the last block multiplies its summed loss by this
     dropout_keys: Tensor | None = None  # [batch], new for each step, sample and block; None turns dropout off
     kernel_seed: int = 0  # for the dropout inside fused attention
@@ -61,6 +64,7 @@ class BlockUsage:
     kept_for_weights: Footprint = Footprint()
     recomputed: float = 0.0  # the share of the forward pass that runs twice
     exchanged: float = 0.0  # elements that a forward pass sums over the tensor-parallel ranks
+    passed_round: float = 0.0  # keys and values, which a ring passes from rank to rank
     output: float = 0.0  # elements handed to the next block
     logits: tuple[int, int] = (0, 0)  # tokens and vocabulary
 
@@ -76,8 +80,8 @@ class Model(ABC):
     """A recipe for blocks, which holds no weights. A stage builds only its own blocks.
 
     A block is called as `block(batch, *activations)` and returns a tuple of activations. The first block gets none.
-    The last returns one number: `batch.token_weight` times the sum of its tokens' losses. For a batch without labels
-    it returns logits, [tokens, this rank's vocabulary].
+    The last returns `batch.token_weight` times the sum of its tokens' losses, and may add the count of labels that it
+    predicted. For a batch without labels it returns logits, [tokens, this rank's vocabulary].
     """
 
     seq_length: int  # the most labels in a sample
@@ -87,7 +91,8 @@ class Model(ABC):
     def blocks(self) -> list[BlockInfo]: ...
 
     @abstractmethod
-    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module: ...
+    def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
+        """`ring` is the context-parallel group."""
 
     @abstractmethod
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
@@ -108,13 +113,14 @@ class Model(ABC):
         """What all blocks need alike, such as rotary tables, computed once for a micro-batch."""
         return {}
 
-    def check_tensor_parallel(self, ranks: int) -> None:  # noqa: B027 (optional)
-        """Raises `UserError` if the model cannot be split that many ways."""
+    def check_layout(self, layout: LayoutConfig) -> None:
+        """Raises `UserError` if the model cannot be split like that."""
+        require(layout.cp == 1, f"{type(self).__name__} does not support context parallelism. Drop --cp {layout.cp}.")
 
     def logical_tensors(self) -> dict[str, LogicalTensor]:
         with torch.device("meta"):
             blocks = nn.ModuleList(
-                self.build_block(index, TensorParallelGroup()) for index in range(len(self.blocks()))
+                self.build_block(index, TensorParallelGroup(), Group()) for index in range(len(self.blocks()))
             )
         parts = (part for _, _, sharding in declared_parameters(blocks) for part in sharding.slices)
         return {part.tensor.name: part.tensor for part in parts}

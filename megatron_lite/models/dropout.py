@@ -15,4 +15,5 @@ def hidden_dropout(hidden: Tensor, rate: float, site: int, batch: MicroBatch, gr
     samples, length = batch["tokens"].shape
     rows = group.first_row(samples * length) + torch.arange(hidden.shape[0], device=hidden.device)
     sample_keys = scramble(batch.dropout_keys + site)[(rows // length).clamp(max=samples - 1)]
-    return dropout(hidden, rate, sample_keys + rows % length)
+    places = batch["places"][rows % length] if "places" in batch.tensors else rows % length
+    return dropout(hidden, rate, sample_keys + places)

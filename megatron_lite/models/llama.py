@@ -8,6 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.context_parallel.ring import RingAttention
+from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
 from megatron_lite.models import short_attention
 from megatron_lite.models.attention import causal_attention
@@ -26,7 +29,7 @@ EMBEDDING, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Attention(nn.Module):
-    def __init__(self, name: str, config: LlamaConfig, window: int | None, group: TensorParallelGroup) -> None:
+    def __init__(self, name: str, config: LlamaConfig, window: int | None, group: TensorParallelGroup, ring: Group) -> None:
         super().__init__()
         self.head_size, self.window, self.dropout = config.head_size, window, config.attention_dropout
         hidden, size = config.hidden_size, config.head_size
@@ -40,6 +43,7 @@ class Attention(nn.Module):
         output = Projection(f"{name}.o_proj", width, hidden, _output_std(config), config.attention_output_bias, rows)
         self.qkv = ColumnParallelLinear([query, key, value], group)
         self.output = RowParallelLinear(output, group)
+        self.in_tiles, self.is_split = RingAttention(ring, window), ring.size > 1
         self.query_norm, self.key_norm = (
             RMSNorm(f"{name}.{norm}", size, config.norm_epsilon, group, per_head=True)
             if config.qk_norm
@@ -53,8 +57,11 @@ class Attention(nn.Module):
         query, key, value = (heads.view(samples, length, -1, self.head_size) for heads in projected)
         query = rotate(self.query_norm(query), batch["cos"], batch["sin"])
         key = rotate(self.key_norm(key), batch["cos"], batch["sin"])
-        dropout = 0.0 if batch.dropout_keys is None else self.dropout
-        return self.output(causal_attention(query, key, value, self.window, dropout).reshape(samples * length, -1))
+        if self.is_split or "documents" in batch.tensors:
+            mixed = self.in_tiles(query, key, value, batch.tensors.get("documents"))
+        else:
+            mixed = causal_attention(query, key, value, self.window, 0.0 if batch.dropout_keys is None else self.dropout)
+        return self.output(mixed.reshape(samples * length, -1))
 
 
 class MLP(nn.Module):
@@ -67,18 +74,19 @@ class MLP(nn.Module):
         self.gate_up = ColumnParallelLinear(inward, group)
         self.down = RowParallelLinear(Projection(f"{name}.down_proj", width, hidden, _output_std(config), bias), group)
 
-    def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        gate, up = self.gate_up(hidden, batch["tokens"].numel())
+    def forward(self, hidden: Tensor) -> Tensor:
+        """Any rows will do, as each is treated alone."""
+        gate, up = self.gate_up(hidden, self.gate_up.group.gathered_rows(hidden.shape[0]))
         return self.down(F.silu(gate) * up)
 
 
 class Layer(nn.Module):
-    def __init__(self, index: int, config: LlamaConfig, group: TensorParallelGroup) -> None:
+    def __init__(self, index: int, config: LlamaConfig, group: TensorParallelGroup, ring: Group) -> None:
         super().__init__()
         name, hidden, epsilon = f"model.layers.{index}", config.hidden_size, config.norm_epsilon
         self.group, self.dropout = group, config.hidden_dropout
         self.attention_norm = RMSNorm(f"{name}.input_layernorm", hidden, epsilon, group)
-        self.attention = Attention(f"{name}.self_attn", config, config.window(index), group)
+        self.attention = Attention(f"{name}.self_attn", config, config.window(index), group, ring)
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", hidden, epsilon, group)
         self.mlp = MLP(f"{name}.mlp", config, group)
 
@@ -86,7 +94,7 @@ class Layer(nn.Module):
         """[held rows, hidden] in and out."""
         attended = self.attention(self.attention_norm(hidden), batch)
         hidden = hidden + hidden_dropout(attended, self.dropout, 0, batch, self.group)
-        transformed = self.mlp(self.mlp_norm(hidden), batch)
+        transformed = self.mlp(self.mlp_norm(hidden))
         return (hidden + hidden_dropout(transformed, self.dropout, 1, batch, self.group),)
 
 
@@ -105,10 +113,10 @@ class Head(nn.Module):
         self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon, group)
         self.output = VocabParallelHead(_table(EMBEDDING if config.tie_embeddings else OUTPUT_LAYER, config), group)
 
-    def forward(self, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor]:
+    def forward(self, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, ...]:
         if "labels" not in batch.tensors:
             return (self.output.logits(self.norm(hidden), batch["tokens"].numel()),)
-        return (self.output(self.norm(hidden), batch["labels"], batch.token_weight),)
+        return self.output(self.norm(hidden), batch["labels"], batch.token_weight)
 
 
 class Llama(Model):
@@ -133,10 +141,10 @@ class Llama(Model):
             BlockInfo("head", Cost(forward=3 * logits)),  # it computes its gradients as it goes
         ]
 
-    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
+    def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
         if index == 0:
             return Embedding(self.config, group)
-        return Layer(index - 1, self.config, group) if index <= self.config.num_layers else Head(self.config, group)
+        return Layer(index - 1, self.config, group, ring) if index <= self.config.num_layers else Head(self.config, group)
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.held_rows(batch["tokens"].numel()), self.config.hidden_size)]
@@ -174,7 +182,7 @@ class Llama(Model):
             "full": (Footprint(stream=hidden), 1.0),
         }[recompute]
         for_weights = Footprint(split=projected + width + 3 * ffn, whole=4 * hidden)
-        return BlockUsage(kept, for_weights, recomputed, exchanged=2 * hidden, output=hidden)
+        return BlockUsage(kept, for_weights, recomputed, exchanged=2 * hidden, passed_round=2 * kv_width, output=hidden)
 
     def describe(self) -> str:
         config = self.config
@@ -185,11 +193,16 @@ class Llama(Model):
         )
 
     def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        cos, sin = rotary_tables(self.config, tensors["tokens"].shape[1], tensors["tokens"].device)
-        return {"cos": cos, "sin": sin}
+        tokens, positions = tensors["tokens"], tensors.get("positions")
+        cos, sin = rotary_tables(self.config, tokens.shape[1] if positions is None else self.seq_length, tokens.device)
+        return {"cos": cos, "sin": sin} if positions is None else {"cos": cos[positions], "sin": sin[positions]}
 
-    def check_tensor_parallel(self, ranks: int) -> None:
-        config = self.config
+    def check_layout(self, layout: LayoutConfig) -> None:
+        config, ranks = self.config, layout.tp
+        require(
+            layout.cp == 1 or not config.attention_dropout,
+            f"Attention dropout ({config.attention_dropout}) does not work with --cp. Give --attention-dropout 0.",
+        )
         for count, what in (
             (config.num_attention_heads, "attention heads"),
             (config.ffn_hidden_size, "MLP channels"),

@@ -30,12 +30,12 @@ class Executor:
         self._stages, self._partition, self._group, self._new_inputs = stages, partition, group, new_inputs
         self._programs: dict[Schedule, Program] = {}
 
-    def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Tensor]:
+    def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
         """Returns the last block's result for each micro-batch, or nothing on a rank without that block."""
         # What each action is waiting for. It is here before its transfer has ended.
         inbox: dict[Action, tuple[Activations, Pending]] = {}
         sends: dict[int, deque[Pending]] = defaultdict(deque)
-        results: list[Tensor] = []
+        results: list[Activations] = []
         for step in self._program(schedule):
             if isinstance(step, Action):
                 self._compute(step, schedule, batches[step.micro_batch], inbox, results)
@@ -55,7 +55,7 @@ class Executor:
         schedule: Schedule,
         batch: MicroBatch,
         inbox: dict[Action, tuple[Activations, Pending]],
-        results: list[Tensor],
+        results: list[Activations],
     ) -> None:
         stage, is_last = self._stages[action.stage], action.micro_batch == schedule.micro_batches - 1
         tensors, arrival = inbox.pop(action, ((), Pending()))
@@ -69,9 +69,9 @@ class Executor:
         if consumer := schedule.consumer(action):
             inbox[consumer] = tensors, Pending()
         elif action.kind is F:
-            results.append(tensors[0])
+            results.append(tensors)
             if B in schedule.kinds:
-                inbox[action._replace(kind=B)] = (torch.ones_like(tensors[0]),), Pending()
+                inbox[action._replace(kind=B)] = tuple(map(torch.ones_like, tensors)), Pending()
 
     def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, Pending]]) -> Pending:
         tensors, _ = inbox.pop(transfer.consumer)

@@ -7,6 +7,7 @@ import torch
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.distributed.device import DTYPES
+from megatron_lite.distributed.groups import Group
 from megatron_lite.models.blocks import BlockUsage, Footprint, Model
 from megatron_lite.pipeline.partition import Partition, partition_blocks
 from megatron_lite.pipeline.schedules import Schedule, training_schedule
@@ -36,6 +37,11 @@ class Candidate:
         return self.global_batch // (self.micro_batch * self.layout.replicas)
 
     @property
+    def samples(self) -> float:
+        """What a rank holds of a micro-batch."""
+        return self.micro_batch / self.layout.cp
+
+    @property
     def schedule(self) -> Schedule:
         return training_schedule(self.layout.schedule, self.layout.pp, self.layout.stages, self.micro_batches)
 
@@ -47,6 +53,8 @@ class Candidate:
     def usages(self) -> list[BlockUsage]:
         blocks = range(len(self.partition.blocks))
         modes = (recompute_mode(index, self.partition, self.compute) for index in blocks)
+        if self.compute.mlp_chunk_size:  # which recomputes the MLP
+            modes = ("mlp" if mode is None else "full" if mode == "attention" else mode for mode in modes)
         return [self.model.usage(index, mode, bool(self.compute.compile)) for index, mode in enumerate(modes)]
 
     def blocks_of(self, rank: int) -> list[int]:
@@ -69,7 +77,7 @@ class Candidate:
     def bytes_of(self, index: int, footprint: Footprint) -> float:
         """For one micro-batch."""
         stream = footprint.stream / (self.layout.tp if self.layout.sequence_parallel else 1)
-        return (footprint.split * self.share(index) + stream + footprint.whole) * self.micro_batch * self.element_bytes
+        return (footprint.split * self.share(index) + stream + footprint.whole) * self.samples * self.element_bytes
 
 
 @lru_cache(maxsize=256)
@@ -80,5 +88,5 @@ def _partition(model: Model, layout: LayoutConfig) -> Partition:
 @lru_cache(maxsize=4096)
 def _parameters(model: Model, index: int, ranks: int) -> dict[str, int]:
     with torch.device("meta"):
-        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))))
+        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))), Group())
     return {sharding.name: sharding.numel for _, _, sharding in declared_parameters(block)}

@@ -1,5 +1,6 @@
 """The tensors that a rank holds at its peak. The runtime, its libraries and fragmentation come on top."""
 
+import math
 from dataclasses import astuple, dataclass
 
 from megatron_lite.pipeline.simulator import peak_activations
@@ -44,7 +45,7 @@ def peak_memory(candidate: Candidate) -> Memory:
 def _state(candidate: Candidate, rank: int) -> tuple[float, float, float]:
     parameters, size, stage = candidate.parameters(rank), candidate.element_bytes, candidate.layout.zero_stage
     weights, gradients, optimizer = (
-        parameters * per_parameter / (candidate.layout.replicas if stage >= sharded_from else 1)
+        parameters * per_parameter / (candidate.layout.zero_ranks if stage >= sharded_from else 1)
         for per_parameter, sharded_from in ((size, 3), (4, 2), (8 if size == 4 else 12, 1))
     )
     if candidate.layout.offload:
@@ -61,13 +62,13 @@ def _working(candidate: Candidate, rank: int) -> float:
         tokens, vocabulary = usage.logits
         if vocabulary:
             width = -(-vocabulary // layout.tp)
-            logits = width * tokens_per_chunk(tokens * candidate.micro_batch, width, compute.device or "cpu")
+            logits = width * tokens_per_chunk(math.ceil(tokens * candidate.samples), width, compute.device or "cpu")
             is_in_place = compute.compile or candidate.element_bytes == 4
             working += logits * (candidate.element_bytes if is_in_place else 14)
         largest = max(largest, working)
     bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
     # gloo's reduce-scatter receives every other rank's term before it adds.
-    receiving = 4 * bucket * (1 - 1 / layout.replicas) if compute.device == "cpu" and layout.zero_stage else 0
+    receiving = 4 * bucket * (1 - 1 / layout.zero_ranks) if compute.device == "cpu" and layout.zero_stage else 0
     if layout.zero_stage < 2:
         return max(largest, receiving)
     # One block's gradients are whole while the last two are being reduced, and so are the weights of one or two.

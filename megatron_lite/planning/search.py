@@ -15,6 +15,7 @@ from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import Memory, peak_memory
 from megatron_lite.planning.step_time import StepTime, least_seconds, step_time
 
+_SHORTEST_SHARE = 4096  # tokens; with fewer, a ring's transfers cannot hide
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 
 
@@ -36,7 +37,7 @@ def rank_layouts(model: Model, given: Mapping[str, Any], cluster: ClusterConfig,
     ranked: list[Plan] = []
     smallest = float("inf")
     for bound, flags, candidate in sorted(bounded, key=lambda entry: entry[0]):
-        shape = (candidate.layout.tp, candidate.layout.pp, candidate.layout.schedule)
+        shape = (candidate.layout.tp, candidate.layout.pp, candidate.layout.cp, candidate.layout.schedule)
         if len(ranked) == cluster.top and bound >= ranked[-1].time.seconds:
             break
         if shape in best and bound >= best[shape].time.seconds:
@@ -63,6 +64,7 @@ def _candidates(
     choices: dict[str, list[Any]] = {
         "tp": [count for count in divisors if count <= cluster.gpus_per_node],
         "pp": [count for count in divisors if count <= 32],
+        "cp": [count for count in divisors if count == 1 or model.seq_length // count >= _SHORTEST_SHARE],
         "pipeline_schedule": ["1f1b", "interleaved", "zero-bubble", "zbv"],
         "zero_stage": [1, 2, 3],
         "micro_batch_size": [1, 2, 4, 8],
@@ -79,7 +81,7 @@ def _candidates(
             RunConfig(micro_batch_size=flags["micro_batch_size"], global_batch_size=global_batch).samples_per_step(
                 layout.replicas
             )
-            model.check_tensor_parallel(layout.tp)
+            model.check_layout(layout)
             candidate = Candidate(model, layout, compute, flags["micro_batch_size"], global_batch)
             if candidate.partition:  # raises if there are too many stages
                 yield flags, candidate

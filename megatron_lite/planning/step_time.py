@@ -29,10 +29,10 @@ def least_seconds(candidate: Candidate, cluster: ClusterConfig) -> float:
 def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     layout, ranks, count = candidate.layout, range(candidate.layout.pp), candidate.micro_batches
     costs = _stage_costs(candidate, cluster)
-    handed_on = max(usage.output for usage in candidate.usages) * candidate.micro_batch * candidate.element_bytes
+    handed_on = max(usage.output for usage in candidate.usages) * candidate.samples * candidate.element_bytes
     handed_on /= layout.tp if layout.sequence_parallel else 1
     timeline = simulate(candidate.schedule, costs, _transfer_seconds(handed_on, cluster, layout.world_size))
-    parameters, others = max(map(candidate.parameters, ranks)), 1 - 1 / layout.replicas
+    parameters, others = max(map(candidate.parameters, ranks)), 1 - 1 / layout.zero_ranks
     reduced, gathered = (
         4 * parameters * others,
         (candidate.element_bytes if layout.zero_stage else 4) * parameters * others,
@@ -42,14 +42,15 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     # Data-parallel transfers hide behind the passes in which they run, all but one block's.
     passes = count if layout.zero_stage >= 2 else 1
     cover = max(timeline.busy_time(rank) for rank in ranks) / count * passes
-    transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.replicas, layout.tp) if others else 0
+    transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.zero_ranks, layout.tp) if others else 0
     exposed = max(transfer - cover, transfer / len(candidate.blocks_of(0)))
-    updated = parameters / (layout.replicas if layout.zero_stage else 1)
+    updated = parameters / (layout.zero_ranks if layout.zero_stage else 1)
     update = (42 * updated + 4 * parameters) / cluster.card.memory_bandwidth
     traffic = {
         "tp": max(sum(_exchanged(candidate, index) for index in candidate.blocks_of(rank)) for rank in ranks)
         * 2.5
         * count,
+        "cp": max(sum(_passed_round(candidate, i) for i in candidate.blocks_of(rank)) for rank in ranks) * 4 * count,
         "pp": 2 * handed_on * count * (layout.stages // layout.pp) * (layout.pp > 1),
         "dp": reduced + gathered,
     }
@@ -62,23 +63,33 @@ def _stage_costs(candidate: Candidate, cluster: ClusterConfig) -> list[Cost]:
 
 def _block_cost(candidate: Candidate, cluster: ClusterConfig, index: int) -> Cost:
     flops, usage = candidate.partition.blocks[index].cost, candidate.usages[index]
-    samples = candidate.micro_batch * candidate.share(index)
+    samples = candidate.samples * candidate.share(index)
     peak = cluster.card.flops / (1 if candidate.element_bytes == 2 else 16)
     seconds = samples / (peak * cluster.efficiency) * (1 + _HALF_SPEED_FLOPS / max(flops.forward * samples, 1))
     exchanged = _exchanged(candidate, index)
     exchange = _transfer_seconds(exchanged, cluster, candidate.layout.tp) + 3 * _LATENCY_SECONDS if exchanged else 0.0
-    forward = flops.forward * seconds + exchange
+    # The ring's transfers hide behind attention, which is taken to be a third of the block.
+    ring = _transfer_seconds(_passed_round(candidate, index), cluster, candidate.layout.tp * candidate.layout.cp)
+    ring = ring if usage.passed_round and candidate.layout.cp > 1 else 0.0
+    forward = flops.forward * seconds + exchange + max(0.1 * ring, ring - flops.forward * seconds / 3)
     repeated = usage.recomputed or 0.1 * (usage.kept != candidate.model.usage(index, None, True).kept)
     # Half of backward's collectives hide behind the weight gradients, unless those are deferred.
     hidden = 0.0 if candidate.layout.schedule in ("zero-bubble", "zbv") else 0.5
     backward = flops.input_gradient * seconds + (1 - hidden) * exchange + repeated * forward
+    backward += max(0.3 * ring, 3 * ring - flops.input_gradient * seconds / 2)  # fp32 gradients travel too
     return Cost(forward, backward, flops.weight_gradient * seconds)
 
 
 def _exchanged(candidate: Candidate, index: int) -> float:
     """Bytes that a rank sends in a block's forward pass: a sum is a reduce-scatter and an all-gather."""
-    elements = candidate.usages[index].exchanged * candidate.micro_batch
+    elements = candidate.usages[index].exchanged * candidate.samples
     return 2 * elements * candidate.element_bytes * (1 - 1 / candidate.layout.tp)
+
+
+def _passed_round(candidate: Candidate, index: int) -> float:
+    """Bytes of keys and values that a rank sends in a block's forward pass."""
+    elements = candidate.usages[index].passed_round * candidate.samples * candidate.share(index)
+    return elements * candidate.element_bytes * (candidate.layout.cp - 1)
 
 
 def _transfer_seconds(size: float, cluster: ClusterConfig, span: int, stride: int | None = None) -> float:

@@ -33,6 +33,9 @@ class TensorParallelGroup(Group):
     def held_rows(self, tokens: int) -> int:
         return -(-tokens // self.size) if self.sequence_parallel else tokens
 
+    def gathered_rows(self, held: int) -> int:
+        return held * self.size if self.sequence_parallel else held
+
     def first_row(self, tokens: int) -> int:
         return self.index * self.held_rows(tokens) if self.sequence_parallel else 0
 

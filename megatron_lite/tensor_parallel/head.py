@@ -29,15 +29,15 @@ class VocabParallelHead(VocabParallelTable):
         for name in ("log_sum_exp", "overwrite_with_gradient"):
             setattr(self._compiled, name, torch.compile(getattr(_Softmax, name), fullgraph=True))
 
-    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> Tensor:
-        """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, the same on every rank.
+    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> tuple[Tensor, Tensor]:
+        """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, and the count of predicted labels.
 
         Gradients are computed here, while the logits exist, and the weight's may reach its buffer at once.
         So scale the loss through `token_weight`, never afterwards.
         """
         if torch.is_grad_enabled():
             return _FusedLoss.apply(self, labels.flatten(), token_weight, hidden, self.weight)
-        return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[0]
+        return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[:2]
 
     def logits(self, hidden: Tensor, tokens: int) -> Tensor:
         """[held rows, hidden] -> [tokens, this rank's vocabulary], without a gradient."""
@@ -47,12 +47,12 @@ class VocabParallelHead(VocabParallelTable):
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         tokens, weight = len(labels), self.weight.detach()
         whole, gathering = self.group.gather(hidden.detach(), tokens)
         columns, is_here = self.locate(labels)
         weights = (labels != IGNORED_LABEL).float() * token_weight
-        losses = torch.empty_like(weights)
+        losses, predicted = torch.empty_like(weights), labels != IGNORED_LABEL
         term = self.group.new_term(hidden, tokens, hidden.shape[1])
         weight_grad = None
         softmax = self._compiled or (_InPlaceSoftmax() if weight.dtype == torch.float32 else _Softmax())
@@ -61,22 +61,23 @@ class VocabParallelHead(VocabParallelTable):
             logits = multiply(whole[chunk], weight.t())  # [chunk, this rank's vocabulary]
             column, here = columns[chunk, None], is_here[chunk, None]
             label_logit = logits.gather(1, column).float() * here
-            log_sum, memo = softmax.log_sum_exp(logits)
-            shares = gather_rows(torch.cat([log_sum, label_logit], dim=1), self.group)
+            log_sum, largest = softmax.log_sum_exp(logits)
+            shares = gather_rows(torch.cat([log_sum, label_logit, largest], dim=1), self.group)
             log_total = shares[:, :, 0].logsumexp(0)
             losses[chunk] = log_total - shares[:, :, 1].sum(0)
+            predicted[chunk] &= shares[:, :, 1].sum(0) >= shares[:, :, 2].amax(0)
             if differentiate:
-                softmax.overwrite_with_gradient(logits, memo, log_total[:, None], weights[chunk, None], column, here)
+                softmax.overwrite_with_gradient(logits, largest, log_total[:, None], weights[chunk, None], column, here)
                 multiply(logits, weight, out=term[chunk])
                 if (returned := self.sinks["weight"].add_product(logits, whole[chunk])) is not None:
                     weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
             del logits  # before the next chunk's are allocated
         loss = (losses * weights).sum()
         if not differentiate:
-            return loss, None, None
+            return loss, predicted.sum(), None, None
         hidden_grad, reducing = self.group.reduce(term)
         reducing.wait()
-        return loss, hidden_grad, weight_grad
+        return loss, predicted.sum(), hidden_grad, weight_grad
 
     def _chunks(self, tokens: int) -> list[slice]:
         """The same on every rank, as each chunk has a collective."""
@@ -94,13 +95,12 @@ class _Softmax:
 
     @staticmethod
     def log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each row, and whatever the second pass needs to know."""
-        own = logits.float().logsumexp(1, keepdim=True)
-        return own, own.new_empty(0)
+        """Of each row, and the row's largest logit."""
+        return logits.float().logsumexp(1, keepdim=True), logits.amax(1, keepdim=True).float()
 
     @staticmethod
     def overwrite_with_gradient(
-        logits: Tensor, memo: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+        logits: Tensor, largest: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
     ) -> None:
         """weights x (softmax - one-hot)."""
         is_label = (torch.arange(logits.shape[1], device=logits.device) == column) & here
@@ -117,20 +117,20 @@ class _InPlaceSoftmax(_Softmax):
 
     @staticmethod
     def overwrite_with_gradient(
-        logits: Tensor, memo: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+        logits: Tensor, largest: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
     ) -> None:
-        logits.mul_((memo - log_total).exp_() * weights).scatter_add_(1, column, -weights * here)
+        logits.mul_((largest - log_total).exp_() * weights).scatter_add_(1, column, -weights * here)
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, head: VocabParallelHead, labels: Tensor, token_weight: float, hidden: Tensor, weight: Tensor
-    ) -> Tensor:
-        loss, hidden_grad, weight_grad = head.loss_and_gradients(hidden, labels, token_weight, differentiate=True)
+    ) -> tuple[Tensor, Tensor]:
+        loss, predicted, hidden_grad, weight_grad = head.loss_and_gradients(hidden, labels, token_weight, differentiate=True)
         ctx.save_for_backward(hidden_grad, weight_grad)
-        return loss
+        return loss, predicted
 
     @staticmethod
-    def backward(ctx: Any, loss_grad: Tensor) -> Any:
+    def backward(ctx: Any, *unused: Tensor) -> Any:
         return None, None, None, *ctx.saved_tensors

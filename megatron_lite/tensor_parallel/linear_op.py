@@ -1,21 +1,13 @@
-"""A parallel linear layer's forward and backward, each as one operator that torch.compile does not look into.
+"""A parallel linear layer's forward and backward, each as one opaque operator."""
 
-Inside them the same eager code runs whether or not the block is compiled, so it may overlap collectives with matmuls,
-write into gradient buffers and defer work. The compiler fuses what lies between the operators. An operator can take
-only tensors and numbers, so it finds its layer through a ticket: a tensor, as a number would be compiled in and each
-layer would need a graph of its own.
-"""
-
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_lite.tensor_parallel.opaque import define_operator, issue_ticket, ticket_holder
 from megatron_lite.tensor_parallel.sharding import ShardedModule
-
-_layers_by_ticket: weakref.WeakValueDictionary[int, "OpaqueLinear"] = weakref.WeakValueDictionary()
 
 
 class OpaqueLinear(ShardedModule):
@@ -24,8 +16,7 @@ class OpaqueLinear(ShardedModule):
     def __init__(self) -> None:
         super().__init__()
         self.weight_names: list[str] = []
-        self.ticket = torch.tensor([id(self)], device="cpu")
-        _layers_by_ticket[id(self)] = self
+        self.ticket = issue_ticket(self)
 
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         """One new [rows, out] tensor for each weight."""
@@ -59,7 +50,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _linear(ticket: Tensor, inputs: Tensor, weights: list[Tensor], rows: int) -> list[Tensor]:
-    return _layers_by_ticket[int(ticket)].multiply(inputs, weights, rows)
+    return ticket_holder(ticket).multiply(inputs, weights, rows)
 
 
 def _linear_shapes(ticket: Tensor, inputs: Tensor, weights: list[Tensor], rows: int) -> list[Tensor]:
@@ -69,7 +60,7 @@ def _linear_shapes(ticket: Tensor, inputs: Tensor, weights: list[Tensor], rows: 
 def _backward(
     ticket: Tensor, output_grads: list[Tensor], inputs: Tensor, weights: list[Tensor], returned: list[bool]
 ) -> list[Tensor]:
-    grads = _layers_by_ticket[int(ticket)].differentiate(output_grads, inputs, weights)
+    grads = ticket_holder(ticket).differentiate(output_grads, inputs, weights)
     return [grad for grad in grads if grad is not None]
 
 
@@ -80,13 +71,9 @@ def _backward_shapes(
     return [tensor.new_empty(tensor.shape) for tensor in differentiated]
 
 
-# torch.library.custom_op would import the whole compiler on its first call, also in runs that compile nothing.
-_library = torch.library.Library("megatron_lite", "DEF")
-_library.define("linear(Tensor ticket, Tensor inputs, Tensor[] weights, SymInt rows) -> Tensor[]")
-_library.define(
-    "linear_backward(Tensor ticket, Tensor[] grads, Tensor inputs, Tensor[] weights, bool[] returned) -> Tensor[]"
+define_operator("linear(Tensor ticket, Tensor inputs, Tensor[] weights, SymInt rows) -> Tensor[]", _linear, _linear_shapes)
+define_operator(
+    "linear_backward(Tensor ticket, Tensor[] grads, Tensor inputs, Tensor[] weights, bool[] returned) -> Tensor[]",
+    _backward,
+    _backward_shapes,
 )
-_library.impl("linear", _linear, "CompositeExplicitAutograd")
-_library.impl("linear_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("megatron_lite::linear", _linear_shapes, lib=_library)
-torch.library.register_fake("megatron_lite::linear_backward", _backward_shapes, lib=_library)

@@ -41,7 +41,8 @@ def _describe_start(job: Job) -> str:
         return f"random weights from seed {job.settings.run.seed}"
     if not job.start.resumes:
         return f"weights from {job.start.name}; a new optimizer, at step 0"
+    optimizer = "optimizer" if len(stored.tensors) > 1 else "a new optimizer (none was saved)"
     return (
-        f"resuming from {stored.folder}: weights, optimizer, schedule and data position "
+        f"resuming from {stored.folder}: weights, {optimizer}, schedule and data position "
         f"(step {progress.step:,}, sample {progress.consumed_samples:,})"
     )

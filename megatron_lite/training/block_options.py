@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatron_lite.config.layout import ComputeConfig
+from megatron_lite.context_parallel import ring  # noqa: F401 (defines an operator)
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.optim.apex import apex_rms_norm
 from megatron_lite.pipeline.partition import Partition
@@ -18,6 +20,7 @@ from megatron_lite.tensor_parallel.norm import RMSNorm
 # Selective recomputation keeps the results of these, so it repeats no matmul and no collective.
 _COSTLY = [
     torch.ops.megatron_lite.linear.default,
+    torch.ops.megatron_lite.ring_attention.default,
     *(
         getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
         for kernel in ("flash_attention", "cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
@@ -32,7 +35,7 @@ def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> 
     return compute.recompute if is_chosen else None
 
 
-def prepare_block(module: nn.Module, index: int, partition: Partition, compute: ComputeConfig) -> Block:
+def prepare_block(module: nn.Module, index: int, partition: Partition, compute: ComputeConfig, group: TensorParallelGroup) -> Block:
     for part in module.modules():
         if compute.compile and isinstance(part, VocabParallelHead):
             part.compile_kernels()
@@ -42,7 +45,9 @@ def prepare_block(module: nn.Module, index: int, partition: Partition, compute: 
         return module
     mode = recompute_mode(index, partition, compute)
     for name, child in list(module.named_children()):
-        if mode and name.endswith(mode):  # "attention" and "mlp" name a layer's children
+        if compute.mlp_chunk_size and name == "mlp":
+            setattr(module, name, _InChunks(child, group.held_rows(compute.mlp_chunk_size)))
+        elif mode and name.endswith(mode):  # "attention" and "mlp" name a layer's children
             setattr(module, name, _Recomputed(child))
     if mode in ("full", "selective"):
         module = _Recomputed(module, selective=mode == "selective")
@@ -50,8 +55,9 @@ def prepare_block(module: nn.Module, index: int, partition: Partition, compute: 
         return module
     # The module is an argument, so all layers of one kind share a graph. Kinds and modes make more than the usual 8.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    # A recomputed half's collectives do not depend on the other half's, and all ranks must keep them in one order.
-    options: dict[str, Any] = {"reorder_for_peak_memory": False} if mode in ("attention", "mlp") else {}
+    # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
+    is_in_parts = compute.mlp_chunk_size or mode in ("attention", "mlp")
+    options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     return partial(torch.compile(_call, fullgraph=True, options=options), module)
 
 
@@ -70,3 +76,14 @@ class _Recomputed(nn.Module):
         if self.selective:
             return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_keeping_costly)
         return checkpoint(self.inner, *arguments, use_reentrant=False)
+
+
+class _InChunks(nn.Module):
+    """For a module that treats each row alone. Its wide activations then exist for only one chunk at a time."""
+
+    def __init__(self, inner: nn.Module, rows: int) -> None:
+        super().__init__()
+        self.inner, self.rows = _Recomputed(inner), rows
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return torch.cat([self.inner(chunk) for chunk in hidden.split(self.rows)])

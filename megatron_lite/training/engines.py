@@ -33,6 +33,6 @@ def build_engine(
     adam = ApexAdamW if compute.use_apex and not layout.offload else AdamW
     new_optimizer = partial(SGD if optimizer.optimizer == "sgd" else adam, config=optimizer)
     if layout.deepspeed:
-        return DeepSpeedEngine(plans, context.dp, like, backlog, new_optimizer, zero_section(layout))
-    buckets = [NativeBucket(plan, context.dp, layout.zero_stage, like, backlog, layout.offload) for plan in plans]
+        return DeepSpeedEngine(plans, context.zero, like, backlog, new_optimizer, zero_section(layout))
+    buckets = [NativeBucket(plan, context.zero, layout.zero_stage, like, backlog, layout.offload) for plan in plans]
     return NativeEngine(buckets, like.device, backlog, new_optimizer)

@@ -72,7 +72,7 @@ def plan_job(
     notices: Sequence[str] = (),
 ) -> Job:
     layout, run = settings.layout, settings.run
-    model.check_tensor_parallel(layout.tp)
+    model.check_layout(layout)
     partition_blocks(model.blocks(), layout)
     sizes = run.batch_sizes(layout.replicas)
     if start.stored:
@@ -123,7 +123,7 @@ def _require_same_optimizer(start: Start, settings: TrainingSettings) -> None:
     assert start.stored is not None
     stored = "sgd" if set(SGD.kinds) <= set(start.stored.tensors) else "adam"
     require(
-        stored == settings.optimizer.optimizer,
+        stored == settings.optimizer.optimizer or len(start.stored.tensors) == 1,
         f"{start.stored.folder} holds the state of --optimizer {stored}. Keep that, or take only its weights, with "
         "--load, --finetune and a new --save.",
     )

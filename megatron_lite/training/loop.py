@@ -66,7 +66,7 @@ class _Run:
             require(
                 newest == self.saved_step, f"Another job saved to {self.saver.run} just now. Launch this one again."
             )
-        self.reporter = Reporter(settings.output, world.rank == 0)
+        self.reporter = Reporter(settings.output, world.rank == 0, settings.checkpoint.save_folder)
         self.data = job.open_data()
         run = settings.run
         self.trainer = Trainer(job.model, world, settings.layout, settings.compute, settings.optimizer, run.seed)
@@ -92,7 +92,7 @@ class _Run:
 
     def _train(self) -> None:
         job, progress = self.job, self.progress
-        output, save_interval = job.settings.output, job.settings.checkpoint.save_interval
+        output, checkpoint = job.settings.output, job.settings.checkpoint
         reason = None
         while progress.step < job.steps and not reason:
             with self.profiler.step(progress.step + 1):
@@ -100,7 +100,7 @@ class _Run:
             if progress.step < job.steps:
                 if progress.step % output.eval_interval == 0 and reason != SIGNALLED:  # a kill may follow a signal
                     self._evaluate(valid=self.data.valid)
-                if save_interval and progress.step % save_interval == 0:
+                if checkpoint.saves_at(progress.step):
                     self._save()
         if progress.step < job.steps:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
@@ -121,6 +121,8 @@ class _Run:
         require_intact(start.stored, world.group)
         for kind in start.stored.tensors if start.resumes else (WEIGHT,):
             engine.load(kind, start.stored.tensors[kind])
+        if len(start.stored.tensors) == 1:  # new moments need their bias correction anew
+            self.progress.updates = 0
         engine.optimizer.updates = self.progress.updates
 
     def _step(self) -> str | None:
@@ -138,7 +140,7 @@ class _Run:
         clock = [time.perf_counter()]
         batches = self.batches.take(positions, self._positions_from(positions.stop))
         clock.append(time.perf_counter())
-        result = self.trainer.compute_gradients(batches, self.control.vote, scale or 1.0)
+        result = self.trainer.compute_gradients(batches, self.control.vote, scale or 1.0, self.log.is_due(progress.step))
         clock.append(time.perf_counter())
         self._update(result, lr, len(positions))
         clock.append(time.perf_counter())
@@ -201,7 +203,7 @@ class _Run:
     def _save(self) -> None:
         if self.saver is None or self.saved_step == self.progress.step:
             return
-        self.saved_step = self.progress.step
+        config, self.saved_step = self.job.settings.checkpoint, self.progress.step
         state = {
             "progress": asdict(self.progress),
             "schedule": asdict(self.job.schedule),
@@ -209,5 +211,6 @@ class _Run:
             "settings": self.job.noted_settings,
             "data": self.job.data_identity,
             "scores": dict(self.scores),
+            "milestone": config.is_milestone(self.progress.step),
         }
-        self.saver.save(self.progress.step, self.trainer.engine.state(), state)
+        self.saver.save(self.progress.step, self.trainer.engine.state(config.save_optim), state)

@@ -1,5 +1,6 @@
-"""The console, the metrics file and TensorBoard. One rank writes all three."""
+"""The console, the metrics file, TensorBoard and Weights & Biases. One rank writes them all."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from megatron_lite.errors import UserError
 
 
 class Reporter:
-    def __init__(self, config: OutputConfig, is_writer: bool) -> None:
+    def __init__(self, config: OutputConfig, is_writer: bool, run_folder: Path | None = None) -> None:
         self._is_writer = is_writer
         switches = {
             "_time_s": config.log_timers_to_tensorboard,
@@ -20,6 +21,7 @@ class Reporter:
         }
         self._not_on_board = ("step", *(ending for ending, is_on in switches.items() if not is_on))
         self._metrics = _open_metrics(config.metrics_file) if is_writer and config.metrics_file else None
+        self._wandb = _open_wandb(config, run_folder) if is_writer and config.wandb_project else None
         self._board = _open_board(config) if is_writer and config.tensorboard_dir else None
 
     def say(self, text: str) -> None:
@@ -34,6 +36,8 @@ class Reporter:
                 self._metrics.write(f"{line}\n".encode())
             except OSError as error:
                 raise UserError(f"Cannot write to --metrics-file {self._metrics.name}: {error.strerror}.") from None
+        if self._wandb:
+            self._wandb.log(dict(row))
         if self._board:
             for name, value in row.items():
                 if not name.endswith(self._not_on_board):
@@ -46,6 +50,8 @@ class Reporter:
         for output in (self._metrics, self._board):
             if output:
                 output.close()
+        if self._wandb:
+            self._wandb.finish()
 
 
 def _open_metrics(name: str) -> BinaryIO:
@@ -60,6 +66,26 @@ def _open_metrics(name: str) -> BinaryIO:
     except OSError as error:
         raise UserError(f"Cannot write to --metrics-file {name}: {error.strerror}.") from None
     return file
+
+
+def _open_wandb(config: OutputConfig, run_folder: Path | None) -> Any:
+    import wandb
+
+    # A resume goes on in the same run there, if that has a folder to know it by.
+    name = hashlib.sha256(bytes(run_folder.resolve())).hexdigest()[:12] if run_folder else None
+    try:
+        run = wandb.init(
+            project=config.wandb_project,
+            name=config.wandb_exp_name,
+            dir=config.wandb_save_dir,
+            id=name,
+            resume="allow" if name and not config.wandb_offline else None,
+            mode="offline" if config.wandb_offline else None,
+        )
+    except (wandb.Error, OSError) as error:
+        raise UserError(f"Cannot start Weights & Biases: {error} Run `wandb login`, or add --wandb-offline.") from None
+    run.define_metric("*", step_metric="step")  # its own step may not repeat, as ours does after a crash
+    return run
 
 
 def _open_board(config: OutputConfig) -> Any:

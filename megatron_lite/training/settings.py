@@ -1,5 +1,6 @@
 """The settings of a training job that do not depend on the kind of model or data."""
 
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -42,7 +43,7 @@ class TrainingSettings:
         """`world_size` is the launcher's, if there is one."""
         remarks: list[str] = []
         if "deepspeed_config" in given:
-            grid = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "dp") if name in given})
+            grid = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "cp", "dp") if name in given})
             given = with_deepspeed_json(given, grid.in_world(world_size).replicas, remarks)
         groups: dict[str, Any] = {name: group.from_flags(given) for name, group in cls.groups().items()}
         groups["layout"] = groups["layout"].in_world(world_size)
@@ -55,6 +56,10 @@ class TrainingSettings:
             require_apex(self.compute.device)
         if self.layout.deepspeed:
             require_deepspeed(self.compute)
+        require(
+            not self.output.wandb_project or importlib.util.find_spec("wandb"),
+            "--wandb-project needs the wandb package: pip install 'megatron_lite[wandb]'.",
+        )
         last_rank, ranks = max(self.output.profile_ranks), self.layout.world_size
         require(last_rank < ranks, f"--profile-ranks names rank {last_rank}, but there are {ranks}, counted from 0.")
         for name in sorted(self.given & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
@@ -71,6 +76,7 @@ class TrainingSettings:
             (self.compute.precision != "fp16", tuple(LossScaleConfig.options()), "without --fp16"),
             (is_adam, ("sgd_",), "with AdamW"),
             (not is_adam, ("adam_",), "with --optimizer sgd"),
+            (not output.wandb_project, ("wandb_",), "without --wandb-project"),
             (not output.profile, ("profile_",), "without --profile"),
             (not output.tensorboard_dir, ("tensorboard_", "log_timers", "log_batch", "log_val"), "without TensorBoard"),
             (style in ("constant", "inverse-square-root", "WarmupLR"), decay_lengths, f"with the {style} style"),

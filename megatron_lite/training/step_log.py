@@ -21,6 +21,9 @@ class StepLog:
         self._unlogged: list[tuple[float, ...]] = []
         self._is_first = True
 
+    def is_due(self, step: int) -> bool:
+        return step % self._job.settings.output.log_interval == 0 or step == self._job.steps
+
     def step(
         self,
         progress: Progress,
@@ -33,7 +36,7 @@ class StepLog:
         """`seconds` were spent waiting for data, computing gradients and starting the update."""
         job = self._job
         self._unlogged.append((samples * job.seq_length, *seconds))
-        is_due = progress.step % job.settings.output.log_interval == 0 or progress.step == job.steps
+        is_due = self.is_due(progress.step)
         # The first step shows at once that the run is alive. It includes warming up, so later figures leave it out.
         if not (is_due or self._is_first):
             return
@@ -43,6 +46,8 @@ class StepLog:
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
+            "accuracy": result.accuracy,
+            "param_norm": result.parameter_norm,
             "consumed_samples": progress.consumed_samples,
             "consumed_tokens": progress.consumed_tokens,
             "batch_size": samples,
@@ -66,7 +71,8 @@ def _progress_line(row: Mapping[str, float], steps: int) -> str:
     mfu = f" ({row['mfu']:.1%} MFU)" if "mfu" in row else ""
     scale = f" | loss scale {row['loss_scale']:g}" if "loss_scale" in row else ""
     return (
-        f"step {row['step']:>{len(str(steps))}}/{steps} | loss {row['loss']:.4f} | grad norm {row['grad_norm']:.3f} | "
+        f"step {row['step']:>{len(str(steps))}}/{steps} | loss {row['loss']:.4f} | accuracy {row['accuracy']:.1%} | "
+        f"grad norm {row['grad_norm']:.3f} | "
         f"lr {row['lr']:.2e}{scale} | {row['tokens_per_s']:,.0f} tokens/s{mfu} | {row['peak_memory_mib']:,.0f} MiB | "
         f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
     )

@@ -100,6 +100,10 @@ class Engine(ABC, Generic[AnyBucket]):
                 shard.grad.copy_(total.div_(shard.plan.identical_copies))
         return sum_of_squares([shard.unique_part(shard.grad) for shard in self.shards]).to(self.device)
 
+    def squared_weights(self) -> Tensor:
+        """This rank's term of the parameters' squared norm."""
+        return sum_of_squares([shard.unique_part(shard.master) for shard in self.shards]).to(self.device)
+
     def load(self, kind: str, source: TensorSource) -> None:
         """Fills the weights or one of the optimizer's moments. Each rank reads only what it updates."""
         self.wait()
@@ -114,9 +118,10 @@ class Engine(ABC, Generic[AnyBucket]):
         for number, shard in enumerate(self.shards):
             yield from shard.pieces(self._flat(kind, number), shard.unique)
 
-    def state(self) -> list[tuple[str, Slice, Tensor]]:
+    def state(self, with_moments: bool = True) -> list[tuple[str, Slice, Tensor]]:
         """This rank's share of a checkpoint."""
-        return [(kind, *piece) for kind in (WEIGHT, *self.optimizer.moments) for piece in self.pieces(kind)]
+        kinds = (WEIGHT, *self.optimizer.moments) if with_moments else (WEIGHT,)
+        return [(kind, *piece) for kind in kinds for piece in self.pieces(kind)]
 
     def _reduce(self, bucket: Bucket) -> None:
         self._unfinished.pop(bucket, None)

@@ -75,7 +75,7 @@ def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> l
         # Stages have different neighbours for a weight that they share, so it stays alone.
         alike[users, holders, sharding.partial, sharding.name if len(stages) > 1 else ""].append(weight)
     groups = context.world.join_groups(key[1] for key in alike)
-    return [_laid_out(alike[key], groups[key[1]], context.dp.size) for key in sorted(alike)]
+    return [_laid_out(alike[key], groups[key[1]], context.zero.size) for key in sorted(alike)]
 
 
 def _distinct_weights(blocks: Mapping[int, nn.Module]) -> list[Weight]:

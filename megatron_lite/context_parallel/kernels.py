@@ -1,0 +1,74 @@
+"""PyTorch's fused attention kernels on one tile, with the log-sum-exp that lets tiles be merged.
+
+Heads are [batch, rows, heads, head size], and a log-sum-exp is [batch, rows, heads] in fp32.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.context_parallel.tiles import Shape
+
+aten = torch.ops.aten
+
+
+def choose_kernel(query: Tensor) -> str:
+    if query.is_cpu:
+        return "cpu"
+    suits_flash = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    return "flash" if suits_flash and torch.cuda.get_device_capability(query.device) >= (8, 0) else "efficient"
+
+
+def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """The output and the log-sum-exp."""
+    query, key, value = _for_kernel(shape, query, key, value)
+    is_causal = shape is not Shape.FULL
+    if kernel == "cpu":
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal)
+    elif kernel == "flash":
+        out, lse, *_ = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal)
+    else:
+        key, value = _ungrouped(query, key, value)
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, is_causal)
+        lse = lse[:, :, : query.shape[2]]
+    return _from_kernel(shape, out, lse)
+
+
+def tile_backward(
+    kernel: str, shape: Shape, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
+) -> list[Tensor]:
+    """Given `out` and `lse` of the whole rows, this tile's terms of the gradients of query, key and value."""
+    *inputs, lse = _for_kernel(shape, grad, query, key, value, out, lse)
+    grad, query, key, value, out = inputs
+    is_causal = shape is not Shape.FULL
+    if kernel == "cpu":
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, lse, 0.0, is_causal)
+    elif kernel == "flash":
+        sizes, no_seed = (query.shape[2], key.shape[2]), query.new_empty(2, dtype=torch.uint64)
+        grads = aten._scaled_dot_product_flash_attention_backward(
+            *inputs, lse.contiguous(), None, None, *sizes, 0.0, is_causal, no_seed, no_seed
+        )
+    else:
+        no_seed, lse = torch.zeros((), dtype=torch.int64), F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
+        grad, out = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (grad, out))
+        wanted = [True, True, True, False]
+        query_grad, *spread, _ = aten._scaled_dot_product_efficient_attention_backward(
+            grad, query, *_ungrouped(query, key, value), None, out, lse.contiguous(), no_seed, no_seed, 0.0, wanted, is_causal
+        )
+        grads = [query_grad, *(each.unflatten(1, (key.shape[1], -1)).sum(2, dtype=torch.float32) for each in spread)]
+    return _from_kernel(shape, *grads)
+
+
+def _for_kernel(shape: Shape, *tensors: Tensor) -> list[Tensor]:
+    """Heads before rows. Read backwards, a reversed square is a causal one."""
+    return [(tensor.flip(1) if shape is Shape.REVERSED else tensor).transpose(1, 2) for tensor in tensors]
+
+
+def _from_kernel(shape: Shape, *tensors: Tensor) -> list[Tensor]:
+    return [(tensor.flip(2) if shape is Shape.REVERSED else tensor).transpose(1, 2) for tensor in tensors]
+
+
+def _ungrouped(query: Tensor, *grouped: Tensor) -> Sequence[Tensor]:
+    return [heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in grouped]
