@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu lint benchmark install
+.PHONY: demo test test-gpu test-tokenizers-1 fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
@@ -11,6 +11,14 @@ test: .venv/dev-installed
 
 test-gpu: .venv/dev-installed
 	$(BIN)/python -m pytest -m gpu
+
+# transformers holds .venv at tokenizers 0.x. The data tools need no torch, so a small second environment has 1.x.
+test-tokenizers-1: .venv-tokenizers-1/installed
+	.venv-tokenizers-1/bin/python -m pytest --confcutdir tests/data \
+		tests/data/test_tokenizer.py tests/data/test_readers.py tests/data/test_preprocess.py tests/data/test_tools.py
+
+fuzz: .venv/dev-installed
+	$(BIN)/python -m tests.data.fuzz $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -32,4 +40,11 @@ install: .venv/installed
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	touch $@
+
+.venv-tokenizers-1/installed: pyproject.toml setup.py $(wildcard csrc/*)
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'tokenizers>=1,<2' numpy sentencepiece orjson backports.zstd pyyaml tqdm pyarrow \
+		pytest hypothesis
+	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@

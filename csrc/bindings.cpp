@@ -4,7 +4,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "blend.h"
 #include "dataset_builder.h"
+#include "mapped_file.h"
 #include "sample_index.h"
 #include "shuffle.h"
 
@@ -76,6 +78,39 @@ int64_t find_misplaced_document(const py::array& lengths, const py::array& byte_
   return first_misplaced_document(length_view, offset_view, token_bytes);
 }
 
+// Lists and arrays of other types are converted on the way in, and live as long as the call.
+using Numbers = py::array_t<int64_t, py::array::c_style | py::array::forcecast>;
+
+void add_documents(DatasetBuilder& builder, const std::vector<Numbers>& documents, const Numbers& ending) {
+  std::vector<Span<int64_t>> views;
+  for (const Numbers& document : documents) views.push_back(view<int64_t>(document));
+  const auto ending_view = view<int64_t>(ending);
+  py::gil_scoped_release release;
+  for (const auto& ids : views) {
+    builder.add_tokens(ids);
+    builder.add_tokens(ending_view);
+    builder.add_length(ids.size + ending_view.size);
+  }
+}
+
+void add_tokens(DatasetBuilder& builder, const Numbers& ids) {
+  const auto id_view = view<int64_t>(ids);
+  py::gil_scoped_release release;
+  builder.add_tokens(id_view);
+}
+
+void add_lengths(DatasetBuilder& builder, const Numbers& lengths) {
+  const auto length_view = view<int64_t>(lengths);
+  py::gil_scoped_release release;
+  for (int64_t at = 0; at < length_view.size; ++at) builder.add_length(length_view[at]);
+}
+
+void finish(DatasetBuilder& builder, const Numbers& boundaries) {
+  const auto boundary_view = view<int64_t>(boundaries);
+  py::gil_scoped_release release;
+  builder.finish(boundary_view);
+}
+
 void raise_as_os_error(std::exception_ptr thrown) {
   try {
     if (thrown) std::rethrow_exception(thrown);
@@ -101,8 +136,27 @@ PYBIND11_MODULE(_native, module) {
       .def("__len__", &OwningSampleIndex::size)
       .def("read", &OwningSampleIndex::read, "samples"_a);
 
+  py::class_<HalvingBlend>(module, "HalvingBlend")
+      .def(py::init<std::vector<int64_t>>(), "weights"_a)
+      .def("locate", &HalvingBlend::locate, "position"_a)
+      .def("counts", &HalvingBlend::counts, "length"_a);
+
+  py::class_<GreedyBlend>(module, "GreedyBlend")
+      .def(py::init<std::vector<double>>(), "shares"_a)
+      .def("locate", &GreedyBlend::locate, "position"_a, without_gil());
+
+  py::class_<MappedFile>(module, "MappedFile", py::buffer_protocol())
+      .def(py::init<int, size_t>(), "descriptor"_a, "size"_a)
+      .def_buffer([](const MappedFile& file) { return py::buffer_info(file.bytes(), py::ssize_t(file.size())); });
+
   py::class_<DatasetBuilder>(module, "DatasetBuilder")
-      .def(py::init<int, int, int64_t>(), "bin_descriptor"_a, "idx_descriptor"_a, "vocab_size"_a)
-      .def("add", &DatasetBuilder::add, "documents"_a, without_gil())
-      .def("finish", &DatasetBuilder::finish, without_gil());
+      .def(py::init<int, int, bool, int64_t, int64_t, int64_t>(), "bin_descriptor"_a, "idx_descriptor"_a, "narrow"_a,
+           "vocab_size"_a, "documents"_a, "tokens"_a)
+      .def_property_readonly("documents", &DatasetBuilder::documents)
+      .def_property_readonly("tokens", &DatasetBuilder::tokens)
+      .def("add", add_documents, "documents"_a, "ending"_a = py::tuple())
+      .def("add_tokens", add_tokens, "ids"_a)
+      .def("add_lengths", add_lengths, "lengths"_a)
+      .def("flush", &DatasetBuilder::flush, without_gil())
+      .def("finish", finish, "boundaries"_a = py::tuple());
 }

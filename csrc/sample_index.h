@@ -27,7 +27,7 @@ class SampleIndex {
               Span<int64_t> order, int64_t seq_length)
       : bin_(bin), token_bytes_(token_bytes), byte_offsets_(byte_offsets), order_(order), seq_length_(seq_length),
         stream_starts_(order.size + 1) {
-    if (seq_length < 1) throw std::invalid_argument("the sequence length must be at least 1");
+    if (seq_length < 1 || seq_length > INT32_MAX) throw std::invalid_argument("the sequence length is out of range");
     for (int64_t place = 0; place < order.size; ++place) {
       const int32_t length = lengths[order[place]];
       if (length < 0) throw std::out_of_range("a document has a negative length");

@@ -10,6 +10,8 @@ from megatron_lite.errors import UserError
 COMMANDS = {
     "pretrain-llama": "Train a causal language model of the Llama family",
     "preprocess": "Turn text into .bin and .idx token files",
+    "merge": "Join token files into one pair",
+    "inspect-data": "Check token files, and show a document or the text of a step",
     "convert": "Convert between native checkpoints and Hugging Face folders",
     "plan": "Rank the layouts for a model and a cluster",
     "verify": "Show that a layout equals one process, on this hardware",

@@ -1,22 +1,26 @@
-"""Turn JSON Lines text into Megatron's .bin and .idx token files."""
+"""Turn text into Megatron's .bin and .idx token files. The same command resumes a run that was interrupted."""
 
 import signal
 import time
 from collections.abc import Sequence
 
 from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.legacy import LegacyPreprocessConfig
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.preprocess import preprocess
 from megatron_lite.data.tokenizer import encode_on_calling_thread
 
 
 def main(argv: Sequence[str]) -> None:
-    config = PreprocessConfig.from_flags(parse_flags(argv, [PreprocessConfig], "preprocess_data.py", __doc__))
-    # A batch system's stop signal then removes the unfinished files, as Ctrl-C does.
+    given = parse_flags(argv, [PreprocessConfig, LegacyPreprocessConfig], "preprocess_data.py", __doc__)
+    config = PreprocessConfig.from_flags(given)
+    for notice in LegacyPreprocessConfig.from_flags(given).notices():
+        print(notice)
+    # A batch system's stop signal then tidies up, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     encode_on_calling_thread()
     started = time.monotonic()
-    outputs = preprocess(config, show_progress=True)
+    outputs = preprocess(config, show_progress=True, notify=lambda notice: print(notice, flush=True))
     for output in outputs:
         print(
             f"Wrote {output.prefix}.bin and .idx: {output.documents:,} documents, {output.tokens:,} tokens, "

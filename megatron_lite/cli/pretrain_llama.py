@@ -46,7 +46,7 @@ def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
     record = replace(start.stored.record if start.stored else ModelRecord("llama", {}), config=asdict(model.config))
     record, companions = with_tokenizer(record, start.stored.companions if start.stored else {}, llama.tokenizer)
     length, vocabulary = model.seq_length, model.config.vocab_size
-    open_data = partial(open_datasets, data, length, vocabulary, settings.run.seed, check_tokenizer=False)
+    open_data = partial(open_datasets, data, length, vocabulary, settings.run.seed)
     return plan_job(settings, start, model, record, companions, open_data, length, notices + llama.notices)
 
 

@@ -2,14 +2,18 @@
 
 import math
 import re
+import textwrap
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, option
+from megatron_lite.config.options import Settings, flag_name, option
 from megatron_lite.errors import require
 
 HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
 GPT2_TYPE = "GPT2BPETokenizer"
+PATH_OPTIONS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
+DATA_OPTIONS = (*PATH_OPTIONS, "mock_data")
+_DEFAULT_SPLIT = "969,30,1"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,18 +52,55 @@ class DataConfig(TokenizerConfig):
     data_path: tuple[str, ...] = option(
         (), "Token files, as PREFIX or as WEIGHT PREFIX WEIGHT PREFIX ... Prefixes without weights blend by size."
     )
-    split: str = option("969,30,1", "The shares of the documents for training, validation and test, in file order.")
+    split: str = option(_DEFAULT_SPLIT, "The shares of the documents for training, validation and test, in file order.")
+    train_data_path: tuple[str, ...] = option((), "In place of --data-path and --split: files for training alone.")
+    valid_data_path: tuple[str, ...] = option((), "The same for validation.")
+    test_data_path: tuple[str, ...] = option((), "The same for the test at the end.")
     mock_data: bool = option(False, "Train on seeded random tokens, to try out a layout or measure its speed.")
+    data_order: str = option(
+        "native",
+        "megatron gives the training samples of megatron-core, whose order depends on the run's length.",
+        choices=("native", "megatron"),
+    )
+    reset_attention_mask: bool = option(False, "Tokens attend only within their document, which ends with its EOD.")
+    reset_position_ids: bool = option(False, "Positions start again from 0 after each EOD token.")
+    eod_mask_loss: bool = option(False, "Take no loss where the input is the EOD token.")
+    eod_id: int | None = option(
+        None, "The EOD token of those three flags. Default: the data's own, or the tokenizer's EOS.", at_least=0
+    )
 
     def check(self) -> None:
         super().check()
-        require(not (self.data_path and self.mock_data), "--data-path and --mock-data both name the data. Give one.")
-        self.sources()
+        given = [flag_name(name) for name in DATA_OPTIONS if getattr(self, name)]
+        if self.data_path or self.mock_data:
+            require(
+                len(given) == 1,
+                f"{' and '.join(given[:2])} both name the data. Give one, or use --train-data-path with "
+                "--valid-data-path.",
+            )
+        elif given:
+            require(self.train_data_path, f"{given[0]} needs data to train on as well. Add --train-data-path.")
+            require(self.split == _DEFAULT_SPLIT, "--split cuts --data-path, but --train-data-path is whole. Drop it.")
+        require(
+            not (self.mock_data and self.data_order == "megatron"),
+            "--data-order megatron is an order of token files, and --mock-data has none. Drop one of them.",
+        )
+        self.prefixes()
         self.split_shares()
 
-    def sources(self) -> list[tuple[float | None, str]]:
-        """The weight and the prefix of each corpus. Either all have a weight or none has."""
-        words = list(self.data_path)
+    @property
+    def eod_flags(self) -> list[str]:
+        """The given flags that need to know the EOD token."""
+        names = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")
+        return [flag_name(name) for name in names if getattr(self, name)]
+
+    def prefixes(self) -> list[tuple[str, str]]:
+        """Every corpus that is named, after the flag that names it."""
+        return [(flag_name(name), prefix) for name in PATH_OPTIONS for _, prefix in self.sources(name)]
+
+    def sources(self, name: str = "data_path") -> list[tuple[float | None, str]]:
+        """The weight and the prefix of each corpus of one option. Either all have a weight or none has."""
+        words, flag = list(getattr(self, name)), flag_name(name)
         if len(words) == 1 and _is_number(words[0].partition(" ")[0]):
             words = words[0].split()  # a whole blend in quotes, or on one line of a YAML file
         if len(words) == 1 or not any(map(_is_number, words)):
@@ -67,12 +108,13 @@ class DataConfig(TokenizerConfig):
         weights, prefixes = words[::2], words[1::2]
         require(
             len(weights) == len(prefixes) and all(map(_is_number, weights)),
-            f"--data-path is {' '.join(words)}. Put a weight before every prefix, as in 0.7 web 0.3 code, or none.",
+            f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every prefix, as in "
+            "0.7 web 0.3 code, or none.",
         )
         for weight, prefix in zip(weights, prefixes, strict=True):
             require(
                 0 < float(weight) < math.inf,
-                f"--data-path gives {prefix} the weight {weight}, but a weight must be a finite number above 0.",
+                f"{flag} gives {prefix} the weight {weight}, but a weight must be a finite number above 0.",
             )
         return [(float(weight), prefix) for weight, prefix in zip(weights, prefixes, strict=True)]
 

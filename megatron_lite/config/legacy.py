@@ -1,14 +1,27 @@
-"""Flags of Megatron-DeepSpeed scripts that have nothing to do here. Each is accepted with a notice that says why."""
+"""Flags of Megatron's scripts that have nothing to do here. Each is accepted with a notice that says why."""
 
 from dataclasses import dataclass
 
 from megatron_lite.config.options import Settings, flag_name, option
 
 _NO_PADDING = "Padding is never part of the model here: any vocabulary splits over any TP."
+_FROM_TOKENIZER = "The token files depend on the tokenizer's own size alone."
+_FILES_ONLY = "The tokenizer's files are read directly, and none of its code is run."
+_ONE_STREAM = "All workers share one stream of documents, which keeps its order."
 
 
 @dataclass(frozen=True, kw_only=True)
-class LegacyConfig(Settings):
+class _WithoutEffect(Settings):
+    def notices(self) -> list[str]:
+        return [
+            f"{flag_name(name)} has no effect. {each.help}"
+            for name, each in self.options().items()
+            if getattr(self, name)
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LegacyConfig(_WithoutEffect):
     """Accepted from old scripts, without effect."""
 
     optimizer_split_size: int | None = option(None, "The optimizer already works on one flat buffer for each layer.")
@@ -17,9 +30,17 @@ class LegacyConfig(Settings):
     checkpoint_num_layers: int | None = option(None, "Layers are recomputed one at a time.")
     deepspeed_activation_checkpointing: bool = option(False, "Both engines recompute in the same way.")
 
-    def notices(self) -> list[str]:
-        return [
-            f"{flag_name(name)} has no effect. {each.help}"
-            for name, each in self.options().items()
-            if getattr(self, name)
-        ]
+
+@dataclass(frozen=True, kw_only=True)
+class LegacyPreprocessConfig(_WithoutEffect):
+    """Accepted from old scripts, without effect."""
+
+    vocab_size: int | None = option(None, _FROM_TOKENIZER)
+    pad_vocab_size_to: int | None = option(None, _FROM_TOKENIZER)
+    make_vocab_size_divisible_by: int | None = option(None, _FROM_TOKENIZER)
+    trust_remote_code: bool = option(False, _FILES_ONLY)
+    tokenizer_hf_no_use_fast: bool = option(False, _FILES_ONLY)
+    partitions: int | None = option(None, _ONE_STREAM)
+    keep_sequential_samples: bool = option(False, _ONE_STREAM)
+    chunk_size: int | None = option(None, _ONE_STREAM)
+    log_interval: int | None = option(None, "Progress is shown by time.")

@@ -6,30 +6,45 @@ from dataclasses import dataclass
 
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.options import option
+from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreprocessConfig(TokenizerConfig):
+class PreprocessConfig(ReadingConfig, TokenizerConfig):
     """Preprocessing."""
 
-    input: tuple[str, ...] = option(dataclasses.MISSING, "JSON Lines files, folders of them, or globs.")
+    input: tuple[str, ...] = option(
+        dataclasses.MISSING,
+        "Files, folders, globs, or - for standard input: JSON Lines, JSON, text, CSV, TSV or Parquet, "
+        "plain or in gzip, zstd, bz2 or xz.",
+    )
     output_prefix: str = option(dataclasses.MISSING, "The output is PREFIX_KEY_document.bin and .idx.")
-    json_keys: tuple[str, ...] = option(("text",), "The keys that hold text. Each gets its own pair of files.")
+    json_keys: tuple[str, ...] = option(("text",), "The keys or columns that hold text. Each gets its own files.")
     append_eod: bool = option(False, "End every document with the tokenizer's end-of-sequence token.")
+    add_special_tokens: bool = option(True, "Keep the tokens that the tokenizer puts around a text, such as BOS.")
+    tokenizer_hf_no_include_special_tokens: bool = option(False, "Megatron's name for --no-add-special-tokens.")
     workers: int | None = option(None, "Threads that tokenize. Default: all cores.", at_least=1)
     dataset_impl: str = option("mmap", "Megatron's name for the file format, of which there is one.", choices=("mmap",))
 
     def check(self) -> None:
         super().check()
         require(self.tokenizer, "--tokenizer is required: a hub name, a folder, a tokenizer.json or a .model file.")
-        require(
-            os.path.basename(self.output_prefix),
-            f"--output-prefix '{self.output_prefix}' must end in a name for the files, as in data/corpus.",
-        )
+        require_file_name(self.output_prefix)
         for key in self.json_keys:
             require(self.json_keys.count(key) == 1, f"--json-keys names {key} twice. Give each key once.")
             require("/" not in key, f"--json-keys {key} cannot be part of a file name. Use a key without a slash.")
 
+    @property
+    def keeps_special_tokens(self) -> bool:
+        return self.add_special_tokens and not self.tokenizer_hf_no_include_special_tokens
+
     def prefix_for(self, key: str) -> str:
         return f"{os.path.expanduser(self.output_prefix)}_{key}_document"
+
+
+def require_file_name(output_prefix: str) -> None:
+    require(
+        os.path.basename(output_prefix) not in ("", ".", ".."),
+        f"--output-prefix '{output_prefix}' must end in a name for the files, as in data/corpus.",
+    )

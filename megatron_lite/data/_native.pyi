@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 def shuffled_range(start: int, stop: int, seed: int) -> np.ndarray:
     """start .. stop - 1 as int64, in an order that only the 64-bit seed decides."""
@@ -23,9 +24,42 @@ class SampleIndex:
     def read(self, samples: Sequence[int]) -> np.ndarray:
         """One row of seq_length + 1 tokens for each sample."""
 
-class DatasetBuilder:
-    """Writes to two open files. It picks the token type from the size of the vocabulary."""
+class HalvingBlend:
+    """Interleaves sources by whole weights, in logarithmic time and with no table."""
 
-    def __init__(self, bin_descriptor: int, idx_descriptor: int, vocab_size: int) -> None: ...
-    def add(self, documents: Sequence[Sequence[int]]) -> None: ...
-    def finish(self) -> None: ...
+    def __init__(self, weights: Sequence[int]) -> None: ...
+    def locate(self, position: int) -> tuple[int, int]:
+        """The source of a position, and how many earlier positions have the same source."""
+    def counts(self, length: int) -> list[int]:
+        """How many of the first `length` positions each source serves."""
+
+class GreedyBlend:
+    """Interleaves sources as Megatron does, by shares that add up to 1. It keeps 16 bytes for each position so far."""
+
+    def __init__(self, shares: Sequence[float]) -> None: ...
+    def locate(self, position: int) -> tuple[int, int]: ...
+
+class MappedFile:
+    """A read-only buffer, which outlives the descriptor."""
+
+    def __init__(self, descriptor: int, size: int) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+class DatasetBuilder:
+    """Writes to two open files, after the documents and tokens that they hold. Ids are uint16 if narrow, else int32."""
+
+    def __init__(
+        self, bin_descriptor: int, idx_descriptor: int, narrow: bool, vocab_size: int, documents: int, tokens: int
+    ) -> None: ...
+    @property
+    def documents(self) -> int: ...
+    @property
+    def tokens(self) -> int: ...
+    def add(self, documents: Sequence[ArrayLike], ending: ArrayLike = ()) -> None:
+        """Whole documents, each followed by the ids of `ending`."""
+    def add_tokens(self, ids: ArrayLike) -> None:
+        """Any part of the stream. `add_lengths` says, before or after, where its documents end."""
+    def add_lengths(self, lengths: ArrayLike) -> None: ...
+    def flush(self) -> None: ...
+    def finish(self, boundaries: ArrayLike = ()) -> None:
+        """`boundaries` is for files whose documents have several sequences."""

@@ -1,19 +1,31 @@
 """From the data flags to checked training, validation and test samples."""
 
-import hashlib
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.blend import BlendedSamples
-from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
-from megatron_lite.data.packed_samples import PackedSamples
+from megatron_lite.data.blend import blend
+from megatron_lite.data.document_ends import SeparatedSamples, check_eod, with_eod
+from megatron_lite.data.megatron_order import in_megatron_order
 from megatron_lite.data.samples import MockSamples, Samples, derive_seed
-from megatron_lite.data.tokenizer import load_configured_tokenizer
+from megatron_lite.data.sidecar import compare_tokenizers, read_sidecar
+from megatron_lite.data.sources import (
+    TEST,
+    TRAIN,
+    VALID,
+    Source,
+    fingerprint,
+    open_sources,
+    serving,
+    short_names,
+    why_empty,
+)
+from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 
-_TRAIN, _VALID, _TEST = range(3)
+__all__ = ["Datasets", "open_datasets", "with_eod"]
+
+_DESCRIBED_SOURCES = 12
 
 
 @dataclass(frozen=True)
@@ -22,114 +34,125 @@ class Datasets:
     valid: Samples | None  # None when the split has no share or no whole sample, and so is `test`
     test: Samples | None
     why_no_valid: str | None  # set when --split asks for validation that the corpus is too small to give
-    description: list[str]
-    fingerprint: str  # of the tokens, the weights and the split, wherever the files are
+    fingerprint: str  # of the tokens, the weights, the split and the order, wherever the files are
+    valid_sources: dict[str, Samples] = field(default_factory=dict)  # by short name, if there are several
+    notices: list[str] = field(default_factory=list)
+    sources: Sequence[Source] = ()
 
+    def describe(self, train_samples: int) -> list[str]:
+        """Each source's tokens, share and epochs in a run of this length. Of very many, those with the most weight."""
+        if not self.sources:
+            return ["mock data: random tokens from the whole vocabulary"]
+        sources = serving(self.sources, TRAIN)
+        total = sum(source.weight_in(TRAIN) for source in sources)
+        if len(sources) > _DESCRIBED_SOURCES:
+            sources.sort(key=lambda source: -source.weight_in(TRAIN))
 
-@dataclass(frozen=True)
-class _Source:
-    weight: float | None
-    corpus: IndexedDataset
-    splits: list[PackedSamples]
+        def line(name: str, group: Sequence[Source]) -> str:
+            parts, shares = [each.splits[TRAIN] for each in group], [each.weight_in(TRAIN) / total for each in group]
+            epochs = max(train_samples * share / part.per_epoch for part, share in zip(parts, shares, strict=True))
+            return (
+                f"{name}: {sum(len(part.documents) for part in parts):,} documents and "
+                f"{sum(part.token_count for part in parts):,} tokens to train on, "
+                f"{100 * sum(shares):.3g}% of the run, {'up to ' * (len(group) > 1)}{epochs:,.2f} epochs"
+            )
 
-    def weight_in(self, split: int) -> float:
-        return self.weight or self.splits[split].per_epoch
+        lines = [line(source.corpus.prefix, [source]) for source in sources[:_DESCRIBED_SOURCES]]
+        if rest := sources[_DESCRIBED_SOURCES:]:
+            lines.append(line(f"and {len(rest):,} more", rest))
+        train, valid, test = (samples.per_epoch if samples else 0 for samples in (self.train, self.valid, self.test))
+        return [*lines, f"samples: {train:,} train, {valid:,} validation, {test:,} test"]
 
 
 def open_datasets(
-    config: DataConfig, seq_length: int, vocab_size: int, seed: int, *, check_tokenizer: bool = True
+    config: DataConfig,
+    seq_length: int,
+    vocab_size: int,
+    seed: int,
+    *,
+    tokenizer: Tokenizer | None = None,
+    train_samples: int | None = None,
 ) -> Datasets:
-    """Checks the data and opens it. Ranks whose launcher has done so can skip the tokenizer, which may be remote."""
-    if check_tokenizer and config.tokenizer is not None:
-        size = load_configured_tokenizer(config).vocab_size
+    """Checks the data, also against `tokenizer`, and opens it. To open it again without one, see `with_eod`.
+
+    `train_samples` is the run's length, by default one epoch. Only Megatron's order, and its fingerprint, depend on it.
+    """
+    if tokenizer:
         require(
-            size <= vocab_size,
-            f"--tokenizer {config.tokenizer} has {size} tokens, but the model's vocabulary size is {vocab_size}. "
-            f"Use the model's own tokenizer, or a model with --vocab-size {size} or more.",
+            tokenizer.vocab_size <= vocab_size,
+            f"--tokenizer {tokenizer.name} has {tokenizer.vocab_size} tokens, but the model's vocabulary size is "
+            f"{vocab_size}. Use the model's own tokenizer, or a model with a larger --vocab-size.",
         )
     if config.mock_data:
-        return _mock_datasets(config, seq_length, vocab_size, seed)
-    sources = _open_sources(config, seq_length, vocab_size, seed)
-    train, valid, test = (_blend(sources, split) for split in (_TRAIN, _VALID, _TEST))
-    assert train is not None
-    lacks_valid = valid is None and config.split_shares()[_VALID] > 0
+        data = _mock_datasets(config, seq_length, vocab_size, seed)
+    else:
+        data = _blend_sources(config, open_sources(config, seq_length, vocab_size, seed), seed, train_samples)
+    sidecars = {source.corpus.prefix: read_sidecar(source.corpus.prefix) for source in data.sources}
+    data.notices.extend(compare_tokenizers(sidecars, tokenizer))
+    config = with_eod(config, tokenizer)
+    data.notices.extend(check_eod(config, vocab_size, sidecars))
+    return _with_documents_apart(data, config) if config.eod_flags else data
+
+
+def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> Datasets:
+    train, valid = (MockSamples(seq_length, vocab_size, derive_seed(seed, split)) for split in (TRAIN, VALID))
+    has_valid = config.split_shares()[VALID] > 0
+    return Datasets(train, valid if has_valid else None, test=None, why_no_valid=None, fingerprint="mock")
+
+
+def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_samples: int | None) -> Datasets:
+    train, valid, test = (_blend(serving(sources, split), split) for split in (TRAIN, VALID, TEST))
+    assert train is not None and train.per_epoch is not None
+    notices: list[str] = []
+    order_facts = []
+    if config.data_order == "megatron":
+        length = train.per_epoch if train_samples is None else train_samples
+        train = _reorder(config, serving(sources, TRAIN), seed, length, notices)
+        order_facts = [config.data_order, length]
+    validating = serving(sources, VALID)
+    splits_off_valid = bool(config.data_path) and config.split_shares()[VALID] > 0
+    if splits_off_valid and 0 < len(validating) < len(sources):
+        left_out = [source.corpus.prefix for source in sources if not source.splits[VALID].per_epoch]
+        notices.append(
+            f"Validation leaves out {len(left_out):,} of the {len(sources):,} sources, such as {left_out[0]}: "
+            f"--split {config.split} gives it less than one sample of them."
+        )
+    names = short_names([source.corpus.prefix for source in validating])
+    by_name: dict[str, Samples] = {name: source.splits[VALID] for name, source in zip(names, validating, strict=True)}
     return Datasets(
         train,
         valid,
         test,
-        why_no_valid=_why_empty(sources, _VALID, config.split) if lacks_valid else None,
-        description=_describe(sources),
-        fingerprint=_fingerprint(sources),
+        why_no_valid=why_empty(sources, VALID, config.split) if splits_off_valid and valid is None else None,
+        fingerprint=fingerprint(sources, *order_facts),
+        valid_sources=by_name if len(by_name) > 1 else {},
+        notices=notices,
+        sources=sources,
     )
 
 
-def split_documents(count: int, shares: Sequence[float]) -> list[range]:
-    """Consecutive ranges. Each end is the running sum of the shares times the count, rounded, as in Megatron."""
-    ends = [0, *(round(share * count) for share in itertools.accumulate(shares))]
-    return [range(start, stop) for start, stop in itertools.pairwise(ends)]
+def _blend(sources: Sequence[Source], split: int) -> Samples | None:
+    parts, weights = [source.splits[split] for source in sources], [source.weight_in(split) for source in sources]
+    return blend(parts, weights, repeat=split == TRAIN) if parts else None
 
 
-def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> Datasets:
-    train, valid = (MockSamples(seq_length, vocab_size, derive_seed(seed, split)) for split in (_TRAIN, _VALID))
-    return Datasets(
-        train,
-        valid if config.split_shares()[_VALID] > 0 else None,
-        test=None,
-        why_no_valid=None,
-        description=[f"mock data: random tokens from a vocabulary of {vocab_size:,}"],
-        fingerprint="mock",
+def _reorder(config: DataConfig, sources: Sequence[Source], seed: int, length: int, notices: list[str]) -> Samples:
+    parts, weights = [source.splits[TRAIN] for source in sources], [source.weight_in(TRAIN) for source in sources]
+    # Megatron drops the weight of a lone corpus under --train-data-path, but not under --data-path.
+    is_weighted = sources[0].weight is not None and (len(sources) > 1 or bool(config.data_path))
+    if not is_weighted and len(sources) > 1 and length > sum(weights):
+        notices.append(
+            f"Megatron ends a blend without weights after one epoch, at sample {sum(weights):,}. This run is longer, "
+            "and goes through each source again in the same order."
+        )
+    return in_megatron_order(parts, weights if is_weighted else None, seed, length)
+
+
+def _with_documents_apart(data: Datasets, config: DataConfig) -> Datasets:
+    return replace(
+        data,
+        train=SeparatedSamples(data.train, config),
+        valid=SeparatedSamples(data.valid, config) if data.valid else None,
+        test=SeparatedSamples(data.test, config) if data.test else None,
+        valid_sources={name: SeparatedSamples(samples, config) for name, samples in data.valid_sources.items()},
     )
-
-
-def _open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> list[_Source]:
-    require(config.data_path, "There is no data to train on. Give --data-path PREFIX, or --mock-data.")
-    sources = []
-    for number, (weight, prefix) in enumerate(config.sources()):
-        corpus = IndexedDataset(find_prefix(prefix))
-        corpus.scan_ids(vocab_size)
-        splits = [
-            PackedSamples(corpus, documents, seq_length, vocab_size, derive_seed(seed, number) if is_train else None)
-            for documents, is_train in zip(
-                split_documents(len(corpus), config.split_shares()), (True, False, False), strict=True
-            )
-        ]
-        sources.append(_Source(weight, corpus, splits))
-        require(splits[_TRAIN].per_epoch, _why_empty(sources[-1:], _TRAIN, config.split))
-    return sources
-
-
-def _blend(sources: Sequence[_Source], split: int) -> Samples | None:
-    usable = [source for source in sources if source.splits[split].per_epoch]
-    parts = [source.splits[split] for source in usable]
-    if len(parts) <= 1:
-        return parts[0] if parts else None
-    return BlendedSamples(parts, [source.weight_in(split) for source in usable], repeat=split == _TRAIN)
-
-
-def _why_empty(sources: Sequence[_Source], split: int, split_flag: str) -> str:
-    largest = max((source.splits[split] for source in sources), key=lambda part: part.token_count)
-    name = "train" if split == _TRAIN else "validation"
-    return (
-        f"The {name} split is empty: --split {split_flag} gives it {len(largest.documents):,} of the "
-        f"{len(largest.corpus):,} documents of {largest.corpus.prefix}, with {largest.token_count:,} tokens, but one "
-        f"sample at --seq-length {largest.seq_length} needs {largest.seq_length + 1}. "
-        "Give it a larger share with --split, lower --seq-length, or add data."
-    )
-
-
-def _describe(sources: Sequence[_Source]) -> list[str]:
-    total_weight = sum(source.weight_in(_TRAIN) for source in sources)
-    lines = []
-    for source in sources:
-        corpus, (train, valid, test) = source.corpus, source.splits
-        share = f", {source.weight_in(_TRAIN) / total_weight:.1%} of the blend" if len(sources) > 1 else ""
-        lines += [
-            f"{corpus.prefix}: {len(corpus):,} documents, {len(corpus.tokens):,} tokens{share}",
-            f"samples: {train.per_epoch:,} train, {valid.per_epoch:,} validation, {test.per_epoch:,} test",
-        ]
-    return lines
-
-
-def _fingerprint(sources: Sequence[_Source]) -> str:
-    facts = [(source.weight, source.corpus.fingerprint(), [p.documents for p in source.splits]) for source in sources]
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

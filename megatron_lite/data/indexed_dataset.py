@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -14,13 +13,14 @@ from megatron_lite.data import _native
 from megatron_lite.errors import UserError, require
 
 _MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")
+HEADER = struct.Struct("<9sQBQQ")
 # Codes 6 and 7 are floating-point types, which hold no token ids.
 _TOKEN_TYPES = {1: np.uint8, 2: np.int8, 3: np.int16, 4: np.int32, 5: np.int64, 8: np.uint16}
 _REMAKE = "Copy both files again, or run the preprocessing again."
 # The checks at start-up read this much of a file, however large it is.
-_SCAN_WINDOWS = 64
+SCAN_WINDOWS = 64
 _SCAN_WINDOW_ITEMS = 1 << 17
+_CHUNK_TOKENS = 1 << 20
 
 
 class IndexedDataset:
@@ -29,7 +29,7 @@ class IndexedDataset:
     def __init__(self, prefix: str | Path) -> None:
         self.prefix = str(prefix)
         self.bin_path, self.idx_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-        token_type, self.lengths, self.byte_offsets = _parse_index(self.idx_path)
+        token_type, self.lengths, self.byte_offsets, self._boundaries = _parse_index(self.idx_path)
         content = _map_file(self.bin_path)
         expected = int(self.lengths.sum(dtype=np.int64)) * token_type.itemsize
         require(
@@ -46,6 +46,17 @@ class IndexedDataset:
         start = int(self.byte_offsets[document]) // self.tokens.itemsize
         return self.tokens[start : start + int(self.lengths[document])]
 
+    def boundaries(self) -> np.ndarray:
+        """How sequences group into the format's own documents. Training ignores that, so only this checks it."""
+        require(
+            np.all(self._boundaries[:-1] <= self._boundaries[1:]),
+            f"{self.idx_path} is corrupt: its document boundaries are out of order. {_REMAKE}",
+        )
+        return self._boundaries
+
+    def token_chunks(self) -> Iterator[np.ndarray]:
+        return (self.tokens[start : start + _CHUNK_TOKENS] for start in range(0, len(self.tokens), _CHUNK_TOKENS))
+
     def count_tokens(self, documents: range) -> int:
         return int(self.lengths[documents.start : documents.stop].sum(dtype=np.int64))
 
@@ -59,18 +70,18 @@ class IndexedDataset:
                     "or --vocab-size that fits the data."
                 )
 
-    def scan_ids(self, vocab_size: int) -> None:
-        extremes = [(window.min(initial=0), window.max(initial=0)) for window in _scan_windows(self.tokens)]
+    def scan_ids(self, vocab_size: int, windows: int = SCAN_WINDOWS) -> None:
+        extremes = [(window.min(initial=0), window.max(initial=0)) for window in _scan_windows(self.tokens, windows)]
         self.check_ids(np.array(extremes), vocab_size)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, windows: int = SCAN_WINDOWS) -> str:
         digest = hashlib.sha256(b"%d %d" % (len(self), len(self.tokens)))
-        for window in (*_scan_windows(self.lengths), *_scan_windows(self.tokens)):
+        for window in (*_scan_windows(self.lengths, windows), *_scan_windows(self.tokens, windows)):
             digest.update(window.data)
         return digest.hexdigest()
 
 
-def find_prefix(given: str) -> str:
+def find_prefix(given: str, flag: str = "--data-path") -> str:
     """The prefix that the user means, who may have added an extension or left out `_text_document`."""
     path = os.path.expanduser(given)
     stem = path[:-4] if path.endswith((".bin", ".idx")) else path
@@ -78,26 +89,26 @@ def find_prefix(given: str) -> str:
         if os.path.exists(f"{prefix}.idx") or os.path.exists(f"{prefix}.bin"):
             return prefix
     if os.path.isfile(path):
-        raise UserError(f"--data-path {given} is not a token file. Run tools/preprocess_data.py on text first.")
+        raise UserError(f"{flag} {given} is not a token file. Run tools/preprocess_data.py on text first.")
     folder = path if os.path.isdir(path) else os.path.dirname(path)
     nearby = [name.removesuffix(".idx") for name in sorted(glob.glob(os.path.join(glob.escape(folder), "*.idx")))]
     hint = f"That folder has {', '.join(nearby[:5])}." if nearby else "tools/preprocess_data.py makes them from text."
-    raise UserError(f"--data-path {given}: the files {stem}.bin and {stem}.idx do not exist. {hint}")
+    raise UserError(f"{flag} {given}: the files {stem}.bin and {stem}.idx do not exist. {hint}")
 
 
-def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
-    """The token type, and each document's length and offset."""
+def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+    """The token type, each document's length and offset, and the boundaries."""
     content = _map_file(path)
     token_type, count, boundary_count = _parse_header(path, content)
-    boundaries_at = _HEADER.size + 12 * count
+    boundaries_at = HEADER.size + 12 * count
     expected = boundaries_at + 8 * boundary_count
     require(
         len(content) in (expected, expected + count),  # multimodal data ends in one more byte a document
         f"{path} is truncated or corrupt: it has {len(content):,} bytes, but its header describes {expected:,}. "
         + _REMAKE,
     )
-    lengths = np.frombuffer(content, np.int32, count, _HEADER.size)
-    byte_offsets = np.frombuffer(content, np.int64, count, _HEADER.size + 4 * count)
+    lengths = np.frombuffer(content, np.int32, count, HEADER.size)
+    byte_offsets = np.frombuffer(content, np.int64, count, HEADER.size + 4 * count)
     boundaries = np.frombuffer(content, np.int64, boundary_count, boundaries_at)
     require(
         boundary_count and boundaries[0] == 0 and boundaries[-1] == count,
@@ -108,39 +119,40 @@ def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray]:
             f"{path} is corrupt: document {bad:,}, of {lengths[bad]:,} tokens at byte {byte_offsets[bad]:,}, does not "
             f"follow on from those before it. {_REMAKE}"
         )
-    return token_type, lengths, byte_offsets
+    return token_type, lengths, byte_offsets, boundaries
 
 
-def _parse_header(path: Path, content: mmap.mmap | bytes) -> tuple[np.dtype, int, int]:
+def _parse_header(path: Path, content: memoryview) -> tuple[np.dtype, int, int]:
+    start = bytes(content[: len(_MAGIC)])
     require(
-        _MAGIC.startswith(content[: len(_MAGIC)]),
-        f"{path} is corrupt or not an index in Megatron's mmap format: it starts with {content[: len(_MAGIC)]!r}, "
+        _MAGIC.startswith(start),
+        f"{path} is corrupt or not an index in Megatron's mmap format: it starts with {start!r}, "
         f"not {_MAGIC!r}. {_REMAKE}",
     )
     require(
-        len(content) >= _HEADER.size,
-        f"{path} is truncated: it has {len(content)} bytes, and the header alone takes {_HEADER.size}. {_REMAKE}",
+        len(content) >= HEADER.size,
+        f"{path} is truncated: it has {len(content)} bytes, and the header alone takes {HEADER.size}. {_REMAKE}",
     )
-    _, version, type_code, count, boundary_count = _HEADER.unpack_from(content)
+    _, version, type_code, count, boundary_count = HEADER.unpack_from(content)
     require(version == 1, f"{path} has format version {version}, but only version 1 is known. {_REMAKE}")
     require(type_code in _TOKEN_TYPES, f"{path} has the type code {type_code}, which is no integer type. {_REMAKE}")
     return np.dtype(_TOKEN_TYPES[type_code]), count, boundary_count
 
 
-def _map_file(path: Path) -> mmap.mmap | bytes:
+def _map_file(path: Path) -> memoryview:
     try:
         with path.open("rb") as file:
-            # An empty file cannot be mapped.
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+            size = os.fstat(file.fileno()).st_size
+            return memoryview(_native.MappedFile(file.fileno(), size) if size else b"")  # no map is empty
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Training needs both the .bin and the .idx.") from None
+        raise UserError(f"Cannot read {path}: {error.strerror}. A corpus needs both the .bin and the .idx.") from None
 
 
-def _scan_windows(array: np.ndarray) -> Iterator[np.ndarray]:
+def _scan_windows(array: np.ndarray, windows: int) -> Iterator[np.ndarray]:
     """All of a small array, or evenly spread parts of a large one that include both ends."""
-    if len(array) <= _SCAN_WINDOWS * _SCAN_WINDOW_ITEMS:
+    if len(array) <= windows * _SCAN_WINDOW_ITEMS:
         yield array
         return
-    for window in range(_SCAN_WINDOWS):
-        start = window * (len(array) - _SCAN_WINDOW_ITEMS) // (_SCAN_WINDOWS - 1)
+    for window in range(windows):
+        start = window * (len(array) - _SCAN_WINDOW_ITEMS) // (windows - 1)
         yield array[start : start + _SCAN_WINDOW_ITEMS]

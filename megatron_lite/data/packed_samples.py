@@ -24,28 +24,33 @@ class PackedSamples:
         self.seq_length = seq_length
         self.token_count = corpus.count_tokens(documents)
         self.per_epoch = max(self.token_count - 1, 0) // seq_length
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
         self._seed = seed
         self._indices: dict[int, _native.SampleIndex] = {}
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
+        tokens = self._read(positions)
+        self.corpus.check_ids(tokens, self.vocab_size)
+        return next_token_batch(tokens)
+
+    def _read(self, positions: Sequence[int]) -> np.ndarray:
         tokens = np.empty((len(positions), self.seq_length + 1), np.int64)
         places = [divmod(int(position), self.per_epoch) for position in positions]
         for epoch, (rows, visits) in group_positions(places).items():
             seed = derive_seed("samples", str(self._seed), epoch)
             tokens[rows] = self._index(epoch).read([_native.permuted(at, self.per_epoch, seed) for at in visits])
-        self.corpus.check_ids(tokens, self._vocab_size)
-        return next_token_batch(tokens)
+        return tokens
 
     def _index(self, epoch: int) -> _native.SampleIndex:
         if epoch not in self._indices:
             # The epoch before stays, as the micro-batches of a step that straddles two come in any order.
             self._indices = {kept: index for kept, index in self._indices.items() if abs(kept - epoch) == 1}
-            corpus, order = self.corpus, self._document_order(epoch)
-            self._indices[epoch] = _native.SampleIndex(
-                corpus.tokens, corpus.lengths, corpus.byte_offsets, order, self.seq_length
-            )
+            self._indices[epoch] = self._join(self._document_order(epoch))
         return self._indices[epoch]
+
+    def _join(self, order: np.ndarray) -> _native.SampleIndex:
+        corpus = self.corpus
+        return _native.SampleIndex(corpus.tokens, corpus.lengths, corpus.byte_offsets, order, self.seq_length)
 
     def _document_order(self, epoch: int) -> np.ndarray:
         start, stop = self.documents.start, self.documents.stop

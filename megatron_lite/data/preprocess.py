@@ -1,64 +1,113 @@
 """Records to token files: one thread reads and writes, while a pool tokenizes the batches in between."""
 
 import os
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
 
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.data.dataset_writer import write_dataset
-from megatron_lite.data.readers import find_input_files, read_records
-from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer
+from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
+from megatron_lite.data.readers.files import InputFile
+from megatron_lite.data.readers.reader import Cursor, RecordReader
+from megatron_lite.data.resume import Bookmark, Output
+from megatron_lite.data.sidecar import Sidecar, TokenizerIdentity
+from megatron_lite.data.tokenizer import Ids, Tokenizer, load_configured_tokenizer, speed_hint
 from megatron_lite.errors import require
 
 # A batch ends at whichever of these comes first. Two batches a worker are in memory at a time.
-_BATCH_CHARACTERS = 1 << 18
+_BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 4096
+_BOOKMARK_SECONDS = 10.0
+_LOG_SECONDS = 30.0  # between progress lines where there is no terminal
+_HINT_TOKENS = 10_000_000  # below which speed is not worth a word
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-@dataclass
-class Output:
-    """What was written for one key."""
-
-    prefix: str
-    documents: int = 0
-    tokens: int = 0
-    skipped: int = 0  # empty texts
-
-
-def preprocess(config: PreprocessConfig, show_progress: bool = False) -> list[Output]:
-    files = find_input_files(config.input, "--input")
+def preprocess(
+    config: PreprocessConfig, show_progress: bool = False, notify: Callable[[str], object] = lambda notice: None
+) -> list[Output]:
+    reader = RecordReader(config.input, "--input", config.json_keys, "--json-keys", config)
     tokenizer = load_configured_tokenizer(config)
-    encode = partial(_encode_columns, tokenizer, _document_ending(config, tokenizer))
-    outputs = [Output(config.prefix_for(key)) for key in config.json_keys]
-    with ExitStack() as stack:
-        builders = [stack.enter_context(write_dataset(output.prefix, tokenizer.vocab_size)) for output in outputs]
-        progress = stack.enter_context(_progress_bar(files, show_progress))
-        batches = _read_batches(files, config.json_keys, progress.update)
-        for columns in _map_in_order(encode, batches, config.workers or _usable_cores()):
-            for output, builder, encoded in zip(outputs, builders, columns, strict=True):
-                documents = [ids for ids in encoded if ids]
-                builder.add(documents)
-                output.documents += len(documents)
-                output.tokens += sum(map(len, documents))
-                output.skipped += len(encoded) - len(documents)
-        for key, output in zip(config.json_keys, outputs, strict=True):
-            require(
-                output.documents,
-                f"--input {' '.join(config.input)} has no text under the key {key!r} ({output.skipped:,} records, "
-                "all empty), so nothing was written. Check --input and --json-keys.",
-            )
-    return outputs
+    ending = _document_ending(config, tokenizer)
+    (only_special,) = tokenizer.encode_batch([""], config.keeps_special_tokens)
+    encode = partial(_encode_columns, tokenizer, config.keeps_special_tokens)
+    with explain_write_errors(config.output_prefix), ExitStack() as stack:
+        files = _OutputFiles(config, tokenizer, reader.files, stack)
+        start = files.begin(notify)
+        with _progress_bar(reader.files, start, show_progress) as progress:
+            reader.on_bytes_read = progress.update
+            for cursor, columns in _map_in_order(encode, _read_batches(reader, start), config.workers or _cores()):
+                files.add(columns, len(only_special), ending)
+                files.bookmark_if_due(cursor)
+        _require_documents(config, reader, files.outputs)
+        files.publish(_sidecar(config, tokenizer))
+    hint = speed_hint(tokenizer) if files.outputs[0].tokens >= _HINT_TOKENS else None
+    for notice in filter(None, [*reader.notices(), hint]):
+        notify(notice)
+    return files.outputs
+
+
+class _OutputFiles:
+    """The files of all keys, which are bookmarked and published together."""
+
+    def __init__(
+        self, config: PreprocessConfig, tokenizer: Tokenizer, inputs: Sequence[InputFile], stack: ExitStack
+    ) -> None:
+        self.outputs = [Output(config.prefix_for(key)) for key in config.json_keys]
+        self._writers = [stack.enter_context(DatasetWriter(each.prefix, tokenizer.vocab_size)) for each in self.outputs]
+        self._bookmark = Bookmark([writer.folder for writer in self._writers], config, tokenizer, inputs)
+        self._bookmarked_at = time.monotonic()
+
+    def begin(self, notify: Callable[[str], object]) -> Cursor:
+        cursor, earlier = self._bookmark.load() or (Cursor(), [])
+        pairs = zip(self._writers, earlier, strict=False)
+        if earlier and all(writer.holds(output.documents, output.tokens) for writer, output in pairs):
+            notify(f"Resuming an unfinished run after its first {earlier[0].documents:,} documents.")
+            self.outputs = earlier
+            self._keep_unfinished()
+        elif self._bookmark.exists():
+            notify("Starting afresh: the files or the flags have changed since an unfinished run.")
+            self._bookmark.remove()
+            cursor = Cursor()
+        for writer, output in zip(self._writers, self.outputs, strict=True):
+            writer.start(output.documents, output.tokens)
+        return cursor
+
+    def add(self, columns: Sequence[Sequence[Ids]], empty_length: int, ending: list[int]) -> None:
+        for writer, output, encoded in zip(self._writers, self.outputs, columns, strict=True):
+            # An empty text gets no document, not even one of special tokens.
+            documents = [ids for ids in encoded if len(ids) > empty_length]
+            writer.builder.add(documents, ending)
+            output.documents, output.tokens = writer.builder.documents, writer.builder.tokens
+            output.skipped += len(encoded) - len(documents)
+
+    def bookmark_if_due(self, cursor: Cursor) -> None:
+        if self._bookmark.is_possible and time.monotonic() - self._bookmarked_at >= _BOOKMARK_SECONDS:
+            for writer in self._writers:
+                writer.sync()
+            self._bookmark.save(cursor, self.outputs)
+            self._keep_unfinished()
+            self._bookmarked_at = time.monotonic()
+
+    def publish(self, sidecar: Sidecar) -> None:
+        for writer in self._writers:
+            writer.finish(sidecar)
+        self._bookmark.remove()
+        for writer in self._writers:
+            writer.publish()
+
+    def _keep_unfinished(self) -> None:
+        for writer in self._writers:
+            writer.keep_unfinished = True
 
 
 def _document_ending(config: PreprocessConfig, tokenizer: Tokenizer) -> list[int]:
@@ -73,30 +122,41 @@ def _document_ending(config: PreprocessConfig, tokenizer: Tokenizer) -> list[int
     return [tokenizer.eos_id]
 
 
-def _read_batches(
-    files: Sequence[Path], keys: Sequence[str], on_bytes_read: Callable[[int], object]
-) -> Iterator[list[list[str]]]:
-    """Batches of rows, each of which holds a record's text for every key."""
+def _sidecar(config: PreprocessConfig, tokenizer: Tokenizer) -> Sidecar:
+    (ids,) = tokenizer.encode_batch(["a"], config.keeps_special_tokens)
+    is_ended = config.append_eod or ids[-1:] == [tokenizer.eos_id]
+    return Sidecar(TokenizerIdentity.of(tokenizer), tokenizer.eos_id if is_ended else None)
+
+
+def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: Sequence[Output]) -> None:
+    advice = f"The first: {reader.first_faults[0]}" if reader.first_faults else "Check --input and --json-keys."
+    for key, output in zip(config.json_keys, outputs, strict=True):
+        require(
+            output.documents,
+            f"--input has no text under the key {key!r}, so nothing was written: it has {output.skipped:,} empty "
+            f"records and {reader.cursor.bad:,} bad ones. {advice}",
+        )
+
+
+def _read_batches(reader: RecordReader, start: Cursor) -> Iterator[tuple[Cursor, list[list[str]]]]:
+    """Batches of rows, each of which holds a record's text for every key, with the place where the batch ends."""
     rows: list[list[str]] = []
     characters = 0
-    for path in files:
-        for record in read_records(path, on_bytes_read):
-            rows.append([record.text(key, "--json-keys") for key in keys])
-            characters += sum(map(len, rows[-1]))
-            if characters >= _BATCH_CHARACTERS or len(rows) >= _BATCH_RECORDS:
-                yield rows
-                rows, characters = [], 0
+    for row in reader.texts(start):
+        rows.append(row)
+        characters += sum(map(len, row))
+        if characters >= _BATCH_CHARACTERS or len(rows) >= _BATCH_RECORDS:
+            yield reader.cursor, rows
+            rows, characters = [], 0
     if rows:
-        yield rows
+        yield reader.cursor, rows
 
 
-def _encode_columns(tokenizer: Tokenizer, ending: list[int], rows: list[list[str]]) -> list[list[list[int]]]:
-    """For each key, the ids of each document. An empty text gets none, not even the tokenizer's special tokens."""
-    only_special = tokenizer.encode_batch([""])[0]
-    return [
-        [[] if ids == only_special else ids + ending for ids in tokenizer.encode_batch(texts)]
-        for texts in zip(*rows, strict=True)
-    ]
+def _encode_columns(
+    tokenizer: Tokenizer, add_special_tokens: bool, batch: tuple[Cursor, list[list[str]]]
+) -> tuple[Cursor, list[Sequence[Ids]]]:
+    cursor, rows = batch
+    return cursor, [tokenizer.encode_bulk(texts, add_special_tokens) for texts in zip(*rows, strict=True)]
 
 
 def _map_in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
@@ -110,12 +170,22 @@ def _map_in_order(function: Callable[[Item], Result], items: Iterable[Item], wor
         yield from (future.result() for future in pending)
 
 
-def _usable_cores() -> int:
+def _cores() -> int:
     # A batch system may grant fewer cores than the machine has.
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _progress_bar(files: Sequence[Path], show: bool) -> tqdm:
-    total = sum(path.stat().st_size for path in files if path.is_file())
-    # With disable=None, tqdm draws only on a terminal.
-    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if show else True)
+def _progress_bar(files: Sequence[InputFile], start: Cursor, show: bool) -> tqdm:
+    sizes = [file.size or 0 for file in files]
+    interval = 0.1 if sys.stderr.isatty() else _LOG_SECONDS
+    return tqdm(
+        total=None if any(file.size is None for file in files) else sum(sizes),
+        initial=sum(sizes[: start.file]),
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=not show,
+        delay=interval,
+        mininterval=interval,
+        maxinterval=2 * _LOG_SECONDS,
+    )

@@ -16,7 +16,10 @@ class Samples(Protocol):
         """The number of samples in one pass over the data, or None if it never ends."""
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        """Int64 "tokens" and "labels", a row for each position. A row depends on its position alone."""
+        """Int64 "tokens" and "labels", a row for each position. A row depends on its position alone.
+
+        Where documents are kept apart, "documents" numbers those of a row from 0, and "positions" counts within each.
+        """
 
 
 @dataclass(frozen=True)

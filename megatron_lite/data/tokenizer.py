@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import sentencepiece
 import tokenizers
 
@@ -20,14 +21,22 @@ _USUAL_BOS = ("<s>", "<|begin_of_text|>", "<bos>")
 _USUAL_EOS = ("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>")
 
 
+Ids = list[int] | np.ndarray
+
+
 class Tokenizer(Protocol):
+    name: str  # by which it can be loaded again
+    vocabulary: Mapping[str, int]
     vocab_size: int  # one more than the largest id, added tokens included
     bos_id: int | None
     eos_id: int | None
     files: list[Path]  # all that a checkpoint needs to carry
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         """The ids of each text, with the special tokens that the tokenizer adds, neither cut nor padded."""
+
+    def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
+        """The same ids, as arrays if the library has them: its lists can cost more than the encoding."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, without special tokens."""
@@ -41,13 +50,14 @@ def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
 def load_configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
     assert config.tokenizer is not None
     path = find_main_file(config.tokenizer, config.tokenizer_type)
+    name = os.path.abspath(path) if os.path.exists(os.path.expanduser(config.tokenizer)) else config.tokenizer
     if config.merge_file or config.tokenizer_type == GPT2_TYPE or path.name == "vocab.json":
         merges = Path(config.merge_file).expanduser() if config.merge_file else path.with_name("merges.txt")
         require(merges.is_file(), f"The vocabulary {path} needs its merges, but {merges} is missing. See --merge-file.")
-        return _HuggingFaceTokenizer(path, merges)
+        return _HuggingFaceTokenizer(name, path, merges)
     if path.suffix.lower() == ".json" and config.tokenizer_type not in SENTENCEPIECE_TYPES:
-        return _HuggingFaceTokenizer(path)
-    return _SentencePieceTokenizer(path)
+        return _HuggingFaceTokenizer(name, path)
+    return _SentencePieceTokenizer(name, path)
 
 
 def encode_on_calling_thread() -> None:
@@ -58,8 +68,14 @@ def encode_on_calling_thread() -> None:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
+def speed_hint(tokenizer: Tokenizer) -> str | None:
+    if _TOKENIZERS_1 or not isinstance(tokenizer, _HuggingFaceTokenizer):
+        return None
+    return f"This ran on tokenizers {tokenizers.__version__}. Version 1 gives the same ids several times as fast."
+
+
 class _HuggingFaceTokenizer:
-    def __init__(self, path: Path, merges: Path | None = None) -> None:
+    def __init__(self, name: str, path: Path, merges: Path | None = None) -> None:
         try:
             described = _gpt2_pipeline(path, merges) if merges else tokenizers.Tokenizer.from_file(str(path))
             self._backend = _whole_text_encoder(described)
@@ -68,21 +84,34 @@ class _HuggingFaceTokenizer:
             raise UserError(f"Cannot read {path} as a {kind}: {error}. Check --tokenizer.") from None
         vocabulary = self._backend.get_vocab(with_added_tokens=True)
         settings = TokenizerSettings(path.parent)
+        self.name = name
+        self.vocabulary: Mapping[str, int] = vocabulary
         self.vocab_size = max(vocabulary.values(), default=-1) + 1
         self.bos_id = settings.special_id("bos", vocabulary, _only_one_of(_USUAL_BOS, vocabulary))
         self.eos_id = settings.special_id("eos", vocabulary, _only_one_of(_USUAL_EOS, vocabulary))
         self.files = [path, *([merges] if merges else []), *settings.files]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        encode = self._backend.encode_batch if _TOKENIZERS_1 else self._backend.encode_batch_fast
-        return [encoding.ids for encoding in encode(list(texts))]
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return [encoding.ids for encoding in self._encode(texts, add_special_tokens)]
+
+    def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
+        if not _TOKENIZERS_1:
+            return self.encode_batch(texts, add_special_tokens)
+        return [np.from_dlpack(encoding.ids_dlpack) for encoding in self._encode(texts, add_special_tokens)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids])
 
+    def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
+        encode = self._backend.encode_batch if _TOKENIZERS_1 else self._backend.encode_batch_fast
+        try:
+            return encode(list(texts), add_special_tokens=add_special_tokens)
+        except Exception as error:  # such as an unknown word, and no token for those
+            raise UserError(f"--tokenizer {self.name} cannot encode this text: {error}. Choose another.") from None
+
 
 class _SentencePieceTokenizer:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, name: str, path: Path) -> None:
         try:
             # One thread: callers that want more run several batches at once.
             self._backend = sentencepiece.SentencePieceProcessor(model_file=str(path), num_threads=1)
@@ -96,6 +125,8 @@ class _SentencePieceTokenizer:
         vocabulary = {self._backend.id_to_piece(piece): piece for piece in range(self._piece_count)}
         vocabulary |= settings.added_tokens()
         own_bos, own_eos = (own if own >= 0 else None for own in (self._backend.bos_id(), self._backend.eos_id()))
+        self.name = name
+        self.vocabulary: Mapping[str, int] = vocabulary
         self.vocab_size = max(vocabulary.values()) + 1
         self.bos_id = settings.special_id("bos", vocabulary, own_bos)
         self.eos_id = settings.special_id("eos", vocabulary, own_eos)
@@ -103,8 +134,12 @@ class _SentencePieceTokenizer:
         self._before = [self.bos_id] if settings.adds("bos") and self.bos_id is not None else []
         self._after = [self.eos_id] if settings.adds("eos") and self.eos_id is not None else []
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self._before + ids + self._after for ids in self._backend.encode(list(texts))]
+    def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        encoded = self._backend.encode(list(texts))
+        return [self._before + ids + self._after for ids in encoded] if add_special_tokens else encoded
+
+    def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
+        return self.encode_batch(texts, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode([int(token) for token in ids if token < self._piece_count]) or ""

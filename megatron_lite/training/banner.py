@@ -25,7 +25,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         "start": [_describe_start(job)],
         "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
         "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
-        "data": data.description,
+        "data": data.describe(samples),
         "run": [
             f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples x {job.seq_length:,} tokens, "
             f"in micro-batches of {run.micro_batch_size}{epochs}"

@@ -4,8 +4,14 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from hypothesis import settings
+
+from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.dataset_writer import write_dataset
 from megatron_lite.data.indexed_dataset import IndexedDataset
+from megatron_lite.data.preprocess import preprocess
+
+seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 
 TEXTS = [
     "the quick brown fox jumps over the lazy dog",
@@ -65,3 +71,15 @@ def write_word_tokenizer(folder: Path, vocabulary: dict[str, int] = WORDS, add_b
     folder.mkdir(exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(description))
     return folder
+
+
+def many_words(stem: str = "w") -> dict[str, int]:
+    """A vocabulary that is large enough to be told from another."""
+    return WORDS | {f"{stem}{number}": number for number in range(len(WORDS), 1000)}
+
+
+def tokenize(folder: Path, name: str, texts: Iterable[str], vocabulary: dict[str, int] = WORDS, **flags) -> str:
+    """A corpus with its sidecar. The tokenizer is in the folder `name`-tokenizer."""
+    source, tokenizer = write_texts(folder / f"{name}.jsonl", texts), folder / f"{name}-tokenizer"
+    flags = {"append_eod": True, "tokenizer": str(write_word_tokenizer(tokenizer, vocabulary))} | flags
+    return preprocess(PreprocessConfig(input=(str(source),), output_prefix=str(folder / name), **flags))[0].prefix

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from megatron_lite.data import _native
 from megatron_lite.data.dataset_writer import write_dataset
 from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
+from megatron_lite.data.merge import merge
 from megatron_lite.data.packed_samples import PackedSamples
 from megatron_lite.errors import UserError
 from tests.data.corpora import corpus_bytes, read_corpus, write_corpus
@@ -143,3 +144,16 @@ def test_a_failed_write_keeps_the_older_files_and_leaves_nothing_else(tmp_path, 
         builder.add([[1], [token]])
     assert read_corpus(prefix) == DOCUMENTS
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.bin", "c.idx"]
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+def test_a_merge_equals_megatrons_also_for_documents_of_several_sequences(megatron, tmp_path, dtype):
+    prefixes = [str(tmp_path / name) for name in "ab"]
+    write_with_megatron(megatron, prefixes[0], [DOCUMENTS[:2], [], [[65_535]]], dtype)
+    write_with_megatron(megatron, prefixes[1], [DOCUMENTS, DOCUMENTS[:1]], dtype)
+    theirs = megatron.IndexedDatasetBuilder(str(tmp_path / "theirs.bin"), dtype)
+    for prefix in prefixes:
+        theirs.add_index(prefix)
+    theirs.finalize(str(tmp_path / "theirs.idx"))
+    merge(prefixes, str(tmp_path / "ours"))
+    assert corpus_bytes(tmp_path / "ours") == corpus_bytes(tmp_path / "theirs")

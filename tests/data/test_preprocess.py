@@ -1,8 +1,9 @@
 """From JSON Lines to token files."""
 
-import gzip
+import json
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +12,9 @@ import pytest
 
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
+from megatron_lite.data.dataset_writer import write_dataset
 from megatron_lite.data.preprocess import preprocess
-from megatron_lite.data.readers import read_records
+from megatron_lite.data.sidecar import read_sidecar
 from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError
 from tests.data.corpora import WORDS, corpus_bytes, read_corpus, write_texts, write_word_tokenizer
@@ -23,7 +25,11 @@ TOOL = Path(__file__).parents[2] / "tools" / "preprocess_data.py"
 @pytest.fixture
 def run(tmp_path):
     defaults = {"tokenizer": str(write_word_tokenizer(tmp_path / "words")), "output_prefix": str(tmp_path / "out/c")}
-    return lambda *inputs, **flags: preprocess(PreprocessConfig(input=tuple(map(str, inputs)), **defaults | flags))
+
+    def run(*inputs, notify=lambda notice: None, **flags):
+        return preprocess(PreprocessConfig(input=tuple(map(str, inputs)), **defaults | flags), notify=notify)
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -66,54 +72,6 @@ def test_each_key_gets_its_own_files(run, tmp_path):
     assert read_corpus(tmp_path / "out/c_body_document") == [[3, 4], [4]]
 
 
-def test_files_folders_and_globs_keep_their_order(run, tmp_path):
-    for name, text in {"2/x.jsonl": "b", "1.json": "a", ".hidden.jsonl": "c", "notes.md": "c"}.items():
-        write_texts(tmp_path / "in" / name, [text])
-    (output,) = run(write_texts(tmp_path / "z[1].txt", ["c c"]), tmp_path / "in", tmp_path / "in/**/*.json*")
-    assert read_corpus(output.prefix) == [[4, 4], [2], [3], [2], [3]]
-
-
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\n \n", "\n\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_text_is_read_exactly_however_it_was_saved(tmp_path, encoding, newline):
-    lines = ['{"text": " caf\u00e9\u2028\u00a0e\u0301 "}', '{"score": NaN, "text": "\\ud83d\\ude00\\r\\n"}']
-    (tmp_path / "in.jsonl").write_bytes(newline.join(lines).encode(encoding))
-    texts = [record.text("text", "--json-keys") for record in read_records(tmp_path / "in.jsonl")]
-    assert texts == [" caf\u00e9\u2028\u00a0e\u0301 ", "\U0001f600\r\n"]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("in.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
-        ("in.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3 has no key 'text'. Keys found: 'body'"),
-        ("in.jsonl", b'{"text": null}', "line 1: 'text' holds null"),
-        ("in.jsonl", b'{"text": "caf\xe9"}', "line 1 is not valid UTF-8"),
-        ("in.jsonl", b'{"text": "\\ud83d"}', "half of a surrogate pair"),
-        ("in.jsonl", b'{"text": ""}', "no text under the key 'text'"),
-        ("in.jsonl", b"", "no text under the key 'text'"),
-        ("in.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
-        ("in.csv", b"id,text\n1,a\n", "must be JSON Lines"),
-        ("in.parquet", b"PAR1", "is a .parquet file"),
-        ("in.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0), "is a .gz file"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_bad_input_is_named_and_leaves_no_output(run, tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        run(tmp_path / name)
-    assert not list(tmp_path.glob("out/*"))
-
-
-def test_an_unreadable_format_is_refused_before_the_first_file_is_read(run, tmp_path):
-    (tmp_path / "in").mkdir()
-    (tmp_path / "in/1.jsonl").write_text("never reached")
-    (tmp_path / "in/2.jsonl.gz").touch()
-    with pytest.raises(UserError, match=r"2\.jsonl\.gz is a \.gz file"):
-        run(tmp_path / "in")
-
-
 def test_bad_paths(run, tmp_path):
     texts = write_texts(tmp_path / "in.jsonl", ["a"])
     with pytest.raises(UserError, match="there is no such file or folder"):
@@ -135,7 +93,7 @@ def run_tool(folder, lines):
         sys.executable,
         TOOL,
         "--input",
-        "/dev/stdin",
+        "-",
         "--output-prefix",
         folder / "c",
         "--append-eod",
@@ -156,7 +114,7 @@ def test_the_tool_fails_with_one_message(tmp_path):
     result = run_tool(tmp_path, "plain text\n")
     (message,) = result.stderr.splitlines()
     assert result.returncode == 1
-    assert message.startswith("error: /dev/stdin, line 1 is not valid JSON")
+    assert message.startswith("error: standard input, line 1 is not valid JSON")
 
 
 def test_the_builtin_sample_is_the_same_every_time(tmp_path):
@@ -166,3 +124,90 @@ def test_the_builtin_sample_is_the_same_every_time(tmp_path):
     assert tokenizer.vocab_size == SAMPLE_VOCAB_SIZE
     assert {document[-1] for document in documents} == {tokenizer.eos_id}
     assert sum(map(len, documents)) > 50_000
+
+
+@pytest.mark.parametrize("flag", [{"add_special_tokens": False}, {"tokenizer_hf_no_include_special_tokens": True}])
+def test_special_tokens_can_be_turned_off(run, tmp_path, flag):
+    tokenizer = write_word_tokenizer(tmp_path / "chosen", add_bos=True)
+    (output,) = run(write_texts(tmp_path / "in.jsonl", ["a b", "", "c"]), tokenizer=str(tokenizer), **flag)
+    assert read_corpus(output.prefix) == [[2, 3], [4]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("", "0 empty records"), ('{"text": ""}', "1 empty records"), ('{"body": "a"}', "1 bad ones.*Keys found: 'body'")],
+)
+def test_a_run_without_text_fails_and_leaves_nothing(run, tmp_path, content, message):
+    (tmp_path / "in.jsonl").write_text(content)
+    with pytest.raises(UserError, match=f"no text under the key 'text'.*{message}"):
+        run(tmp_path / "in.jsonl", skip_bad_records=True)
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_the_sidecar_describes_only_the_files_that_it_was_written_with(run, tmp_path):
+    texts = write_texts(tmp_path / "in.jsonl", ["a"])
+    assert read_sidecar(run(texts)[0].prefix).eod_id is None
+    prefix = run(texts, append_eod=True)[0].prefix
+    assert (read_sidecar(prefix).eod_id, read_sidecar(prefix).tokenizer.vocab_size) == (1, 6)
+    Path(f"{prefix}.bin").write_bytes(b"another program's")
+    assert read_sidecar(prefix) is None
+    Path(f"{prefix}.meta").write_text("[")
+    with pytest.raises(UserError, match="Delete it"):
+        read_sidecar(prefix)
+
+
+def test_two_runs_cannot_write_the_same_files(run, tmp_path):
+    with write_dataset(tmp_path / "out/c_text_document", 10) as builder:
+        builder.add([[7]])
+        builder.flush()
+        with pytest.raises(UserError, match="Another run is writing"):
+            run(write_texts(tmp_path / "in.jsonl", ["a"]))
+    assert read_corpus(tmp_path / "out/c_text_document") == [[7]]
+
+
+# It dies with the twelfth batch written but not bookmarked.
+_KILLED_RUN = """
+import os, sys
+from megatron_lite.__main__ import run_command
+from megatron_lite.data import preprocess, resume
+preprocess._BATCH_RECORDS, preprocess._BOOKMARK_SECONDS = 3, 0
+save, number = resume.Bookmark.save, int(sys.argv[1])
+resume.Bookmark.save = lambda *given: os.kill(os.getpid(), number) if given[2][0].documents == 36 else save(*given)
+run_command("preprocess", sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("stop", "change", "notice"),
+    [
+        (signal.SIGKILL, None, "after its first 33 documents"),
+        (signal.SIGTERM, "later file", "after its first 33 documents"),
+        (signal.SIGKILL, "earlier file", "Starting afresh"),
+        (signal.SIGKILL, "flag", "Starting afresh"),
+        (signal.SIGKILL, "lost tokens", "Starting afresh"),
+    ],
+)
+def test_a_killed_run_spares_the_older_output_and_resumes(run, tmp_path, stop, change, notice):
+    rng, keys = random.Random(0), ("text", "title")
+    inputs = [tmp_path / f"{number}.jsonl" for number in range(3)]
+    for path in inputs:
+        records = ({key: " ".join(rng.choices("abc", k=rng.randint(1, 9))) for key in keys} for _ in range(20))
+        path.write_text("\n".join(map(json.dumps, records)))
+    older = corpus_bytes(run(inputs[0])[0].prefix)
+    flags = ["--input", *inputs, "--json-keys", *keys, "--output-prefix", tmp_path / "out/c"]
+    command = [sys.executable, "-c", _KILLED_RUN, str(stop.value), *flags, "--tokenizer", tmp_path / "words"]
+    assert subprocess.run(command, cwd=TOOL.parents[1]).returncode in (-9, 130)
+    assert corpus_bytes(tmp_path / "out/c_text_document") == older
+    assert not list(tmp_path.glob("out/c_title*"))
+
+    if change in ("earlier file", "later file"):
+        inputs[2 * (change == "later file")].write_text('{"text": "a", "title": ""}')
+    if change == "lost tokens":
+        (tmp_path / "out/.c_title_document.partial/draft.bin").write_bytes(b"")
+    notices, settings = [], {"json_keys": keys, "append_eod": change == "flag"}
+    resumed = run(*inputs, notify=notices.append, workers=3, **settings)
+    assert notice in notices[0]
+    for ours, fresh in zip(resumed, run(*inputs, output_prefix=str(tmp_path / "fresh"), **settings), strict=True):
+        assert corpus_bytes(ours.prefix) == corpus_bytes(fresh.prefix)
+        assert (ours.documents, ours.tokens, ours.skipped) == (fresh.documents, fresh.tokens, fresh.skipped)
+    assert not list(tmp_path.glob("out/.*"))

@@ -9,20 +9,20 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data import _native
-from megatron_lite.data.blend import BlendOrder
-from megatron_lite.data.datasets import open_datasets, split_documents
+from megatron_lite.data.blend import blend_order
+from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed_dataset import IndexedDataset
 from megatron_lite.data.packed_samples import PackedSamples
 from megatron_lite.data.samples import derive_seed
+from megatron_lite.data.sources import split_documents
+from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError
-from tests.data.corpora import numbered_documents, write_corpus, write_word_tokenizer
-
-seeded = settings(derandomize=True, deadline=None, max_examples=50)
+from tests.data.corpora import numbered_documents, seeded, write_corpus, write_word_tokenizer
 
 
 def open_data(*data_path, split="8,1,1", seq_length=4, vocab_size=60_000, seed=0, **flags):
@@ -161,13 +161,15 @@ def test_ids_beyond_the_vocabulary(corpus, tmp_path):
     with pytest.raises(UserError, match="token id 999"):
         PackedSamples(IndexedDataset(corpus), range(100), 999, vocab_size=999, seed=None).batch([0])
     with pytest.raises(UserError, match="has 6 tokens, but the model's vocabulary size is 5"):
-        open_data(corpus, vocab_size=5, tokenizer=str(write_word_tokenizer(tmp_path / "words")))
+        open_datasets(
+            DataConfig(data_path=(corpus,)), 4, 5, 0, tokenizer=load_tokenizer(write_word_tokenizer(tmp_path / "words"))
+        )
 
 
 @seeded
 @given(st.lists(st.floats(0.001, 100), min_size=1, max_size=9))
 def test_a_blend_keeps_its_proportions_and_skips_no_sample(weights):
-    order, taken = BlendOrder(weights), [0] * len(weights)
+    order, taken = blend_order(weights), [0] * len(weights)
     for position in range(200):
         source, earlier = order.locate(position)
         assert earlier == taken[source]
@@ -234,3 +236,10 @@ print(resident() - before)
 """
     prefix = write_corpus(tmp_path / "c", [[1, 2]] * 1_000_000)
     assert int(subprocess.check_output([sys.executable, "-c", script, prefix])) / 1_000_000 < 90
+
+
+def test_the_fingerprint_and_the_blend_are_the_same_in_every_version(corpus, other_corpus):
+    """A change here makes saved runs resume on other samples, or say that they do."""
+    data = open_data("0.7", corpus, "0.1", other_corpus, "1e-3", corpus)
+    assert data.fingerprint == "ff54802ee985bc2c"
+    assert [row[0] for row in rows(data.train, [0, 3, 400, 10**15])] == [740, 1256, 234, 610]

@@ -7,10 +7,13 @@ import sentencepiece
 import tokenizers
 
 from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.data.sidecar import TokenizerIdentity
 from megatron_lite.data.tokenizer import load_configured_tokenizer, load_tokenizer
 from megatron_lite.errors import UserError
 from megatron_lite.hub import resolve_folder
 from tests.data.corpora import TEXTS, WORDS, write_word_tokenizer
+
+MAIN = "tokenizer.json"
 
 
 @pytest.fixture
@@ -28,12 +31,21 @@ def pieces(tmp_path):
 
 @pytest.fixture
 def bpe():
-    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
-    trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trained.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=80, special_tokens=["<s>", "</s>"], show_progress=False)
-    trained.train_from_iterator(TEXTS, trainer)
-    return trained
+    """The content of a byte-level tokenizer.json, as version 1 of the library trains none."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    merges = ["t h", "th e", "q u", "\u0120 qu", "u m"]
+    tokens = ["<s>", "</s>", *map(chr, [*printable, *range(256, 324)]), *(pair.replace(" ", "") for pair in merges)]
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    added = [{"id": n, "content": t, "special": True} | plain for n, t in ((0, "<s>"), (1, "</s>"), (263, "<extra>"))]
+    model = {"type": "BPE", "vocab": {token: number for number, token in enumerate(tokens)}, "merges": merges}
+    return {"version": "1.0", "added_tokens": added, "pre_tokenizer": byte_level, "model": model, "decoder": byte_level}
+
+
+def library_ids(description):
+    reference = tokenizers.Tokenizer.from_str(json.dumps(description))
+    reference = reference.compile() if hasattr(reference, "compile") else reference
+    return [reference.encode(text).ids for text in TEXTS]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +58,7 @@ def test_sentencepiece_adds_what_its_settings_ask_for(tmp_path, pieces, settings
         tokenizer = load_tokenizer(name)
         ids = tokenizer.encode_batch(TEXTS)
         assert ids == [before + pieces.encode(text) + after for text in TEXTS]
+        assert tokenizer.encode_bulk(TEXTS, add_special_tokens=False) == pieces.encode(TEXTS)
         assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (60, 1, 2)
         assert tokenizer.decode(ids[0]) == TEXTS[0]
         assert [file.name for file in tokenizer.files] == ["tokenizer.model", "tokenizer_config.json"]
@@ -60,23 +73,26 @@ def test_tokens_added_to_a_sentencepiece_model_count(tmp_path, pieces):
 
 
 def test_tokenizer_json_keeps_special_tokens_and_drops_truncation_and_padding(tmp_path, bpe):
-    bpe.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    bpe.add_special_tokens(["<extra>"])
-    expected = [bpe.encode(text).ids for text in TEXTS]
-    bpe.enable_truncation(3)
-    bpe.enable_padding(length=99)
-    bpe.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = load_tokenizer(tmp_path)
-    assert tokenizer.encode_batch(TEXTS) == expected
-    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (81, 0, 1)
+    plain, with_bos = library_ids(bpe), json.loads((write_word_tokenizer(tmp_path, add_bos=True) / MAIN).read_text())
+    with_bos["post_processor"]["special_tokens"]["<s>"]["ids"] = [0]
+    bpe["post_processor"] = with_bos["post_processor"]
+    bpe["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    bpe["padding"] = {"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": ""}
+    (tmp_path / MAIN).write_text(json.dumps(bpe))
+    tokenizer, expected = load_tokenizer(tmp_path), [[0, *ids] for ids in plain]
+    assert tokenizer.encode_batch(TEXTS) == list(map(list, tokenizer.encode_bulk(TEXTS))) == expected
+    assert tokenizer.encode_batch(TEXTS, add_special_tokens=False) == plain
+    assert (tokenizer.vocab_size, tokenizer.bos_id, tokenizer.eos_id) == (264, 0, 1)
     assert [tokenizer.decode(ids) for ids in expected] == TEXTS
 
 
 def test_gpt2_vocabulary_and_merges(tmp_path, bpe):
-    vocabulary, merges = bpe.model.save(str(tmp_path))
-    config = TokenizerConfig(tokenizer=vocabulary, merge_file=merges, tokenizer_type="GPT2BPETokenizer")
+    vocabulary, merges = tmp_path / "vocab.json", tmp_path / "merges.txt"
+    vocabulary.write_text(json.dumps(bpe["model"]["vocab"]))
+    merges.write_text("\n".join(["#version: 0.2", *bpe["model"]["merges"]]), "utf-8")
+    config = TokenizerConfig(tokenizer=str(vocabulary), merge_file=str(merges), tokenizer_type="GPT2BPETokenizer")
     for tokenizer in (load_configured_tokenizer(config), load_tokenizer(tmp_path)):
-        assert tokenizer.encode_batch(TEXTS) == [bpe.encode(text).ids for text in TEXTS]
+        assert tokenizer.encode_batch(TEXTS) == library_ids(bpe)
 
 
 def test_tokenizer_json_wins_in_a_folder_unless_the_type_says_otherwise(tmp_path, pieces):
@@ -96,9 +112,12 @@ def test_an_ambiguous_eos_is_not_guessed(tmp_path):
 def test_a_hub_name():
     name = "HuggingFaceTB/SmolLM2-135M"
     tokenizer = load_tokenizer(name)
-    reference = tokenizers.Tokenizer.from_file(str(resolve_folder(name, ["tokenizer.json"], "") / "tokenizer.json"))
-    assert tokenizer.encode_batch(TEXTS) == [reference.encode(text).ids for text in TEXTS]
+    assert tokenizer.encode_batch(TEXTS) == library_ids(
+        json.loads((resolve_folder(name, [MAIN], "") / MAIN).read_bytes())
+    )
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (49_152, 0)
+    # Both versions of the library must agree, or files made under one would be refused under the other.
+    assert TokenizerIdentity.of(tokenizer).digest == "6dae5ca0dff9573b"
 
 
 @pytest.mark.parametrize(

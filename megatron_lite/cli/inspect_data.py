@@ -1,0 +1,93 @@
+"""Check token files and show what they hold: counts and lengths, one document, or the text of a training step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.config.data import DataConfig
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.config.run import RunConfig
+from megatron_lite.data.datasets import open_datasets
+from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
+from megatron_lite.data.inspection import check_and_describe, render
+from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
+from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
+from megatron_lite.errors import UserError, require
+
+_ANY_ID = 1 << 63
+_STEP_OPTIONS = (*RunConfig.options(), "split", "data_order")
+_LOSS_OPTIONS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_id", "eval_micro_batch_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig(Settings):
+    """What to show. Default: the counts, after a check of every token."""
+
+    document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
+    step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
+    ids: bool = option(False, "Show those as token ids, not as text.")
+
+    def check(self) -> None:
+        self.at_most_one("document", "step")
+        require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
+
+    @property
+    def shows_counts(self) -> bool:
+        return self.document is None and self.step is None
+
+
+def main(argv: Sequence[str]) -> None:
+    given = parse_flags(argv, [InspectConfig, DataConfig, RunConfig], "inspect_data.py", __doc__)
+    config = InspectConfig.from_flags(given)
+    for name in dict.fromkeys(_LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)):
+        if name in given:
+            print(f"{flag_name(name)} has no effect on what is shown.")
+    data = DataConfig.from_flags({name: value for name, value in given.items() if name not in _LOSS_OPTIONS})
+    prefixes = [find_prefix(prefix, flag) for flag, prefix in data.prefixes()]
+    require(prefixes, "There is nothing to inspect. Give --data-path PREFIX.")
+    sidecars = {prefix: read_sidecar(prefix) for prefix in prefixes}
+    tokenizer = load_configured_tokenizer(data) if data.tokenizer else None
+    if tokenizer is None and not (config.shows_counts or config.ids):
+        tokenizer = _recorded_tokenizer(sidecars)
+    for notice in compare_tokenizers(sidecars, tokenizer):
+        print(notice)
+    if config.step is not None:
+        _show_step(config.step, data, given, None if config.ids else tokenizer)
+    elif config.document is not None:
+        _show_document(config.document, prefixes, None if config.ids else tokenizer)
+    else:
+        for prefix, sidecar in sidecars.items():
+            print(*check_and_describe(IndexedDataset(prefix), sidecar, tokenizer), sep="\n")
+
+
+def _recorded_tokenizer(sidecars: Mapping[str, Sidecar | None]) -> Tokenizer:
+    sidecar = next(filter(None, sidecars.values()), None)
+    if sidecar is None:
+        raise UserError("The data does not record its tokenizer. Give --tokenizer, or --ids to see the token ids.")
+    try:
+        return load_tokenizer(sidecar.tokenizer.name)
+    except UserError as error:
+        raise UserError(f"The data's own tokenizer does not load, so give --tokenizer or --ids. {error}") from None
+
+
+def _show_document(number: int, prefixes: Sequence[str], tokenizer: Tokenizer | None) -> None:
+    require(len(prefixes) == 1, f"--document counts within one corpus, but {len(prefixes):,} are named. Name one.")
+    corpus = IndexedDataset(prefixes[0])
+    require(number < len(corpus), f"--document is {number}, but {corpus.prefix} has {len(corpus):,}, counted from 0.")
+    print(render(corpus[number].tolist(), tokenizer))
+
+
+def _show_step(step: int, data: DataConfig, given: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
+    run = RunConfig.from_flags(given)
+    if run.seq_length is None or run.global_batch_size is None:
+        raise UserError("--step needs the run's --seq-length and --global-batch-size, and its --seed and --split.")
+    sizes, datasets = run.batch_sizes(dp=1), open_datasets(data, run.seq_length, _ANY_ID, run.seed)
+    positions = range(sizes.samples_in(step - 1), sizes.samples_in(step))
+    if data.data_order == "megatron":
+        length = run.samples(sizes, run.seq_length, datasets.train.per_epoch)
+        require(positions.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters.")
+        datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, train_samples=length)
+    batch = datasets.train.batch(positions)
+    for position, tokens, labels in zip(positions, batch["tokens"].tolist(), batch["labels"].tolist(), strict=True):
+        print(f"--- step {step}, sample {position} ---\n{render([*tokens, labels[-1]], tokenizer)}")

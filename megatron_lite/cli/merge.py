@@ -1,0 +1,49 @@
+"""Join pairs of .bin and .idx token files into one, in the order given."""
+
+import glob
+import os
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
+
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.options import Settings, option
+from megatron_lite.config.preprocess import require_file_name
+from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
+from megatron_lite.data.merge import merge
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Settings):
+    """Merging."""
+
+    input: tuple[str, ...] = option(MISSING, "Prefixes of token files, folders of them, or globs.")
+    output_prefix: str = option(MISSING, "The output is PREFIX.bin and .idx.")
+
+    def check(self) -> None:
+        require_file_name(self.output_prefix)
+
+
+def main(argv: Sequence[str]) -> None:
+    config = MergeConfig.from_flags(parse_flags(argv, [MergeConfig], "merge_datasets.py", __doc__))
+    output = os.path.expanduser(config.output_prefix)
+    # A shell's glob names each corpus by all of its files.
+    doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}
+    prefixes = [prefix for name in config.input if name not in doubles for prefix in _prefixes_in(name)]
+    require(
+        os.path.realpath(f"{output}.idx") not in [os.path.realpath(f"{prefix}.idx") for prefix in prefixes],
+        f"--output-prefix {output} is also an input, perhaps from an earlier merge. Delete it, or choose another name.",
+    )
+    merge(prefixes, output, print)
+    merged = IndexedDataset(output)
+    print(
+        f"Wrote {output}.bin and .idx from {len(prefixes):,} corpora: "
+        f"{len(merged):,} documents, {len(merged.tokens):,} tokens."
+    )
+
+
+def _prefixes_in(name: str) -> list[str]:
+    path = os.path.expanduser(name)
+    pattern = os.path.join(glob.escape(path), "*") if os.path.isdir(path) else path
+    files = [file for file in glob.glob(pattern) if file.endswith((".bin", ".idx"))]
+    return sorted({file[:-4] for file in files}) or [find_prefix(name, "--input")]

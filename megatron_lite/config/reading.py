@@ -1,0 +1,58 @@
+"""How files of text are read, by every command that reads them."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from megatron_lite.config.options import Settings, option
+from megatron_lite.errors import UserError, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingConfig(Settings):
+    """Reading text."""
+
+    input_format: str | None = option(
+        None,
+        "Default: by extension, and JSON without a known one. json and jsonl both take lines and arrays.",
+        choices=("jsonl", "json", "text", "csv", "tsv", "parquet"),
+    )
+    input_encoding: str | None = option(None, "Such as cp1252. UTF-8, UTF-16 and UTF-32 need no naming.")
+    text_unit: str | None = option(
+        None, "What makes a document of plain text. Default: file.", choices=("file", "paragraph", "line")
+    )
+    csv_delimiter: str | None = option(
+        None, "One character, or tab. Default: whichever of , ; | and tab the header has."
+    )
+    csv_quotes: bool = option(True, "Double quotes enclose cells of CSV and TSV. Without this, they are plain text.")
+    skip_bad_records: bool = option(False, "Count and report records that cannot be read, and go on.")
+
+    def check(self) -> None:
+        super().check()
+        require(
+            self.delimiter is None or (len(self.delimiter) == 1 and self.delimiter not in '"\r\n'),
+            f"--csv-delimiter is {self.csv_delimiter!r}, but must be tab or one character that is no quote.",
+        )
+        try:
+            "a".encode("utf-8" if self.input_encoding is None else self.input_encoding)
+        except (LookupError, ValueError):
+            raise UserError(f"--input-encoding {self.input_encoding} is unknown. Try cp1252 or shift_jis.") from None
+
+    @property
+    def format(self) -> str | None:
+        return "json" if self.input_format == "jsonl" else self.input_format
+
+    @property
+    def delimiter(self) -> str | None:
+        return "\t" if self.csv_delimiter in ("tab", r"\t") else self.csv_delimiter
+
+    def notices(self, formats: Collection[str]) -> list[str]:
+        """For input of these formats."""
+        has_text, has_table = "text" in formats, "csv" in formats or "tsv" in formats
+        remarks = {
+            "Each text file became one document. --text-unit splits them.": has_text and not self.text_unit,
+            "--text-unit has no effect, as no input is plain text.": self.text_unit and not has_text,
+            "--csv-delimiter has no effect, as no input is CSV or TSV.": self.csv_delimiter and not has_table,
+            "--no-csv-quotes has no effect, as no input is CSV or TSV.": not self.csv_quotes and not has_table,
+            "--input-encoding has no effect on Parquet.": self.input_encoding and "parquet" in formats,
+        }
+        return [remark for remark, applies in remarks.items() if applies]

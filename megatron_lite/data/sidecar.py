@@ -1,0 +1,99 @@
+"""PREFIX.meta, a small JSON file that says which tokenizer made a pair of token files. It is optional."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.errors import UserError
+
+# Spread over small and large vocabularies, and above the single bytes that unrelated tokenizers share.
+_PROBE_IDS = [int(1.5**power) for power in range(14, 31)]
+
+
+@dataclass(frozen=True)
+class TokenizerIdentity:
+    """What the ids mean, wherever the tokenizer's files are and whichever library reads them."""
+
+    name: str
+    vocab_size: int
+    digest: str  # of the whole vocabulary
+    probes: Mapping[str, str]  # a few tokens by id, which tell another tokenizer from an edited one
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> Self:
+        tokens = {number: token for token, number in sorted(tokenizer.vocabulary.items())}
+        digest = hashlib.sha256(json.dumps([tokens.get(number) for number in range(tokenizer.vocab_size)]).encode())
+        probes = {str(number): tokens[number] for number in _PROBE_IDS if number in tokens}
+        return cls(tokenizer.name, tokenizer.vocab_size, digest.hexdigest()[:16], probes)
+
+    def compare(self, other: Self, context: str) -> str | None:
+        """Refuses an unrelated tokenizer. One with added or renamed tokens, as chat models have, gets a notice."""
+        if self.digest == other.digest:
+            return None
+        shared = [number for number in self.probes if number in other.probes]
+        differing = [number for number in shared if self.probes[number] != other.probes[number]]
+        if 2 * len(differing) > len(shared):
+            number = differing[-1]
+            raise UserError(
+                f"{context}: id {number} is {self.probes[number]!r} in the first and {other.probes[number]!r} in the "
+                "second. Use one tokenizer throughout, and preprocess the text again if need be."
+            )
+        return f"{context}. Their vocabularies differ, with {self.vocab_size:,} and {other.vocab_size:,} tokens."
+
+
+@dataclass(frozen=True)
+class Sidecar:
+    tokenizer: TokenizerIdentity
+    eod_id: int | None  # the token that ends every document, if there is one
+
+
+def sidecar_path(prefix: str | Path) -> Path:
+    # Not .json, or preprocessing a folder into itself would read it as input the next time.
+    return Path(f"{prefix}.meta")
+
+
+def write_sidecar(prefix: str | Path, sidecar: Sidecar) -> None:
+    with sidecar_path(prefix).open("w") as file:
+        print(json.dumps(asdict(sidecar) | {"file_sizes": _file_sizes(prefix)}, indent=1), file=file, flush=True)
+        os.fsync(file)
+
+
+def read_sidecar(prefix: str | Path) -> Sidecar | None:
+    """None if there is none, or if another program has since replaced the token files."""
+    path = sidecar_path(prefix)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["file_sizes"] != _file_sizes(prefix):
+            return None
+        about, eod_id = stored["tokenizer"], stored["eod_id"]
+        identity = TokenizerIdentity(str(about["name"]), int(about["vocab_size"]), about["digest"], {**about["probes"]})
+        return Sidecar(identity, None if eod_id is None else int(eod_id))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+        raise UserError(f"Cannot read {path}: {error!r}. Delete it; the token files work without it.") from None
+
+
+def compare_tokenizers(sidecars: Mapping[str, Sidecar | None], tokenizer: Tokenizer | None = None) -> list[str]:
+    """Checks corpora, by prefix, against a tokenizer or else against each other. Returns notices."""
+    known = {prefix: sidecar.tokenizer for prefix, sidecar in sidecars.items() if sidecar}
+    if not known:
+        return []
+    first = next(iter(known))
+    wanted = TokenizerIdentity.of(tokenizer) if tokenizer else known[first]
+    role = "--tokenizer is" if tokenizer else f"{first} with"
+    one_of_each = {identity.digest: (prefix, identity) for prefix, identity in reversed(known.items())}
+    remarks = (
+        identity.compare(wanted, f"{prefix} was made with the tokenizer {identity.name}, but {role} {wanted.name}")
+        for prefix, identity in one_of_each.values()
+    )
+    return [remark for remark in remarks if remark]
+
+
+def _file_sizes(prefix: str | Path) -> list[int]:
+    return [os.path.getsize(f"{prefix}.{extension}") for extension in ("bin", "idx")]
