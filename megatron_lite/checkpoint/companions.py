@@ -2,10 +2,20 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from megatron_lite.checkpoint.stored_model import ModelRecord
-from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
+from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
+from megatron_lite.errors import UserError
+
+
+def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
+    """The one that the model came with, if it can be read and fits."""
+    with suppress(UserError):
+        tokenizer = load_tokenizer(stored.folder) if stored.companions else None
+        return tokenizer if tokenizer and tokenizer.vocab_size <= stored.record.config["vocab_size"] else None
+    return None
 
 
 def with_tokenizer(

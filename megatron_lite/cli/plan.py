@@ -9,6 +9,7 @@ from typing import Any
 from megatron_lite.cli.llama_flags import LlamaFlags
 from megatron_lite.cli.pretrain_llama import GROUPS
 from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.config.data import DATA_OPTIONS
 from megatron_lite.config.flags import as_flags, parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import RunConfig
@@ -61,7 +62,7 @@ def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
 
 def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig) -> str:
     flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ClusterConfig.options()}
-    if not (flags.get("data_path") or flags.get("mock_data")):
+    if not any(flags.get(name) for name in (*DATA_OPTIONS, "train_data")):
         flags["data_path"] = ("PREFIX",)
     nodes = -(-cluster.gpus // cluster.gpus_per_node)
     launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"

@@ -13,6 +13,7 @@ SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "L
 GPT2_TYPE = "GPT2BPETokenizer"
 PATH_OPTIONS = ("data_path", "train_data_path", "valid_data_path", "test_data_path")
 DATA_OPTIONS = (*PATH_OPTIONS, "mock_data")
+MASK_SUFFIX = ".mask"  # PREFIX.mask is a corpus of 0 and 1 that says which tokens of PREFIX carry loss
 _DEFAULT_SPLIT = "969,30,1"
 
 

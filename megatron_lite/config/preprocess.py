@@ -4,14 +4,15 @@ import dataclasses
 import os
 from dataclasses import dataclass
 
-from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.config.data import MASK_SUFFIX, TokenizerConfig
+from megatron_lite.config.fields import FieldsConfig
 from megatron_lite.config.options import option
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreprocessConfig(ReadingConfig, TokenizerConfig):
+class PreprocessConfig(FieldsConfig, ReadingConfig, TokenizerConfig):
     """Preprocessing."""
 
     input: tuple[str, ...] = option(
@@ -31,6 +32,11 @@ class PreprocessConfig(ReadingConfig, TokenizerConfig):
         super().check()
         require(self.tokenizer, "--tokenizer is required: a hub name, a folder, a tokenizer.json or a .model file.")
         require_file_name(self.output_prefix)
+        self.require_fields_for_details()
+        require(
+            not self.uses_fields or (self.json_keys == ("text",) and not self.append_eod),
+            "--fields says which keys are read and ends each document with EOS. Drop --json-keys and --append-eod.",
+        )
         for key in self.json_keys:
             require(self.json_keys.count(key) == 1, f"--json-keys names {key} twice. Give each key once.")
             require("/" not in key, f"--json-keys {key} cannot be part of a file name. Use a key without a slash.")
@@ -38,6 +44,12 @@ class PreprocessConfig(ReadingConfig, TokenizerConfig):
     @property
     def keeps_special_tokens(self) -> bool:
         return self.add_special_tokens and not self.tokenizer_hf_no_include_special_tokens
+
+    def output_prefixes(self) -> list[str]:
+        """One for each key; or, with fields, the tokens' and their loss mask's."""
+        if self.uses_fields:
+            return [self.prefix_for("fields"), self.prefix_for("fields") + MASK_SUFFIX]
+        return [self.prefix_for(key) for key in self.json_keys]
 
     def prefix_for(self, key: str) -> str:
         return f"{os.path.expanduser(self.output_prefix)}_{key}_document"

@@ -1,6 +1,7 @@
 """How long a run is, what it starts from, and what it reports."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from megatron_lite.config.batch_sizes import BatchSizes
@@ -60,13 +61,13 @@ class RunConfig(Settings):
         )
         return BatchSizes(full, first, increment, samples)
 
-    def samples(self, sizes: BatchSizes, seq_length: int, samples_per_epoch: int | None) -> int:
+    def samples(self, sizes: BatchSizes, seq_length: int, count_epoch: Callable[[], int | None]) -> int:
         """The run's length."""
         if self.train_iters is not None:
             return sizes.samples_in(self.train_iters)
         if self.train_samples or self.train_tokens:
             samples = self.train_samples or (self.train_tokens or 0) // seq_length
-        elif samples_per_epoch is None:
+        elif (samples_per_epoch := count_epoch()) is None:
             require(self.train_epochs is None, "--mock-data is endless, so it has no epochs. Use --train-iters.")
             return sizes.samples_in(DEFAULT_MOCK_STEPS)
         else:

@@ -21,7 +21,7 @@ class MegatronSamples(PackedSamples):
     """The documents of all epochs are shuffled as one list, and then so are all samples."""
 
     def __init__(self, part: PackedSamples, seed: int, wanted: int) -> None:
-        super().__init__(part.corpus, part.documents, part.seq_length, part.vocab_size, seed)
+        super().__init__(part.corpus, part.documents, part.seq_length, part.vocab_size, seed, part.mask)
         epochs = -(-(wanted * self.seq_length + 1) // self.token_count)
         before_last = self._samples_in(epochs - 1)
         is_last_short = epochs > 1 and wanted - before_last < int(_SHORT_EPOCH * self.per_epoch)

@@ -7,8 +7,10 @@ import numpy as np
 
 from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.indexed_dataset import IndexedDataset
+from megatron_lite.data.loss_mask import open_loss_mask
+from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
-from megatron_lite.errors import UserError
+from megatron_lite.errors import UserError, require
 
 _ANY_ID = 1 << 31
 
@@ -17,6 +19,10 @@ def merge(prefixes: Sequence[str], output_prefix: str, notify: Callable[[str], o
     """The result is uint16 if every input fits that type, and int32 otherwise."""
     corpora = [IndexedDataset(prefix) for prefix in prefixes]
     sidecar, boundaries = _common_sidecar(prefixes, notify), _joined_boundaries(corpora)
+    masks = [mask.prefix for corpus in corpora if (mask := open_loss_mask(corpus)) is not None]
+    if masks:
+        require(len(masks) == len(corpora), f"Only some inputs have a loss mask, such as {masks[0]}. Blend them instead.")
+        merge(masks, output_prefix + MASK_SUFFIX)
     narrow = all(np.can_cast(corpus.tokens.dtype, np.uint16) for corpus in corpora)
     if len(types := sorted({corpus.tokens.dtype.name for corpus in corpora})) > 1:
         notify(f"The inputs hold {' and '.join(types)} tokens. The result holds {'uint16' if narrow else 'int32'}.")

@@ -1,12 +1,13 @@
 """Fixed-length samples cut from the joined documents of one corpus, in an order that is a pure function."""
 
+import copy
 from collections.abc import Sequence
 
 import numpy as np
 
 from megatron_lite.data import _native
 from megatron_lite.data.indexed_dataset import IndexedDataset
-from megatron_lite.data.samples import derive_seed, group_positions, next_token_batch
+from megatron_lite.data.samples import IGNORED_LABEL, derive_seed, group_positions, next_token_batch
 
 
 class PackedSamples:
@@ -17,9 +18,10 @@ class PackedSamples:
     """
 
     def __init__(
-        self, corpus: IndexedDataset, documents: range, seq_length: int, vocab_size: int, seed: int | None
+        self, corpus: IndexedDataset, documents: range, seq_length: int, vocab_size: int, seed: int | None, mask: IndexedDataset | None = None
     ) -> None:
-        self.corpus = corpus
+        self.corpus, self.mask = corpus, mask
+        self._mask_reader: PackedSamples | None = None
         self.documents = documents
         self.seq_length = seq_length
         self.token_count = corpus.count_tokens(documents)
@@ -29,9 +31,16 @@ class PackedSamples:
         self._indices: dict[int, _native.SampleIndex] = {}
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
+        if self.mask is not None and self._mask_reader is None:
+            # A twin, made before anything is cached, goes through the mask in the same order.
+            self._mask_reader = copy.copy(self)
+            self._mask_reader.corpus, self._mask_reader._indices = self.mask, {}
         tokens = self._read(positions)
         self.corpus.check_ids(tokens, self.vocab_size)
-        return next_token_batch(tokens)
+        batch = next_token_batch(tokens)
+        if self._mask_reader is not None:
+            batch["labels"][self._mask_reader._read(positions)[:, 1:] == 0] = IGNORED_LABEL
+        return batch
 
     def _read(self, positions: Sequence[int]) -> np.ndarray:
         tokens = np.empty((len(positions), self.seq_length + 1), np.int64)

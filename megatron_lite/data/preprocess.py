@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
+from megatron_lite.data.fields import FieldEncoder, keys_of
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.reader import Cursor, RecordReader
 from megatron_lite.data.resume import Bookmark, Output
@@ -35,17 +37,23 @@ Result = TypeVar("Result")
 def preprocess(
     config: PreprocessConfig, show_progress: bool = False, notify: Callable[[str], object] = lambda notice: None
 ) -> list[Output]:
-    reader = RecordReader(config.input, "--input", config.json_keys, "--json-keys", config)
+    keys, keys_flag = (keys_of(config), "--fields") if config.uses_fields else (config.json_keys, "--json-keys")
+    reader = RecordReader(config.input, "--input", keys, keys_flag, config)
     tokenizer = load_configured_tokenizer(config)
     ending = _document_ending(config, tokenizer)
-    (only_special,) = tokenizer.encode_batch([""], config.keeps_special_tokens)
-    encode = partial(_encode_columns, tokenizer, config.keeps_special_tokens)
+    read: Callable[[Cursor], Iterator[list[Any]]] = reader.texts
+    encode: Callable[[list[Any]], Sequence[Sequence[Ids]]] = partial(_encode_columns, tokenizer, config.keeps_special_tokens)
+    (only_special,) = tokenizer.encode_batch([""], config.keeps_special_tokens and not config.uses_fields)
+    if config.uses_fields:
+        fields = FieldEncoder(config, tokenizer)
+        read, encode = partial(reader.read, fields.parts), fields.encode
     with explain_write_errors(config.output_prefix), ExitStack() as stack:
         files = _OutputFiles(config, tokenizer, reader.files, stack)
         start = files.begin(notify)
         with _progress_bar(reader.files, start, show_progress) as progress:
             reader.on_bytes_read = progress.update
-            for cursor, columns in _map_in_order(encode, _read_batches(reader, start), config.workers or _cores()):
+            batches, workers = _read_batches(reader, read(start)), config.workers or _cores()
+            for cursor, columns in _map_in_order(lambda batch: (batch[0], encode(batch[1])), batches, workers):
                 files.add(columns, len(only_special), ending)
                 files.bookmark_if_due(cursor)
         _require_documents(config, reader, files.outputs)
@@ -53,7 +61,7 @@ def preprocess(
     hint = speed_hint(tokenizer) if files.outputs[0].tokens >= _HINT_TOKENS else None
     for notice in filter(None, [*reader.notices(), hint]):
         notify(notice)
-    return files.outputs
+    return files.outputs[: 1 if config.uses_fields else None]
 
 
 class _OutputFiles:
@@ -62,7 +70,7 @@ class _OutputFiles:
     def __init__(
         self, config: PreprocessConfig, tokenizer: Tokenizer, inputs: Sequence[InputFile], stack: ExitStack
     ) -> None:
-        self.outputs = [Output(config.prefix_for(key)) for key in config.json_keys]
+        self.outputs = [Output(prefix) for prefix in config.output_prefixes()]
         self._writers = [stack.enter_context(DatasetWriter(each.prefix, tokenizer.vocab_size)) for each in self.outputs]
         self._bookmark = Bookmark([writer.folder for writer in self._writers], config, tokenizer, inputs)
         self._bookmarked_at = time.monotonic()
@@ -100,9 +108,9 @@ class _OutputFiles:
 
     def publish(self, sidecar: Sidecar) -> None:
         for writer in self._writers:
-            writer.finish(sidecar)
+            writer.finish(None if writer.prefix.name.endswith(MASK_SUFFIX) else sidecar)
         self._bookmark.remove()
-        for writer in self._writers:
+        for writer in reversed(self._writers):  # a mask comes before its tokens
             writer.publish()
 
     def _keep_unfinished(self) -> None:
@@ -124,13 +132,13 @@ def _document_ending(config: PreprocessConfig, tokenizer: Tokenizer) -> list[int
 
 def _sidecar(config: PreprocessConfig, tokenizer: Tokenizer) -> Sidecar:
     (ids,) = tokenizer.encode_batch(["a"], config.keeps_special_tokens)
-    is_ended = config.append_eod or ids[-1:] == [tokenizer.eos_id]
-    return Sidecar(TokenizerIdentity.of(tokenizer), tokenizer.eos_id if is_ended else None)
+    is_ended = config.add_eos_token if config.uses_fields else config.append_eod or ids[-1:] == [tokenizer.eos_id]
+    return Sidecar(TokenizerIdentity.of(tokenizer), tokenizer.eos_id if is_ended else None, config.uses_fields)
 
 
 def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: Sequence[Output]) -> None:
     advice = f"The first: {reader.first_faults[0]}" if reader.first_faults else "Check --input and --json-keys."
-    for key, output in zip(config.json_keys, outputs, strict=True):
+    for key, output in zip(["+".join(keys_of(config))] if config.uses_fields else config.json_keys, outputs, strict=False):
         require(
             output.documents,
             f"--input has no text under the key {key!r}, so nothing was written: it has {output.skipped:,} empty "
@@ -138,13 +146,13 @@ def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: 
         )
 
 
-def _read_batches(reader: RecordReader, start: Cursor) -> Iterator[tuple[Cursor, list[list[str]]]]:
-    """Batches of rows, each of which holds a record's text for every key, with the place where the batch ends."""
-    rows: list[list[str]] = []
+def _read_batches(reader: RecordReader, records: Iterator[list[Any]]) -> Iterator[tuple[Cursor, list[list[Any]]]]:
+    """Batches of rows, each of which holds a record's texts or parts, with the place where the batch ends."""
+    rows: list[list[Any]] = []
     characters = 0
-    for row in reader.texts(start):
+    for row in records:
         rows.append(row)
-        characters += sum(map(len, row))
+        characters += sum(len(each) if isinstance(each, str) else len(str(each[0])) for each in row)
         if characters >= _BATCH_CHARACTERS or len(rows) >= _BATCH_RECORDS:
             yield reader.cursor, rows
             rows, characters = [], 0
@@ -152,11 +160,8 @@ def _read_batches(reader: RecordReader, start: Cursor) -> Iterator[tuple[Cursor,
         yield reader.cursor, rows
 
 
-def _encode_columns(
-    tokenizer: Tokenizer, add_special_tokens: bool, batch: tuple[Cursor, list[list[str]]]
-) -> tuple[Cursor, list[Sequence[Ids]]]:
-    cursor, rows = batch
-    return cursor, [tokenizer.encode_bulk(texts, add_special_tokens) for texts in zip(*rows, strict=True)]
+def _encode_columns(tokenizer: Tokenizer, add_special_tokens: bool, rows: list[list[str]]) -> list[Sequence[Ids]]:
+    return [tokenizer.encode_bulk(texts, add_special_tokens) for texts in zip(*rows, strict=True)]
 
 
 def _map_in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:

@@ -39,7 +39,7 @@ class Bookmark:
         self.is_possible = all(file.size is not None for file in files)
         settings = {name: value for name, value in asdict(config).items() if name not in _FREE_OPTIONS}
         self._settings = [settings, [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer.files]]
-        self._stamps = [_stamp(file) for file in files] if self.is_possible else []
+        self._stamps = [file_stamp(file) for file in files] if self.is_possible else []
 
     def exists(self) -> bool:
         return any(path.exists() for path in self._paths)
@@ -59,7 +59,7 @@ class Bookmark:
             cursor = Cursor(**stored["cursor"])
             if stored["identity"] != self._identity(cursor) or (cursor.bad and not self._config.skip_bad_records):
                 return None
-            prefixes = map(self._config.prefix_for, self._config.json_keys)
+            prefixes = self._config.output_prefixes()
             return cursor, [Output(prefix, *counts) for prefix, counts in zip(prefixes, stored["counts"], strict=True)]
         except (OSError, ValueError, LookupError, TypeError):
             return None
@@ -72,6 +72,6 @@ class Bookmark:
         return hashlib.sha256(repr([self._settings, self._stamps[: cursor.file + 1]]).encode()).hexdigest()
 
 
-def _stamp(file: InputFile) -> tuple[str, int, int]:
+def file_stamp(file: InputFile) -> tuple[str, int, int]:
     status = os.stat(file.path)
     return os.path.abspath(file.path), status.st_size, status.st_mtime_ns

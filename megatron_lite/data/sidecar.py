@@ -50,6 +50,7 @@ class TokenizerIdentity:
 class Sidecar:
     tokenizer: TokenizerIdentity
     eod_id: int | None  # the token that ends every document, if there is one
+    has_loss_mask: bool = False
 
 
 def sidecar_path(prefix: str | Path) -> Path:
@@ -72,7 +73,7 @@ def read_sidecar(prefix: str | Path) -> Sidecar | None:
             return None
         about, eod_id = stored["tokenizer"], stored["eod_id"]
         identity = TokenizerIdentity(str(about["name"]), int(about["vocab_size"]), about["digest"], {**about["probes"]})
-        return Sidecar(identity, None if eod_id is None else int(eod_id))
+        return Sidecar(identity, None if eod_id is None else int(eod_id), bool(stored.get("has_loss_mask")))
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:

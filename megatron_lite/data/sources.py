@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from megatron_lite.config.data import PATH_OPTIONS, DataConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.data.indexed_dataset import SCAN_WINDOWS, IndexedDataset, find_prefix
+from megatron_lite.data.loss_mask import open_loss_mask
 from megatron_lite.data.packed_samples import PackedSamples
 from megatron_lite.data.samples import derive_seed
 from megatron_lite.errors import require
@@ -38,9 +39,9 @@ def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int
         for number, (weight, prefix) in enumerate(config.sources(name)):
             corpus = IndexedDataset(find_prefix(prefix, flag_name(name)))
             corpus.scan_ids(vocab_size, _scan_windows(count))
-            seeds = (derive_seed(seed, number), None, None)
+            seeds, mask = (derive_seed(seed, number), None, None), open_loss_mask(corpus)
             splits = [
-                PackedSamples(corpus, documents, seq_length, vocab_size, split_seed)
+                PackedSamples(corpus, documents, seq_length, vocab_size, split_seed, mask)
                 for documents, split_seed in zip(split_documents(len(corpus), shares), seeds, strict=True)
             ]
             sources.append(Source(weight, corpus, splits))
@@ -82,7 +83,8 @@ def fingerprint(sources: Sequence[Source], *more_facts: object) -> str:
         (source.weight, source.corpus.fingerprint(windows), [part.documents for part in source.splits])
         for source in sources
     ]
-    return hashlib.sha256(repr([*facts, *more_facts]).encode()).hexdigest()[:16]
+    masks = [mask.fingerprint(windows) for source in sources if (mask := source.splits[TRAIN].mask) is not None]
+    return hashlib.sha256(repr([*facts, *masks, *more_facts]).encode()).hexdigest()[:16]
 
 
 def short_names(prefixes: Sequence[str]) -> list[str]:

@@ -18,7 +18,6 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
     samples = job.batch_sizes.samples_in(job.steps)
-    epochs = f", {samples / data.train.per_epoch:.2f} epochs" if data.train.per_epoch else ""
     growing = f"{job.batch_sizes.first} to " if job.batch_sizes.first else ""
     rows = {
         "model": [f"{job.model.describe()}; {parameters:,} parameters"],
@@ -28,7 +27,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         "data": data.describe(samples),
         "run": [
             f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples x {job.seq_length:,} tokens, "
-            f"in micro-batches of {run.micro_batch_size}{epochs}"
+            f"in micro-batches of {run.micro_batch_size}"
         ],
         "note": job.notices,
     }

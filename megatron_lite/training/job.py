@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.config.options import flag_name
 from megatron_lite.data.datasets import Datasets
+from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
 from megatron_lite.optim.learning_rate import LearningRateSchedule
@@ -67,11 +69,12 @@ def plan_job(
     model: Model,
     record: ModelRecord,
     companions: Mapping[str, bytes],
-    open_data: Callable[[], Datasets],
-    seq_length: int,
+    open_data: Callable[..., Datasets],
+    tokenizer: Tokenizer | None = None,
     notices: Sequence[str] = (),
 ) -> Job:
-    layout, run = settings.layout, settings.run
+    """`open_data` takes the keywords of `open_datasets`."""
+    layout, run, seq_length = settings.layout, settings.run, model.seq_length
     model.check_layout(layout)
     partition_blocks(model.blocks(), layout)
     sizes = run.batch_sizes(layout.replicas)
@@ -79,9 +82,7 @@ def plan_job(
         wanted = model.logical_tensors()
         for stored in start.stored.tensors.values():
             stored.require_match(wanted)
-    data, remarks = open_data(), [*notices, *settings.notices()]
-    _check_evaluation(settings, data, remarks)
-    samples = run.samples(sizes, seq_length, data.train.per_epoch)
+    samples = run.samples(sizes, seq_length, lambda: open_data().train.per_epoch)
     progress = Progress(**start.state["progress"]) if start.state else Progress()
     # Earlier steps may have had another batch size.
     if run.train_iters is None:
@@ -89,6 +90,10 @@ def plan_job(
     else:
         steps = run.train_iters
         samples = sizes.samples_in(max(0, steps - progress.step), progress.consumed_samples)
+    open_data = partial(open_data, train_samples=samples)
+    data = open_data(tokenizer=tokenizer)
+    remarks = [*notices, *settings.notices(), *data.notices]
+    _check_evaluation(settings, data, remarks)
     schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
     identity = {"data": data.fingerprint, "seed": run.seed, "sequence length": seq_length}
     noted = {"global_batch_size": sizes.full, **asdict(settings.optimizer)}

@@ -28,6 +28,7 @@ from megatron_lite.training.step_log import StepLog
 from megatron_lite.training.trainer import StepResult, Trainer
 
 _MICRO_BATCHES_PER_EVALUATION_ROUND = 64
+_SOURCES_ON_THE_CONSOLE = 12
 
 
 def launch_training(plan: Callable[[int | None], Job]) -> None:
@@ -182,19 +183,29 @@ class _Run:
         row: dict[str, float] = {}
         for name, samples in splits.items():
             if samples is not None and self.job.settings.output.eval_iters:
-                loss = self._mean_loss(samples)
+                loss = self._mean_loss(samples, self.job.settings.output.eval_iters)
                 row |= {f"{name}_loss": loss, f"{name}_ppl": math.exp(min(loss, 20))}
                 self.reporter.say(
                     f"step {self.progress.step}: {name} loss {loss:.4f}, perplexity {row[f'{name}_ppl']:.2f}"
                 )
         if row:
+            row |= self._losses_by_source()
             self.reporter.record({"step": self.progress.step} | row)
             self.scores |= {name: score for name, score in row.items() if math.isfinite(score)}
 
-    def _mean_loss(self, samples: Samples) -> float:
+    def _losses_by_source(self) -> dict[str, float]:
+        """Together they read about as much as the blend's own evaluation, and at least a batch each."""
+        sources = self.data.valid_sources
+        batches = max(1, self.job.settings.output.eval_iters // max(1, len(sources)))
+        losses = {name: self._mean_loss(samples, batches) for name, samples in sources.items()}
+        if 0 < len(losses) <= _SOURCES_ON_THE_CONSOLE:
+            self.reporter.say("  by source: " + ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
+        return {f"valid_loss/{name}": loss for name, loss in losses.items()}
+
+    def _mean_loss(self, samples: Samples, batches: int) -> float:
         run, group = self.job.settings.run, self.trainer.context.dp
         size = run.eval_micro_batch_size or run.micro_batch_size
-        count = self.job.settings.output.eval_iters * self.job.batch_sizes.full
+        count = batches * self.job.batch_sizes.full
         positions = range(min(count, samples.per_epoch or count))
         per_round = size * group.size * _MICRO_BATCHES_PER_EVALUATION_ROUND
         rounds = (deal(samples, positions[start : start + per_round], size, group) for start in positions[::per_round])

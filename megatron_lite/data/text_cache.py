@@ -1,0 +1,58 @@
+"""Text for training is tokenized once on each machine, as the run starts, and then read like any token files.
+
+So it is shuffled, split and resumed by the same pure function, and no rank tokenizes another's samples in every step.
+"""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from megatron_lite.config.data import DataConfig, TokenizerConfig
+from megatron_lite.config.preprocess import PreprocessConfig
+from megatron_lite.config.text_data import TextDataConfig
+from megatron_lite.data.dataset_writer import explain_write_errors
+from megatron_lite.data.preprocess import preprocess
+from megatron_lite.data.readers.files import find_input_files
+from megatron_lite.data.resume import file_stamp
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.errors import require
+
+_RECIPE = 1  # raise it when the same text and flags would give other tokens
+
+
+def with_tokenized(data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]) -> DataConfig:
+    require(not (data.prefixes() or data.mock_data), "--train-data and token files both name the data. Give one.")
+    train = _tokenized(text.train_data, "--train-data", data, text, tokenizer, notices)
+    if not text.valid_data:
+        return replace(data, data_path=(train,))
+    valid = _tokenized(text.valid_data, "--valid-data", data, text, tokenizer, notices)
+    return replace(data, train_data_path=(train,), valid_data_path=(valid,))
+
+
+def _tokenized(
+    names: Sequence[str], flag: str, data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]
+) -> str:
+    flags = {name: value for name, value in asdict(text).items() if name in PreprocessConfig.options()}
+    flags |= {} if text.uses_fields else {"fields": "text"}
+    files = find_input_files(names, flag, text.format)
+    require(all(file.size is not None for file in files), f"{flag} must name files, as a resume reads them again.")
+    content = [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer.files]
+    key = hashlib.sha256(repr([_RECIPE, flags, content, *map(file_stamp, files)]).encode()).hexdigest()[:16]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
+    folder = Path(text.data_cache_path or home).expanduser() / key
+    flags |= {name: getattr(data, name) for name in TokenizerConfig.options()} | {"tokenizer": data.tokenizer or tokenizer.name}
+    config = PreprocessConfig(input=tuple(names), output_prefix=str(folder / Path(files[0].path).name), **flags)
+    prefix = config.output_prefixes()[0]
+    with explain_write_errors(folder):
+        if not os.path.exists(f"{prefix}.idx"):
+            folder.mkdir(parents=True, exist_ok=True)
+            with (folder / ".lock").open("w") as lock:
+                with suppress(OSError):  # some cluster file systems have no locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if not os.path.exists(f"{prefix}.idx"):  # another rank may have built it while we waited
+                    preprocess(config, show_progress=True, notify=notices.append)
+    return prefix
