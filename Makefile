@@ -7,7 +7,7 @@ demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
 
 test: .venv/dev-installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-gpu: .venv/dev-installed
 	$(BIN)/python -m pytest -m gpu

@@ -17,7 +17,7 @@ else
 fi
 
 python -m megatron_lite pretrain-llama "${job[@]}" --zero-stage 3 --seed 42 \
-    --train-data "$DATA" --fields "${FIELDS:-text}" --split 100,0,0 --train-iters 200 \
+    --train-data "$DATA" --fields "${FIELDS:-text}" --eval-iters 0 --train-iters 200 \
     --lr-warmup-iters 5 --lr-decay-style constant --adam-beta2 0.95 --weight-decay 0.1 \
     --save "$OUT/checkpoints" --save-interval 5 --save-total-limit 1 --save-milestone-interval 10 \
     --log-interval 1 --metrics-file "$OUT/metrics.jsonl" "$@"

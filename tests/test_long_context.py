@@ -96,10 +96,10 @@ def test_calls_to_gpu_kernels_match_their_signatures(kernel):
 def test_half_precision_tiles_equal_fp32(device):
     torch.manual_seed(0)
     inputs, documents = [torch.randn(2, 200, heads, 16) for heads in (4, 2, 2)], torch.arange(400).view(2, 200) // 130
-    results = []
+    attention, results = RingAttention(Group(), window=50), []
     for where, dtype in ((device, torch.bfloat16), ("cpu", torch.float32)):
         leaves = [each.to(where, dtype).requires_grad_() for each in inputs]
-        out = RingAttention(Group(), window=50)(*leaves, documents)
+        out = attention(*leaves, documents)
         results.append([each.float().cpu() for each in (out, *torch.autograd.grad(out.square().sum(), leaves))])
     for ours, expected in zip(*results, strict=True):
         assert (ours - expected).norm() < 2e-2 * expected.norm()

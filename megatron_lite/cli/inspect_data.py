@@ -13,6 +13,7 @@ from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
 from megatron_lite.data.inspection import check_and_describe, render
 from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
 from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
+from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.errors import UserError, require
 
 _ANY_ID = 1 << 63
@@ -85,9 +86,10 @@ def _show_step(step: int, data: DataConfig, given: Mapping[str, Any], tokenizer:
     sizes, datasets = run.batch_sizes(dp=1), open_datasets(data, run.seq_length, _ANY_ID, run.seed)
     positions = range(sizes.samples_in(step - 1), sizes.samples_in(step))
     if data.data_order == "megatron":
-        length = run.samples(sizes, run.seq_length, datasets.train.per_epoch)
+        length = run.samples(sizes, run.seq_length, lambda: datasets.train.per_epoch)
         require(positions.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters.")
         datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, train_samples=length)
     batch = datasets.train.batch(positions)
     for position, tokens, labels in zip(positions, batch["tokens"].tolist(), batch["labels"].tolist(), strict=True):
-        print(f"--- step {step}, sample {position} ---\n{render([*tokens, labels[-1]], tokenizer)}")
+        last = [label for label in labels[-1:] if label != IGNORED_LABEL]
+        print(f"--- step {step}, sample {position} ---\n{render([*tokens, *last], tokenizer)}")

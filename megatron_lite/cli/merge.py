@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
+from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.options import Settings, option
 from megatron_lite.config.preprocess import require_file_name
@@ -30,6 +31,8 @@ def main(argv: Sequence[str]) -> None:
     # A shell's glob names each corpus by all of its files.
     doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}
     prefixes = [prefix for name in config.input if name not in doubles for prefix in _prefixes_in(name)]
+    masks = {prefix + MASK_SUFFIX for prefix in prefixes}  # they are merged along with their tokens
+    prefixes = [prefix for prefix in prefixes if prefix not in masks]
     require(
         os.path.realpath(f"{output}.idx") not in [os.path.realpath(f"{prefix}.idx") for prefix in prefixes],
         f"--output-prefix {output} is also an input, perhaps from an earlier merge. Delete it, or choose another name.",

@@ -34,8 +34,8 @@ class PreprocessConfig(FieldsConfig, ReadingConfig, TokenizerConfig):
         require_file_name(self.output_prefix)
         self.require_fields_for_details()
         require(
-            not self.uses_fields or (self.json_keys == ("text",) and not self.append_eod),
-            "--fields says which keys are read and ends each document with EOS. Drop --json-keys and --append-eod.",
+            not self.uses_fields or (self.json_keys == ("text",) and not self.append_eod and self.keeps_special_tokens),
+            "--fields decides the keys and the special tokens. Drop --json-keys, --append-eod, --no-add-special-tokens.",
         )
         for key in self.json_keys:
             require(self.json_keys.count(key) == 1, f"--json-keys names {key} twice. Give each key once.")

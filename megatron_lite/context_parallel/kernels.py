@@ -17,48 +17,56 @@ aten = torch.ops.aten
 def choose_kernel(query: Tensor) -> str:
     if query.is_cpu:
         return "cpu"
-    suits_flash = query.dtype != torch.float32 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
+    suits_flash = query.dtype != torch.float32 and query.shape[-1] <= 256
     return "flash" if suits_flash and torch.cuda.get_device_capability(query.device) >= (8, 0) else "efficient"
 
 
 def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """The output and the log-sum-exp."""
-    query, key, value = _for_kernel(shape, query, key, value)
+    size = query.shape[-1]
+    query, key, value = _for_kernel(shape, *_aligned(query, key, value))
     is_causal = shape is not Shape.FULL
     if kernel == "cpu":
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal)
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=size**-0.5)
     elif kernel == "flash":
-        out, lse, *_ = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal)
+        out, lse, *_ = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=size**-0.5)
     else:
         key, value = _ungrouped(query, key, value)
-        out, lse, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, is_causal)
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, is_causal, scale=size**-0.5)
         lse = lse[:, :, : query.shape[2]]
-    return _from_kernel(shape, out, lse)
+    return _from_kernel(shape, out[..., :size], lse)
 
 
 def tile_backward(
     kernel: str, shape: Shape, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
 ) -> list[Tensor]:
     """Given `out` and `lse` of the whole rows, this tile's terms of the gradients of query, key and value."""
-    *inputs, lse = _for_kernel(shape, grad, query, key, value, out, lse)
+    size = query.shape[-1]
+    *inputs, lse = _for_kernel(shape, *_aligned(grad, query, key, value, out), lse)
     grad, query, key, value, out = inputs
     is_causal = shape is not Shape.FULL
     if kernel == "cpu":
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, lse, 0.0, is_causal)
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, lse, 0.0, is_causal, scale=size**-0.5)
     elif kernel == "flash":
         sizes, no_seed = (query.shape[2], key.shape[2]), query.new_empty(2, dtype=torch.uint64)
         grads = aten._scaled_dot_product_flash_attention_backward(
-            *inputs, lse.contiguous(), None, None, *sizes, 0.0, is_causal, no_seed, no_seed
+            *inputs, lse.contiguous(), None, None, *sizes, 0.0, is_causal, no_seed, no_seed, scale=size**-0.5
         )
     else:
         no_seed, lse = torch.zeros((), dtype=torch.int64), F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
         grad, out = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (grad, out))
         wanted = [True, True, True, False]
         query_grad, *spread, _ = aten._scaled_dot_product_efficient_attention_backward(
-            grad, query, *_ungrouped(query, key, value), None, out, lse.contiguous(), no_seed, no_seed, 0.0, wanted, is_causal
+            grad, query, *_ungrouped(query, key, value), None, out, lse.contiguous(), no_seed, no_seed, 0.0, wanted, is_causal, scale=size**-0.5
         )
         grads = [query_grad, *(each.unflatten(1, (key.shape[1], -1)).sum(2, dtype=torch.float32) for each in spread)]
-    return _from_kernel(shape, *grads)
+    return _from_kernel(shape, *(grad[..., :size] for grad in grads))
+
+
+def _aligned(*tensors: Tensor) -> Sequence[Tensor]:
+    """GPU kernels need a head size that is a multiple of 8. Zeros change no score."""
+    missing = -tensors[0].shape[-1] % 8
+    return [F.pad(tensor, (0, missing)) for tensor in tensors] if missing else tensors
 
 
 def _for_kernel(shape: Shape, *tensors: Tensor) -> list[Tensor]:

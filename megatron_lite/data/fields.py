@@ -13,7 +13,7 @@ Part = tuple[str | int, bool]  # a text or one token, and whether it carries los
 def keys_of(config: FieldsConfig) -> list[str]:
     """Those that every record must have."""
     if config.fields is None:
-        return [config.fields_from_example or ""]
+        return []
     return list(dict.fromkeys(key for each in parse_fields(config.fields) if not each.is_token for key in each.keys))
 
 

@@ -1,6 +1,7 @@
 """Joining pairs of token files into one."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -18,25 +19,30 @@ _ANY_ID = 1 << 31
 def merge(prefixes: Sequence[str], output_prefix: str, notify: Callable[[str], object] = lambda notice: None) -> None:
     """The result is uint16 if every input fits that type, and int32 otherwise."""
     corpora = [IndexedDataset(prefix) for prefix in prefixes]
-    sidecar, boundaries = _common_sidecar(prefixes, notify), _joined_boundaries(corpora)
-    masks = [mask.prefix for corpus in corpora if (mask := open_loss_mask(corpus)) is not None]
-    if masks:
-        require(len(masks) == len(corpora), f"Only some inputs have a loss mask, such as {masks[0]}. Blend them instead.")
-        merge(masks, output_prefix + MASK_SUFFIX)
+    sidecar, masks = _common_sidecar(prefixes, notify), [mask for each in corpora if (mask := open_loss_mask(each))]
+    require(len(masks) in (0, len(corpora)), "Only some of the inputs have a loss mask. Blend them instead.")
     narrow = all(np.can_cast(corpus.tokens.dtype, np.uint16) for corpus in corpora)
     if len(types := sorted({corpus.tokens.dtype.name for corpus in corpora})) > 1:
         notify(f"The inputs hold {' and '.join(types)} tokens. The result holds {'uint16' if narrow else 'int32'}.")
-    with explain_write_errors(output_prefix), DatasetWriter(output_prefix, _ANY_ID, narrow) as writer:
-        builder = writer.start()
-        for corpus in corpora:
-            builder.add_lengths(corpus.lengths)
-            try:
-                for chunk in corpus.token_chunks():
-                    builder.add_tokens(chunk)
-            except ValueError as error:
-                raise UserError(f"{corpus.bin_path} is corrupt: {error}. Copy it again.") from None
-        writer.finish(sidecar, boundaries)
-        writer.publish()
+    with explain_write_errors(output_prefix), ExitStack() as stack:
+        writers = []
+        for suffix, inputs in ((MASK_SUFFIX, masks), ("", corpora)) if masks else (("", corpora),):
+            writers.append(stack.enter_context(DatasetWriter(output_prefix + suffix, _ANY_ID, narrow)))
+            _copy(inputs, writers[-1], None if suffix else sidecar)
+        for writer in writers:
+            writer.publish()
+
+
+def _copy(corpora: Sequence[IndexedDataset], writer: DatasetWriter, sidecar: Sidecar | None) -> None:
+    builder, boundaries = writer.start(), _joined_boundaries(corpora)
+    for corpus in corpora:
+        builder.add_lengths(corpus.lengths)
+        try:
+            for chunk in corpus.token_chunks():
+                builder.add_tokens(chunk)
+        except ValueError as error:
+            raise UserError(f"{corpus.bin_path} is corrupt: {error}. Copy it again.") from None
+    writer.finish(sidecar, boundaries)
 
 
 def _joined_boundaries(corpora: Sequence[IndexedDataset]) -> np.ndarray:

@@ -6,6 +6,7 @@ So it is shuffled, split and resumed by the same pure function, and no rank toke
 import fcntl
 import hashlib
 import os
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -21,11 +22,13 @@ from megatron_lite.data.resume import file_stamp
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 
+_NOTICES = "notices.txt"  # every start repeats them, such as a count of skipped records
 _RECIPE = 1  # raise it when the same text and flags would give other tokens
 
 
 def with_tokenized(data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]) -> DataConfig:
     require(not (data.prefixes() or data.mock_data), "--train-data and token files both name the data. Give one.")
+    require(not text.valid_data or data.split == DataConfig.split, "--valid-data takes the place of --split. Drop that.")
     train = _tokenized(text.train_data, "--train-data", data, text, tokenizer, notices)
     if not text.valid_data:
         return replace(data, data_path=(train,))
@@ -45,14 +48,27 @@ def _tokenized(
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
     folder = Path(text.data_cache_path or home).expanduser() / key
     flags |= {name: getattr(data, name) for name in TokenizerConfig.options()} | {"tokenizer": data.tokenizer or tokenizer.name}
-    config = PreprocessConfig(input=tuple(names), output_prefix=str(folder / Path(files[0].path).name), **flags)
-    prefix = config.output_prefixes()[0]
+    config = PreprocessConfig(input=tuple(names), output_prefix=Path(files[0].path).name, **flags)
     with explain_write_errors(folder):
-        if not os.path.exists(f"{prefix}.idx"):
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / ".lock").open("w") as lock:
-                with suppress(OSError):  # some cluster file systems have no locks
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with folder.with_suffix(".lock").open("w") as lock:
+                with suppress(OSError):  # it only saves work, and some cluster file systems have no locks
                     fcntl.flock(lock, fcntl.LOCK_EX)
-                if not os.path.exists(f"{prefix}.idx"):  # another rank may have built it while we waited
-                    preprocess(config, show_progress=True, notify=notices.append)
-    return prefix
+                if not folder.exists():
+                    _build(folder, config)
+        notices += (folder / _NOTICES).read_text().splitlines()
+    return str(folder / config.output_prefixes()[0])
+
+
+def _build(folder: Path, config: PreprocessConfig) -> None:
+    """In a folder of our own, which takes the name unless another rank's has."""
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder.parent) as scratch:
+        own, notices = Path(scratch, "tokens"), list[str]()
+        preprocess(replace(config, output_prefix=str(own / config.output_prefix)), True, notices.append)
+        (own / _NOTICES).write_text("".join(f"{notice}\n" for notice in notices))
+        try:
+            own.rename(folder)
+        except OSError:
+            if not folder.exists():
+                raise

@@ -40,21 +40,24 @@ class World:
     device: torch.device
     group: Group = Group()
     timeout: timedelta | None = None
-    _handles: dict[Ranks, Any] = field(default_factory=dict)  # each costs connections, and memory on a GPU
+    _handles: dict[tuple[Ranks, str], Any] = field(default_factory=dict)  # each costs memory on a GPU
 
     @property
     def rank(self) -> int:
         return self.group.index
 
-    def join_groups(self, wanted: Iterable[Ranks]) -> dict[Ranks, Group]:
-        """Creates the groups that this rank wants to be in. All ranks call this together, each with its own list."""
+    def join_groups(self, wanted: Iterable[Ranks], purpose: str = "") -> dict[Ranks, Group]:
+        """Creates the groups that this rank wants to be in. All ranks call this together, each with its own list.
+
+        Groups of the same ranks and purpose share a communicator, whose transfers run one after another.
+        """
         groups = {}
         # PyTorch needs every rank to create every group, in the same order.
         for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
-            if len(ranks) > 1 and ranks not in self._handles:
-                self._handles[ranks] = dist.new_group(list(ranks), timeout=self.timeout, pg_options=self._options())
+            if len(ranks) > 1 and (ranks, purpose) not in self._handles:
+                self._handles[ranks, purpose] = dist.new_group(list(ranks), timeout=self.timeout, pg_options=self._options())
             if self.rank in ranks:
-                groups[ranks] = Group(ranks, ranks.index(self.rank), self._handles.get(ranks))
+                groups[ranks] = Group(ranks, ranks.index(self.rank), self._handles.get((ranks, purpose)))
         return groups
 
     def _options(self) -> Any:
@@ -85,6 +88,7 @@ class ParallelContext:
         grid = torch.arange(world.group.size).view(layout.pp, layout.replicas, layout.cp, layout.tp)
         pp, dp, cp, tp = (grid == world.rank).nonzero()[0].tolist()
         axes = (grid[pp, dp, cp], grid[pp, dp, :, tp], grid[pp, :, cp, tp], grid[:, dp, cp, tp], grid[pp, :, :, tp])
-        lines = [tuple(axis.flatten().tolist()) for axis in axes]
-        groups = world.join_groups(lines)
-        return ParallelContext(world, *(groups[ranks] for ranks in lines))
+        tp_ranks, ring, *others = (tuple(axis.flatten().tolist()) for axis in axes)
+        groups = world.join_groups([tp_ranks, *others])
+        # A ring's hops must not queue behind ZeRO's transfers among the same ranks.
+        return ParallelContext(world, groups[tp_ranks], world.join_groups([ring], "ring")[ring], *map(groups.__getitem__, others))

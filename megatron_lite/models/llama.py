@@ -55,8 +55,10 @@ class Attention(nn.Module):
         samples, length = batch["tokens"].shape
         projected = self.qkv(hidden, samples * length)
         query, key, value = (heads.view(samples, length, -1, self.head_size) for heads in projected)
-        query = rotate(self.query_norm(query), batch["cos"], batch["sin"])
-        key = rotate(self.key_norm(key), batch["cos"], batch["sin"])
+        cos, sin = batch["cos"], batch["sin"]
+        if "positions" in batch.tensors:
+            cos, sin = cos[batch["positions"]], sin[batch["positions"]]
+        query, key = rotate(self.query_norm(query), cos, sin), rotate(self.key_norm(key), cos, sin)
         if self.is_split or "documents" in batch.tensors:
             mixed = self.in_tiles(query, key, value, batch.tensors.get("documents"))
         else:
@@ -195,7 +197,7 @@ class Llama(Model):
     def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         tokens, positions = tensors["tokens"], tensors.get("positions")
         cos, sin = rotary_tables(self.config, tokens.shape[1] if positions is None else self.seq_length, tokens.device)
-        return {"cos": cos, "sin": sin} if positions is None else {"cos": cos[positions], "sin": sin[positions]}
+        return {"cos": cos, "sin": sin}
 
     def check_layout(self, layout: LayoutConfig) -> None:
         config, ranks = self.config, layout.tp

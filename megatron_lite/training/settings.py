@@ -81,6 +81,8 @@ class TrainingSettings:
             (not output.tensorboard_dir, ("tensorboard_", "log_timers", "log_batch", "log_val"), "without TensorBoard"),
             (style in ("constant", "inverse-square-root", "WarmupLR"), decay_lengths, f"with the {style} style"),
             (style == "constant", ("min_lr",), "with the constant style"),
+            (not self.checkpoint.save, ("save_optim", "async_save"), "without --save"),
+            (self.layout.cp > 1 or "reset_attention_mask" in self.given, ("attention_backend",), "on tiled attention"),
             (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
         ]
         return [

@@ -31,7 +31,7 @@ def read_parquet(
                     key in names,
                     f"{file} has no column {key!r}. Columns found: {list_keys(names)}. Choose one with {flag}.",
                 )
-            for batch in table.iter_batches(_BATCH_ROWS, columns=list(keys), use_threads=False):
+            for batch in table.iter_batches(_BATCH_ROWS, columns=list(keys) or None, use_threads=False):
                 yield from (Record(origin, number, row) for number, row in enumerate(batch.to_pylist(), done + 1))
                 on_bytes_read(size * (done + len(batch)) // total - size * done // total)
                 done += len(batch)
