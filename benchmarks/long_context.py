@@ -36,9 +36,13 @@ def main() -> None:
     for _ in range(given.rounds):
         for ranks, times in seconds.items():
             flags = f"{given.flags} --seq-length 12288 --cp {ranks}"
-            times.append(run_locally(Task(partial(_step_seconds, flags), ranks, str(set_up(flags)[1].compute.device)))[0])
+            times.append(
+                run_locally(Task(partial(_step_seconds, flags), ranks, str(set_up(flags)[1].compute.device)))[0]
+            )
     one, two = map(statistics.median, seconds.values())
-    print(f"A step at sequence 12,288, one core to a rank: CP 1 {one:.2f} s, CP 2 {two:.2f} s, {one / two:.2f}x as fast.")
+    print(
+        f"A step at sequence 12,288, one core to a rank: CP 1 {one:.2f} s, CP 2 {two:.2f} s, {one / two:.2f}x as fast."
+    )
 
 
 def _step_seconds(flags: str, world: World) -> float:

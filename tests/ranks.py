@@ -51,7 +51,10 @@ class RaggedSamples:
         if self.packed:
             starts = batch["tokens"] % 4 == 0
             places = np.arange(self.length)
-            batch |= {"documents": starts.cumsum(1), "positions": places - np.maximum.accumulate(starts * places, axis=1)}
+            batch |= {
+                "documents": starts.cumsum(1),
+                "positions": places - np.maximum.accumulate(starts * places, axis=1),
+            }
         return batch
 
 

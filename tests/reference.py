@@ -56,7 +56,9 @@ def mean_loss(model, arrays):
     tokens = torch.from_numpy(arrays["tokens"])
     if "documents" in arrays:  # each as a sample of its own, which needs no trust in any mask
         lengths = [torch.from_numpy(row).unique_consecutive(return_counts=True)[1] for row in arrays["documents"]]
-        logits = torch.cat([model(each[None]).logits[0] for each in tokens.flatten().split(torch.cat(lengths).tolist())])
+        logits = torch.cat(
+            [model(each[None]).logits[0] for each in tokens.flatten().split(torch.cat(lengths).tolist())]
+        )
     else:
         logits = model(tokens).logits.flatten(0, 1)
     return F.cross_entropy(logits, torch.from_numpy(arrays["labels"]).flatten())

@@ -1,5 +1,6 @@
 """Ring attention, packed documents and chunked MLPs equal transformers."""
 
+import itertools
 import json
 
 import pytest
@@ -34,7 +35,9 @@ from tests.reference import load_model, mean_loss
     ],
 )
 def test_layout_equals_transformers(references, model, layout):
-    train_on_ranks(f"--load {references.folder(model)} --micro-batch-size 6 {layout}").assert_close(references.train(model))
+    train_on_ranks(f"--load {references.folder(model)} --micro-batch-size 6 {layout}").assert_close(
+        references.train(model)
+    )
 
 
 @pytest.mark.parametrize("layout", ["--dp 2 --cp 2", "--cp 4"])
@@ -64,7 +67,7 @@ def test_packed_documents_equal_separate_ones(references, model, layout):
 def test_tiles_cover_what_is_visible_exactly_once(ranks, length, window, starts):
     length = padded_length(length, ranks)
     edges = [0, *sorted(start for start in starts if start < length), length]
-    documents = [range(start, stop) for start, stop in zip(edges, edges[1:], strict=False)]
+    documents = [range(start, stop) for start, stop in itertools.pairwise(edges)]
     chunks = [held_chunks(length, ranks, rank) for rank in range(ranks)]
     places = [[place for chunk in own for place in chunk] for own in chunks]
     seen, work = [], [0] * ranks
@@ -111,7 +114,11 @@ def test_a_stretched_context_reaches_the_export(references, tmp_path):
     pretrain(f"{flags} {stretch} --train-iters 1 --save {tmp_path}/run", tmp_path / "metrics")
     run("convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf")
     config = json.loads((tmp_path / "hf/config.json").read_text())
-    assert (config["max_position_embeddings"], config["rope_theta"], config["rope_scaling"]["beta_fast"]) == (100, 500, 32)
+    assert (config["max_position_embeddings"], config["rope_theta"], config["rope_scaling"]["beta_fast"]) == (
+        100,
+        500,
+        32,
+    )
     valid = open_datasets(DataConfig(mock_data=True), 100, 101, 1234).valid.batch(range(2))
     (reported,) = read_metrics(tmp_path / "metrics", "valid_loss")
     assert mean_loss(load_model(tmp_path / "hf"), valid).item() == pytest.approx(reported["valid_loss"], rel=1e-5)
@@ -121,7 +128,10 @@ def test_a_stretched_context_reaches_the_export(references, tmp_path):
 def test_accuracy_and_parameter_norm_equal_transformers(references, tmp_path):
     flags = f"--load {references.folder('tied')} --device cpu --mock-data --seq-length 63 --global-batch-size 8"
     (row,) = pretrain(f"{flags} --train-iters 1 --eval-iters 0 --tp 2 --cp 2 --pp 2", tmp_path / "metrics")
-    model, batch = load_model(references.folder("tied")), open_datasets(DataConfig(mock_data=True), 63, 101, 1234).train.batch(range(8))
+    model, batch = (
+        load_model(references.folder("tied")),
+        open_datasets(DataConfig(mock_data=True), 63, 101, 1234).train.batch(range(8)),
+    )
     predicted = model(torch.from_numpy(batch["tokens"])).logits.argmax(-1).numpy() == batch["labels"]
     assert row["accuracy"] == pytest.approx(predicted.mean()) and predicted.any()
     assert row["param_norm"] == pytest.approx(torch.nn.utils.get_total_norm(list(model.parameters())).item())
@@ -139,7 +149,9 @@ def test_milestones_stay_and_resume_exactly(corpus, tmp_path):
 
 def test_weights_only_saves_resume_with_a_new_optimizer(corpus, tmp_path, capfd):
     for _ in range(2):
-        rows = pretrain(f"{SMALL} {corpus} --train-iters 2 --exit-interval 1 --no-save-optim --save {tmp_path}/run", tmp_path / "m")
+        rows = pretrain(
+            f"{SMALL} {corpus} --train-iters 2 --exit-interval 1 --no-save-optim --save {tmp_path}/run", tmp_path / "m"
+        )
     assert column(rows, "step") == [1, 2] and {kind for kind, _ in stored_state(tmp_path / "run")} == {"weight"}
     assert "a new optimizer (none was saved)" in capfd.readouterr().out
 

@@ -18,7 +18,10 @@ FIELDS = "'[question+context],<|bos|>,answer'"
 @pytest.fixture
 def text(corpus, tmp_path):
     """Flags, the records, and the tokenizer."""
-    records = [{"question": f"What is {n}?", "context": "Objects have a type.", "answer": "x " * (1 + n % 5)} for n in range(40)]
+    records = [
+        {"question": f"What is {n}?", "context": "Objects have a type.", "answer": "x " * (1 + n % 5)}
+        for n in range(40)
+    ]
     (tmp_path / "qa.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     tokenizer = corpus.split()[-1]
     return f"--tokenizer {tokenizer} --fields {FIELDS}", records, sentencepiece.SentencePieceProcessor(tokenizer)
@@ -37,7 +40,9 @@ def test_masks_are_stored_and_follow_their_tokens(text, tmp_path):
     run("merge", f"--input {prefix} {prefix} --output-prefix {tmp_path}/twice")
     answer_ids = {pieces.bos_id(), pieces.eos_id(), *pieces.encode("x x")}
     for order in ("native", "megatron"):
-        train = open_datasets(DataConfig(data_path=(f"{tmp_path}/twice",), split="1", data_order=order), 16, 1024, 3).train
+        train = open_datasets(
+            DataConfig(data_path=(f"{tmp_path}/twice",), split="1", data_order=order), 16, 1024, 3
+        ).train
         assert set(train.batch(range(2 * train.per_epoch))["labels"].flat) == answer_ids | {IGNORED_LABEL}
     os.unlink(f"{prefix}.mask.idx")
     assert ".mask.idx" in refusal("pretrain-llama", f"{SMALL} --data-path {prefix} --vocab-size 1024")
@@ -51,7 +56,7 @@ def test_text_trains_like_its_token_files_under_any_layout_and_across_a_resume(t
     for layout in ("--cp 2 --dp 2", "--pp 2"):
         direct = pretrain(f"{flags} {layout} --save {tmp_path}/run --exit-interval 2", tmp_path / "b")
     assert column(direct, "loss") == pytest.approx(column(stored, "loss"), rel=1e-5)
-    assert len(os.listdir(tmp_path / "cache")) == 1
+    assert len(list(tmp_path.glob("cache/*/"))) == 1
     (tmp_path / "qa.jsonl").write_text('{"question": "new data under an old name"}\n')
     assert "has no key 'context'" in refusal("pretrain-llama", flags)
     assert "has the element '[a'" in refusal("pretrain-llama", f"{flags} --fields [a,b]")

@@ -11,9 +11,9 @@ from megatron_lite.config.run import RunConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
 from megatron_lite.data.inspection import check_and_describe, render
+from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
 from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
-from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.errors import UserError, require
 
 _ANY_ID = 1 << 63

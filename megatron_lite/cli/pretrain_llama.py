@@ -11,15 +11,15 @@ from megatron_lite.checkpoint.companions import own_tokenizer, with_tokenizer
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.cli.llama_flags import LlamaFlags
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig
-from megatron_lite.config.text_data import TextDataConfig
-from megatron_lite.config.options import flag_name
-from megatron_lite.data.text_cache import with_tokenized
-from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.llama import SHAPE_OPTIONS, LlamaConfig
+from megatron_lite.config.options import flag_name
 from megatron_lite.config.presets import PresetChoice
+from megatron_lite.config.text_data import TextDataConfig
 from megatron_lite.data.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
 from megatron_lite.data.datasets import open_datasets, with_eod
+from megatron_lite.data.text_cache import with_tokenized
+from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.loop import launch_training
@@ -66,7 +66,9 @@ def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
     return plan_job(settings, start, model, record, companions, open_data, tokenizer, notices + llama.notices)
 
 
-def _with_text(data: DataConfig, given: Mapping[str, Any], tokenizer: Tokenizer | None, notices: list[str]) -> DataConfig:
+def _with_text(
+    data: DataConfig, given: Mapping[str, Any], tokenizer: Tokenizer | None, notices: list[str]
+) -> DataConfig:
     text = TextDataConfig.from_flags(given)
     if not text.train_data:
         for name in sorted(set(given) & set(TextDataConfig.options())):

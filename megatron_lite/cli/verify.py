@@ -35,7 +35,9 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     layout, run = settings.layout, settings.run
     full_size = LlamaFlags(given).named_model()
     full_size.check_layout(layout)
-    model = Llama(_scaled_down(full_size.config, settings), _shrunk(full_size.seq_length, 32, 2 * layout.tp * layout.cp))
+    model = Llama(
+        _scaled_down(full_size.config, settings), _shrunk(full_size.seq_length, 32, 2 * layout.tp * layout.cp)
+    )
     partition_blocks(model.blocks(), layout)
     per_round = run.micro_batch_size * layout.replicas
     batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))

@@ -116,7 +116,9 @@ class ComputeConfig(Settings):
         choices=("selective", "attention", "mlp", "full"),
     )
     recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
-    mlp_chunk_size: int | None = option(None, "Run the MLP on this many tokens at a time, and recompute it.", at_least=1)
+    mlp_chunk_size: int | None = option(
+        None, "Run the MLP on this many tokens at a time, and recompute it.", at_least=1
+    )
     attention_backend: str | None = option(
         None,
         "The GPU kernel for attention. Default: PyTorch's choice, which is cudnn from Hopper on.",

@@ -35,7 +35,7 @@ class PreprocessConfig(FieldsConfig, ReadingConfig, TokenizerConfig):
         self.require_fields_for_details()
         require(
             not self.uses_fields or (self.json_keys == ("text",) and not self.append_eod and self.keeps_special_tokens),
-            "--fields decides the keys and the special tokens. Drop --json-keys, --append-eod, --no-add-special-tokens.",
+            "--fields decides keys and special tokens. Drop --json-keys, --append-eod, --no-add-special-tokens.",
         )
         for key in self.json_keys:
             require(self.json_keys.count(key) == 1, f"--json-keys names {key} twice. Give each key once.")

@@ -18,7 +18,9 @@ def own_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, np.nd
         return dict(arrays)
     samples, length = arrays["tokens"].shape
     padded = padded_length(length, ring.size)
-    places = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in held_chunks(padded, ring.size, ring.index)])
+    places = np.concatenate(
+        [np.arange(chunk.start, chunk.stop) for chunk in held_chunks(padded, ring.size, ring.index)]
+    )
     whole = {"positions": np.broadcast_to(np.arange(length), (samples, length)), **arrays}
     own = {name: np.ascontiguousarray(array[:, places.clip(max=length - 1)]) for name, array in whole.items()}
     own["labels"][:, places >= length] = IGNORED_LABEL

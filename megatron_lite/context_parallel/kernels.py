@@ -32,7 +32,9 @@ def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: T
         out, lse, *_ = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=size**-0.5)
     else:
         key, value = _ungrouped(query, key, value)
-        out, lse, *_ = aten._scaled_dot_product_efficient_attention(query, key, value, None, True, 0.0, is_causal, scale=size**-0.5)
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            query, key, value, None, True, 0.0, is_causal, scale=size**-0.5
+        )
         lse = lse[:, :, : query.shape[2]]
     return _from_kernel(shape, out[..., :size], lse)
 
@@ -46,7 +48,9 @@ def tile_backward(
     grad, query, key, value, out = inputs
     is_causal = shape is not Shape.FULL
     if kernel == "cpu":
-        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, lse, 0.0, is_causal, scale=size**-0.5)
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *inputs, lse, 0.0, is_causal, scale=size**-0.5
+        )
     elif kernel == "flash":
         sizes, no_seed = (query.shape[2], key.shape[2]), query.new_empty(2, dtype=torch.uint64)
         grads = aten._scaled_dot_product_flash_attention_backward(
@@ -57,7 +61,18 @@ def tile_backward(
         grad, out = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (grad, out))
         wanted = [True, True, True, False]
         query_grad, *spread, _ = aten._scaled_dot_product_efficient_attention_backward(
-            grad, query, *_ungrouped(query, key, value), None, out, lse.contiguous(), no_seed, no_seed, 0.0, wanted, is_causal, scale=size**-0.5
+            grad,
+            query,
+            *_ungrouped(query, key, value),
+            None,
+            out,
+            lse.contiguous(),
+            no_seed,
+            no_seed,
+            0.0,
+            wanted,
+            is_causal,
+            scale=size**-0.5,
         )
         grads = [query_grad, *(each.unflatten(1, (key.shape[1], -1)).sum(2, dtype=torch.float32) for each in spread)]
     return _from_kernel(shape, *(grad[..., :size] for grad in grads))

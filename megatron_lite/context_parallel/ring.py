@@ -30,7 +30,10 @@ class RingAttention(torch.nn.Module):
     def attend(self, documents: Tensor | None, query: Tensor, pair: Tensor) -> tuple[Tensor, Tensor]:
         """`pair` is keys and values, stacked to travel as one."""
         kernel = choose_kernel(query)
-        out, lse = query.new_empty(query.shape, dtype=torch.float32), query.new_empty(query.shape[:3], dtype=torch.float32)
+        out, lse = (
+            query.new_empty(query.shape, dtype=torch.float32),
+            query.new_empty(query.shape[:3], dtype=torch.float32),
+        )
         for owner, visiting in self._visitors(pair):
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner):
                 part, part_lse = tile_forward(kernel, shape, query[rows], visiting[0][columns], visiting[1][columns])
@@ -53,7 +56,9 @@ class RingAttention(torch.nn.Module):
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner):
                 key, value = visiting[0][columns], visiting[1][columns]
                 terms = tile_backward(kernel, shape, grad[rows], query[rows], key, value, out[rows], lse[rows])
-                for total, term in zip((query_grad[rows], pair_grad[0][columns], pair_grad[1][columns]), terms, strict=True):
+                for total, term in zip(
+                    (query_grad[rows], pair_grad[0][columns], pair_grad[1][columns]), terms, strict=True
+                ):
                     total.add_(term)
             if arriving:
                 arriving[1].wait()

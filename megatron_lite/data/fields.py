@@ -35,7 +35,7 @@ class FieldEncoder:
         return parts
 
     def encode(self, records: Sequence[Sequence[Part]]) -> tuple[list[list[int]], list[list[int]]]:
-        """Each record's ids and mask. Texts are tokenized one by one, so no token spans two. Both are empty without text."""
+        """Each record's ids and mask. Both are empty without text. No token spans two elements."""
         texts = [content for parts in records for content, _ in parts if isinstance(content, str)]
         encoded = iter(self._tokenizer.encode_batch(texts, add_special_tokens=False))
         documents, masks = [], []
@@ -56,5 +56,7 @@ class FieldEncoder:
 
     def _token(self, name: str, has_loss: bool) -> Part:
         token = self._tokenizer.bos_id if name == BOS else self._tokenizer.eos_id
-        require(token is not None, f"The tokenizer has no {name} token. Take it out of --fields, or see --no-add-eos-token.")
+        require(
+            token is not None, f"The tokenizer has no {name} token. Take it out of --fields, or see --no-add-eos-token."
+        )
         return token or 0, has_loss

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.indexed_dataset import IndexedDataset
 from megatron_lite.data.loss_mask import open_loss_mask
-from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
 from megatron_lite.errors import UserError, require
 

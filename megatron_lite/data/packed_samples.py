@@ -18,7 +18,13 @@ class PackedSamples:
     """
 
     def __init__(
-        self, corpus: IndexedDataset, documents: range, seq_length: int, vocab_size: int, seed: int | None, mask: IndexedDataset | None = None
+        self,
+        corpus: IndexedDataset,
+        documents: range,
+        seq_length: int,
+        vocab_size: int,
+        seed: int | None,
+        mask: IndexedDataset | None = None,
     ) -> None:
         self.corpus, self.mask = corpus, mask
         self._mask_reader: PackedSamples | None = None

@@ -42,7 +42,9 @@ def preprocess(
     tokenizer = load_configured_tokenizer(config)
     ending = _document_ending(config, tokenizer)
     read: Callable[[Cursor], Iterator[list[Any]]] = reader.texts
-    encode: Callable[[list[Any]], Sequence[Sequence[Ids]]] = partial(_encode_columns, tokenizer, config.keeps_special_tokens)
+    encode: Callable[[list[Any]], Sequence[Sequence[Ids]]] = partial(
+        _encode_columns, tokenizer, config.keeps_special_tokens
+    )
     (only_special,) = tokenizer.encode_batch([""], config.keeps_special_tokens and not config.uses_fields)
     if config.uses_fields:
         fields = FieldEncoder(config, tokenizer)
@@ -138,7 +140,9 @@ def _sidecar(config: PreprocessConfig, tokenizer: Tokenizer) -> Sidecar:
 
 def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: Sequence[Output]) -> None:
     advice = f"The first: {reader.first_faults[0]}" if reader.first_faults else "Check --input and --json-keys."
-    for key, output in zip(["+".join(keys_of(config))] if config.uses_fields else config.json_keys, outputs, strict=False):
+    for key, output in zip(
+        ["+".join(keys_of(config))] if config.uses_fields else config.json_keys, outputs, strict=False
+    ):
         require(
             output.documents,
             f"--input has no text under the key {key!r}, so nothing was written: it has {output.skipped:,} empty "

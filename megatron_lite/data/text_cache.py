@@ -28,7 +28,9 @@ _RECIPE = 1  # raise it when the same text and flags would give other tokens
 
 def with_tokenized(data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]) -> DataConfig:
     require(not (data.prefixes() or data.mock_data), "--train-data and token files both name the data. Give one.")
-    require(not text.valid_data or data.split == DataConfig.split, "--valid-data takes the place of --split. Drop that.")
+    require(
+        not text.valid_data or data.split == DataConfig.split, "--valid-data takes the place of --split. Drop that."
+    )
     train = _tokenized(text.train_data, "--train-data", data, text, tokenizer, notices)
     if not text.valid_data:
         return replace(data, data_path=(train,))
@@ -47,7 +49,9 @@ def _tokenized(
     key = hashlib.sha256(repr([_RECIPE, flags, content, *map(file_stamp, files)]).encode()).hexdigest()[:16]
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
     folder = Path(text.data_cache_path or home).expanduser() / key
-    flags |= {name: getattr(data, name) for name in TokenizerConfig.options()} | {"tokenizer": data.tokenizer or tokenizer.name}
+    flags |= {name: getattr(data, name) for name in TokenizerConfig.options()} | {
+        "tokenizer": data.tokenizer or tokenizer.name
+    }
     config = PreprocessConfig(input=tuple(names), output_prefix=Path(files[0].path).name, **flags)
     with explain_write_errors(folder):
         if not folder.exists():

@@ -103,7 +103,10 @@ def pass_on(tensor: Tensor, ring: Group) -> tuple[Tensor, Pending]:
     tensor = tensor.contiguous()
     received = torch.empty_like(tensor)
     following, previous = (ring.ranks[(ring.index + step) % ring.size] for step in (1, -1))
-    pair = [dist.P2POp(dist.irecv, received, previous, ring.handle), dist.P2POp(dist.isend, tensor, following, ring.handle)]
+    pair = [
+        dist.P2POp(dist.irecv, received, previous, ring.handle),
+        dist.P2POp(dist.isend, tensor, following, ring.handle),
+    ]
     return received, Pending(dist.batch_isend_irecv(pair), then=pair.clear)  # `then` keeps both tensors alive
 
 

@@ -55,7 +55,9 @@ class World:
         # PyTorch needs every rank to create every group, in the same order.
         for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
             if len(ranks) > 1 and (ranks, purpose) not in self._handles:
-                self._handles[ranks, purpose] = dist.new_group(list(ranks), timeout=self.timeout, pg_options=self._options())
+                self._handles[ranks, purpose] = dist.new_group(
+                    list(ranks), timeout=self.timeout, pg_options=self._options()
+                )
             if self.rank in ranks:
                 groups[ranks] = Group(ranks, ranks.index(self.rank), self._handles.get((ranks, purpose)))
         return groups
@@ -91,4 +93,6 @@ class ParallelContext:
         tp_ranks, ring, *others = (tuple(axis.flatten().tolist()) for axis in axes)
         groups = world.join_groups([tp_ranks, *others])
         # A ring's hops must not queue behind ZeRO's transfers among the same ranks.
-        return ParallelContext(world, groups[tp_ranks], world.join_groups([ring], "ring")[ring], *map(groups.__getitem__, others))
+        return ParallelContext(
+            world, groups[tp_ranks], world.join_groups([ring], "ring")[ring], *map(groups.__getitem__, others)
+        )

@@ -7,8 +7,8 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.context_parallel.ring import RingAttention
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
@@ -29,7 +29,9 @@ EMBEDDING, OUTPUT_LAYER = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Attention(nn.Module):
-    def __init__(self, name: str, config: LlamaConfig, window: int | None, group: TensorParallelGroup, ring: Group) -> None:
+    def __init__(
+        self, name: str, config: LlamaConfig, window: int | None, group: TensorParallelGroup, ring: Group
+    ) -> None:
         super().__init__()
         self.head_size, self.window, self.dropout = config.head_size, window, config.attention_dropout
         hidden, size = config.hidden_size, config.head_size
@@ -62,7 +64,9 @@ class Attention(nn.Module):
         if self.is_split or "documents" in batch.tensors:
             mixed = self.in_tiles(query, key, value, batch.tensors.get("documents"))
         else:
-            mixed = causal_attention(query, key, value, self.window, 0.0 if batch.dropout_keys is None else self.dropout)
+            mixed = causal_attention(
+                query, key, value, self.window, 0.0 if batch.dropout_keys is None else self.dropout
+            )
         return self.output(mixed.reshape(samples * length, -1))
 
 
@@ -146,7 +150,9 @@ class Llama(Model):
     def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
         if index == 0:
             return Embedding(self.config, group)
-        return Layer(index - 1, self.config, group, ring) if index <= self.config.num_layers else Head(self.config, group)
+        return (
+            Layer(index - 1, self.config, group, ring) if index <= self.config.num_layers else Head(self.config, group)
+        )
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.held_rows(batch["tokens"].numel()), self.config.hidden_size)]

@@ -64,7 +64,9 @@ def _working(candidate: Candidate, rank: int) -> float:
             mlp = candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, without_mlp.kept)
             working -= 1.5 * mlp * max(0, 1 - compute.mlp_chunk_size / (candidate.samples * candidate.model.seq_length))
         if layout.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
-            working += usage.passed_round * candidate.samples * candidate.share(index) * (2 * candidate.element_bytes + 12)
+            working += (
+                usage.passed_round * candidate.samples * candidate.share(index) * (2 * candidate.element_bytes + 12)
+            )
         tokens, vocabulary = usage.logits
         if vocabulary:
             width = -(-vocabulary // layout.tp)

@@ -30,7 +30,7 @@ class VocabParallelHead(VocabParallelTable):
             setattr(self._compiled, name, torch.compile(getattr(_Softmax, name), fullgraph=True))
 
     def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> tuple[Tensor, Tensor]:
-        """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, and the count of predicted labels.
+        """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, and the labels predicted.
 
         Gradients are computed here, while the logits exist, and the weight's may reach its buffer at once.
         So scale the loss through `token_weight`, never afterwards.
@@ -127,7 +127,9 @@ class _FusedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, head: VocabParallelHead, labels: Tensor, token_weight: float, hidden: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        loss, predicted, hidden_grad, weight_grad = head.loss_and_gradients(hidden, labels, token_weight, differentiate=True)
+        loss, predicted, hidden_grad, weight_grad = head.loss_and_gradients(
+            hidden, labels, token_weight, differentiate=True
+        )
         ctx.save_for_backward(hidden_grad, weight_grad)
         return loss, predicted
 

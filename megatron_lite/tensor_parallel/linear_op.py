@@ -71,7 +71,9 @@ def _backward_shapes(
     return [tensor.new_empty(tensor.shape) for tensor in differentiated]
 
 
-define_operator("linear(Tensor ticket, Tensor inputs, Tensor[] weights, SymInt rows) -> Tensor[]", _linear, _linear_shapes)
+define_operator(
+    "linear(Tensor ticket, Tensor inputs, Tensor[] weights, SymInt rows) -> Tensor[]", _linear, _linear_shapes
+)
 define_operator(
     "linear_backward(Tensor ticket, Tensor[] grads, Tensor inputs, Tensor[] weights, bool[] returned) -> Tensor[]",
     _backward,

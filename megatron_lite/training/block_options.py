@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.context_parallel import ring  # noqa: F401 (defines an operator)
-from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.optim.apex import apex_rms_norm
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.stage import Activations, Block
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.tensor_parallel.norm import RMSNorm
 
@@ -35,7 +35,9 @@ def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> 
     return compute.recompute if is_chosen else None
 
 
-def prepare_block(module: nn.Module, index: int, partition: Partition, compute: ComputeConfig, group: TensorParallelGroup) -> Block:
+def prepare_block(
+    module: nn.Module, index: int, partition: Partition, compute: ComputeConfig, group: TensorParallelGroup
+) -> Block:
     for part in module.modules():
         if compute.compile and isinstance(part, VocabParallelHead):
             part.compile_kernels()

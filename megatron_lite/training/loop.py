@@ -141,7 +141,9 @@ class _Run:
         clock = [time.perf_counter()]
         batches = self.batches.take(positions, self._positions_from(positions.stop))
         clock.append(time.perf_counter())
-        result = self.trainer.compute_gradients(batches, self.control.vote, scale or 1.0, self.log.is_due(progress.step))
+        result = self.trainer.compute_gradients(
+            batches, self.control.vote, scale or 1.0, self.log.is_due(progress.step)
+        )
         clock.append(time.perf_counter())
         self._update(result, lr, len(positions))
         clock.append(time.perf_counter())

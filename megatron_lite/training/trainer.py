@@ -66,13 +66,19 @@ class Trainer:
             index: model.build_block(index, self._group, context.cp) for indices in own.values() for index in indices
         }
         self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
-        blocks = {index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()}
+        blocks = {
+            index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()
+        }
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
         self._attention_backend = compute.attention_backend
         self._executor = Executor(stages, partition, context.pp, self._new_inputs)
 
     def compute_gradients(
-        self, batches: Sequence[HostBatch], vote: Callable[[], Sequence[float]] = tuple, loss_scale: float = 1.0, with_parameter_norm: bool = False
+        self,
+        batches: Sequence[HostBatch],
+        vote: Callable[[], Sequence[float]] = tuple,
+        loss_scale: float = 1.0,
+        with_parameter_norm: bool = False,
     ) -> StepResult:
         """Forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
         # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
@@ -115,7 +121,9 @@ class Trainer:
         device = self.context.device
         arrays = own_tokens(batch.arrays, self.context.cp)
         # Attention plans its kernels' calls from the documents, on the host.
-        tensors = {name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()}
+        tensors = {
+            name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
+        }
         tensors |= self.model.derived_tensors(tensors)
         if not (training and self.model.has_dropout):
             return MicroBatch(tensors, token_weight)
