@@ -44,16 +44,21 @@ def main() -> None:
 
 
 def report(runs: dict[str, list[Measurement]], ceiling: float) -> None:
-    """The ratios are the first contender's figure over each row's."""
+    """Ratios are the first contender's figure over each row's. "paired" is the median of each round's own ratio."""
     speeds = {name: [run.tokens_per_s for run in each] for name, each in runs.items()}
     memories = {name: statistics.median(run.peak_memory_mib for run in each) for name, each in runs.items()}
     first = next(iter(runs))
-    print(f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'of matmul':>10}{'peak MiB':>10}{'ratio':>7}{'loss':>10}")
+    print(
+        f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'paired':>7}{'of matmul':>10}"
+        f"{'peak MiB':>10}{'ratio':>7}{'loss':>10}"
+    )
     for name, each in speeds.items():
         speed, spread = statistics.median(each), f"{min(each):.0f}-{max(each):.0f}"
+        paired = statistics.median(ours / theirs for ours, theirs in zip(speeds[first], each, strict=True))
         print(
-            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{speed / ceiling:10.0%}"
-            f"{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}{runs[name][-1].last_loss:10.5f}"
+            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{paired:7.2f}"
+            f"{speed / ceiling:10.0%}{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}"
+            f"{runs[name][-1].last_loss:10.5f}"
         )
     print(f"A large matmul's rate would give {ceiling:,.0f} tokens/s.")
 
