@@ -112,7 +112,10 @@ class _Merge:
         if value is not None:
             theirs = self.flags.setdefault(name, value)
             flag = f"--{theirs}" if name == "precision" else f"{flag_name(name)} {theirs}"
-            require(theirs == value, f"{key} in {self.path} gives {value}, which contradicts {flag}. Change one.")
+            require(
+                theirs is value or theirs == value,
+                f"{key} in {self.path} gives {value}, which contradicts {flag}. Change one.",
+            )
 
 
 def _read_batch(merge: _Merge, replicas: int) -> None:

@@ -23,6 +23,8 @@ class Option:
         given = f"{flag_name(name)} is {value}"
         if self.choices:
             require(value in self.choices, f"{given}, but must be one of {', '.join(map(str, self.choices))}.")
+        needs_number = (self.at_least, self.above, self.below) != (None, None, None)
+        require(not needs_number or isinstance(value, int | float), f"{given}, but must be a number.")
         if isinstance(value, int | float):
             require(math.isfinite(value), f"{given}, but must be a finite number.")
             require(self.at_least is None or value >= self.at_least, f"{given}, but must be at least {self.at_least}.")

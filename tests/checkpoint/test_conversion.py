@@ -86,6 +86,7 @@ def test_the_tokenizer_travels_into_the_export(corpus, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"attention_dropout": "n/a"}, "must be a number"),
         ({"num_hidden_layers": 2}, "no place for"),
         ({"vocab_size": 128}, "has the shape [101, 24]"),
     ],
