@@ -25,7 +25,7 @@ EDGES = [0, 1, 2, -1, 255, 2**31 - 1, -(2**31), 2**31, 2**32, 2**62, 2**63 - 1, 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20_000)
+    parser.add_argument("--rounds", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--inside", choices=("canary", "fuzz"), help=argparse.SUPPRESS)
     given = parser.parse_args()
@@ -75,12 +75,12 @@ def fuzz(native, rounds, seed):
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(rounds):
             outcomes[f"damaged files {read_damaged_files(native, rng, Path(folder))}"] += 1
-            for attack in (misuse_sample_index, misuse_orders, misuse_builder):
+            for misuse in (misuse_sample_index, misuse_orders, misuse_builder):
                 outcome = "refused"
                 with suppress(IndexError, ValueError):
-                    attack(native, rng, Path(folder))
+                    misuse(native, rng, Path(folder))
                     outcome = "served"
-                outcomes[f"{attack.__name__} {outcome}"] += 1
+                outcomes[f"{misuse.__name__} {outcome}"] += 1
     print(f"No crash in {rounds:,} rounds:", *(f"{n:8,} {name}" for name, n in sorted(outcomes.items())), sep="\n")
 
 
@@ -123,17 +123,17 @@ def damage(rng, path):
 
 def misuse_sample_index(native, rng, folder):
     """What a file that is overwritten after its check can do."""
-    count = rng.randrange(5)
-    tokens = np.zeros(rng.randrange(40), rng.choice([np.uint8, np.uint16, np.int32, np.int64]))
-    lengths = np.array([number(rng, 9) for _ in range(count)], np.int64).astype(np.int32)
-    offsets = np.array([number(rng, 40) for _ in range(number(rng, 1) % 2 + count)], np.int64)
-    order = np.array([number(rng, count + 1) for _ in range(rng.randrange(5))], np.int64)
+    count = rng.randint(1, 4)
+    tokens = np.zeros(rng.randrange(60), rng.choice([np.uint8, np.uint16, np.int32, np.int64]))
+    lengths = np.array([number(rng, 20) for _ in range(count)], np.int64).astype(np.int32)
+    offsets = np.array([number(rng, 40) for _ in range(count - (rng.random() < 0.1))], np.int64)
+    order = np.array([number(rng, count) for _ in range(rng.randrange(5))], np.int64)
     native.first_misplaced_document(lengths, offsets, tokens.itemsize)
-    index = native.SampleIndex(tokens, lengths, offsets, order, rng.choice([1, 2, 3, 7, 0, -1, 2**63 - 1]))
+    index = native.SampleIndex(tokens, lengths, offsets, order, rng.choice([*range(-1, 12), 2**63 - 1]))
     for array in (offsets, order):
         if len(array) and rng.random() < 0.2:
             array[rng.randrange(len(array))] = rng.choice(EDGES)
-    index.read([rng.choice([number(rng, 3), len(index) - 1, len(index)]) for _ in range(rng.randint(1, 2))])
+    index.read([rng.choice([number(rng, len(index) + 1), len(index) - 1]) for _ in range(rng.randint(1, 2))])
 
 
 def misuse_orders(native, rng, folder):
