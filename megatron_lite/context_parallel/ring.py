@@ -78,7 +78,8 @@ class RingAttention(torch.nn.Module):
 
     def _tiles(self, documents: Tensor | None, rows: int, owner: int) -> Iterator[tuple[Index, Index, Shape]]:
         length = rows * self.ring.size
-        groups = [(slice(None), (0, length))]  # without documents, all samples share their tiles
+        # Without documents, all samples share their tiles.
+        groups: list[tuple[slice, tuple[int, ...]]] = [(slice(None), (0, length))]
         if documents is not None:
             starts = (np.flatnonzero(np.diff(sample)) + 1 for sample in documents.numpy())
             groups = [(slice(number, number + 1), (0, *own.tolist(), length)) for number, own in enumerate(starts)]
