@@ -9,9 +9,11 @@ import torch
 import transformers
 
 from benchmarks.contenders import Measurement, Work, matmul_flops, measure
+from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.huggingface import to_huggingface
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.presets import PRESETS
+from megatron_lite.config.presets import PresetChoice
 from megatron_lite.models.llama import Llama
 
 
@@ -19,12 +21,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("contenders", nargs="*", help="After --: our flags in quotes, or a peer such as deepspeed:1.")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--model", choices=PRESETS, help="Default: llama-56m on CPU, qwen2.5-1.5b on GPU.")
+    parser.add_argument("--model", help="A preset and any size flags. Default: llama-56m, on GPU qwen2.5-1.5b.")
     for name in ("ranks", "seq-length", "micro-batch", "global-batch", "warm-up", "steps", "rounds"):
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(**_defaults(parser.parse_args().device))
     given = parser.parse_args()
-    config = LlamaConfig.from_flags(PRESETS[given.model])
+    shape = parse_flags(["--model", *given.model.split()], (PresetChoice, LlamaConfig), "", "")
+    config = LlamaFlags(shape).architecture(None)
     contenders = given.contenders or _usual_contenders(given.ranks)
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []
@@ -41,16 +44,21 @@ def main() -> None:
 
 
 def report(runs: dict[str, list[Measurement]], ceiling: float) -> None:
-    """The ratios are the first contender's figure over each row's."""
+    """Ratios are the first contender's figure over each row's. "paired" is the median of each round's own ratio."""
     speeds = {name: [run.tokens_per_s for run in each] for name, each in runs.items()}
     memories = {name: statistics.median(run.peak_memory_mib for run in each) for name, each in runs.items()}
     first = next(iter(runs))
-    print(f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'of matmul':>10}{'peak MiB':>10}{'ratio':>7}{'loss':>10}")
+    print(
+        f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'paired':>7}{'of matmul':>10}"
+        f"{'peak MiB':>10}{'ratio':>7}{'loss':>10}"
+    )
     for name, each in speeds.items():
         speed, spread = statistics.median(each), f"{min(each):.0f}-{max(each):.0f}"
+        paired = statistics.median(ours / theirs for ours, theirs in zip(speeds[first], each, strict=True))
         print(
-            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{speed / ceiling:10.0%}"
-            f"{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}{runs[name][-1].last_loss:10.5f}"
+            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{paired:7.2f}"
+            f"{speed / ceiling:10.0%}{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}"
+            f"{runs[name][-1].last_loss:10.5f}"
         )
     print(f"A large matmul's rate would give {ceiling:,.0f} tokens/s.")
 

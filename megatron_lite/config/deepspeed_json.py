@@ -45,6 +45,7 @@ _AS_WE_DO = {
     "communication_data_type": "fp32",
     "prescale_gradients": False,
     "fp16.auto_cast": False,
+    "zero_optimization.offload_optimizer.ratio": 1.0,
 }
 # These tune DeepSpeed's ZeRO, and reach it under --deepspeed.
 _ZERO_TUNING = (
@@ -111,7 +112,10 @@ class _Merge:
         if value is not None:
             theirs = self.flags.setdefault(name, value)
             flag = f"--{theirs}" if name == "precision" else f"{flag_name(name)} {theirs}"
-            require(theirs == value, f"{key} in {self.path} gives {value}, which contradicts {flag}. Change one.")
+            require(
+                theirs is value or theirs == value,
+                f"{key} in {self.path} gives {value}, which contradicts {flag}. Change one.",
+            )
 
 
 def _read_batch(merge: _Merge, replicas: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.errors import require
+from megatron_lite.models import short_attention
 from megatron_lite.models.attention import causal_attention
 from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.dropout import hidden_dropout
@@ -122,7 +123,9 @@ class Llama(Model):
         )
         matmuls = 2 * tokens * config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
         scores = 2 * tokens * tokens * width  # two matmuls over the causal half; backward has five
-        layer = Cost(matmuls + scores, matmuls + 2.5 * scores, matmuls)
+        # Time, not arithmetic: attention runs at half a matmul's rate, and memory bounds the element-wise parts.
+        elementwise = 100 * tokens * (8 * config.hidden_size + 3 * config.ffn_hidden_size)
+        layer = Cost(matmuls + 2 * scores + elementwise, matmuls + 5 * scores + 2 * elementwise, matmuls)
         logits = 2 * tokens * config.hidden_size * config.vocab_size
         return [
             BlockInfo("embedding", Cost()),
@@ -160,6 +163,8 @@ class Llama(Model):
             return BlockUsage(Footprint(stream=norm), exchanged=hidden, logits=(tokens, config.vocab_size))
         projected = width + 2 * kv_width
         attention, mlp = projected + 2 * width + kv_width, (3 if fused else 4) * ffn
+        if not fused and tokens <= short_attention.LONGEST:  # as on CPU: probabilities in place of the fused operands
+            attention += config.num_attention_heads * tokens * (tokens + 64) // 2 - projected + kv_width
         mlp_share = 3 * ffn / (3 * ffn + width + projected + tokens * width / config.hidden_size)
         kept, recomputed = {
             None: (Footprint(attention + mlp, 2 * norm), 0.0),

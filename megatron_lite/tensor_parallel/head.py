@@ -9,8 +9,9 @@ from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.linear import project
+from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
+from megatron_lite.tensor_parallel.splits import aligned_share
 
 # Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
 LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
@@ -19,7 +20,7 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 class VocabParallelHead(VocabParallelTable):
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup, logits_per_chunk: int | None = None) -> None:
         super().__init__(table, group)
-        self._widest_share = -(-table.shape[0] // group.size)
+        self._widest_share = len(aligned_share(table.shape[0], group.size, 0))
         self._logits_per_chunk = logits_per_chunk
         self._compiled: _Softmax | None = None
 
@@ -42,7 +43,7 @@ class VocabParallelHead(VocabParallelTable):
         """[held rows, hidden] -> [tokens, this rank's vocabulary], without a gradient."""
         whole, gathering = self.group.gather(hidden.detach(), tokens)
         gathering.wait()
-        return project(whole, self.weight.detach())
+        return multiply(whole, self.weight.detach().t())
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
@@ -57,7 +58,7 @@ class VocabParallelHead(VocabParallelTable):
         softmax = self._compiled or (_InPlaceSoftmax() if weight.dtype == torch.float32 else _Softmax())
         gathering.wait()
         for chunk in self._chunks(tokens):
-            logits = project(whole[chunk], weight)  # [chunk, this rank's vocabulary]
+            logits = multiply(whole[chunk], weight.t())  # [chunk, this rank's vocabulary]
             column, here = columns[chunk, None], is_here[chunk, None]
             label_logit = logits.gather(1, column).float() * here
             log_sum, memo = softmax.log_sum_exp(logits)
@@ -66,7 +67,7 @@ class VocabParallelHead(VocabParallelTable):
             losses[chunk] = log_total - shares[:, :, 1].sum(0)
             if differentiate:
                 softmax.overwrite_with_gradient(logits, memo, log_total[:, None], weights[chunk, None], column, here)
-                torch.mm(logits, weight, out=term[chunk])
+                multiply(logits, weight, out=term[chunk])
                 if (returned := self.sinks["weight"].add_product(logits, whole[chunk])) is not None:
                     weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
             del logits  # before the next chunk's are allocated

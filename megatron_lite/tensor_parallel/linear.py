@@ -4,20 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
+from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
-from megatron_lite.tensor_parallel.splits import even_share
-
-
-def project(inputs: Tensor, weight: Tensor) -> Tensor:
-    """inputs @ weight.T, outside autograd. On CPU, oneDNN is up to a quarter faster than MKL where outputs are wide."""
-    if inputs.is_cpu and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(inputs.detach(), weight.detach(), None, "none", [], "")
-    return inputs @ weight.t()
+from megatron_lite.tensor_parallel.splits import aligned_share
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,7 @@ class ColumnParallelLinear(OpaqueLinear):
         self.widths: list[list[int]] = []
         runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
-            fused = [(each, each.share or even_share(each.out_features, group.size, group.index)) for each in run]
+            fused = [(each, each.share or aligned_share(each.out_features, group.size, group.index)) for each in run]
             self.widths.append([len(rows) for _, rows in fused])
             self.weight_names.append(f"weight{number}")
             weights = tuple(each.weight_tensor().slice(0, rows) for each, rows in fused)
@@ -68,7 +61,7 @@ class ColumnParallelLinear(OpaqueLinear):
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         whole, gathering = self.group.gather(inputs, rows)
         gathering.wait()
-        return [project(whole, weight) for weight in weights]
+        return [multiply(whole, weight.t()) for weight in weights]
 
     def differentiate(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
@@ -77,13 +70,14 @@ class ColumnParallelLinear(OpaqueLinear):
         tokens = output_grads[0].shape[0]
         whole, gathering = self.group.gather(inputs, tokens)
         term = self.group.new_term(inputs, tokens, inputs.shape[1])
-        torch.mm(output_grads[0], weights[0], out=term[:tokens])
+        multiply(output_grads[0], weights[0], out=term[:tokens])
         for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
             term[:tokens].addmm_(grad, weight)
         input_grad, reducing = self.group.reduce(term)
         gathering.wait()
         sinks = [self.sinks[name] for name in self.weight_names]
-        weight_grads = [sink.add_product(grad, whole) for sink, grad in zip(sinks, output_grads, strict=True)]
+        own = None if whole is inputs else whole
+        weight_grads = [sink.add_product(grad, whole, own) for sink, grad in zip(sinks, output_grads, strict=True)]
         reducing.wait()
         return [input_grad, *weight_grads]
 
@@ -96,7 +90,7 @@ class RowParallelLinear(OpaqueLinear):
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group = group
-        columns = projection.share or even_share(projection.in_features, group.size, group.index)
+        columns = projection.share or aligned_share(projection.in_features, group.size, group.index)
         self.weight_names.append("weight")
         self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me))
         if projection.bias:
@@ -113,7 +107,7 @@ class RowParallelLinear(OpaqueLinear):
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         tokens = inputs.shape[0]
         term = self.group.new_term(inputs, tokens, weights[0].shape[0])
-        torch.mm(inputs, weights[0].t(), out=term[:tokens])
+        multiply(inputs, weights[0].t(), out=term[:tokens])
         product, reducing = self.group.reduce(term)
         reducing.wait()
         return [product]
@@ -123,4 +117,5 @@ class RowParallelLinear(OpaqueLinear):
     ) -> list[Tensor | None]:
         grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
         gathering.wait()
-        return [grad @ weights[0], self.sinks["weight"].add_product(grad, inputs)]
+        own = None if grad is output_grads[0] else grad
+        return [multiply(grad, weights[0]), self.sinks["weight"].add_product(grad, inputs, own)]

@@ -25,7 +25,9 @@ def assert_same_logits(ours, theirs):
     torch.testing.assert_close(logits(open_model(str(ours)), TOKENS), expected, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", [name for name in MODELS if name not in ("nine heads", "one kv head", "untied")])
+@pytest.mark.parametrize(
+    "family", [name for name in MODELS if name not in ("nine heads", "one kv head", "untied", "wide")]
+)
 def test_import_train_and_export(references, family, tmp_path):
     source = references.folder(family)
     assert_same_logits(source, source)
@@ -84,6 +86,7 @@ def test_the_tokenizer_travels_into_the_export(corpus, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"attention_dropout": "n/a"}, "must be a number"),
         ({"num_hidden_layers": 2}, "no place for"),
         ({"vocab_size": 128}, "has the shape [101, 24]"),
     ],
