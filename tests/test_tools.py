@@ -72,3 +72,11 @@ def test_without_apex_the_message_says_how_to_get_it(corpus, monkeypatch):
 
     monkeypatch.setitem(sys.modules, "amp_C", None)
     assert "github.com/NVIDIA/apex" in refusal("pretrain-llama", f"{SMALL} {corpus} --use-apex")
+
+
+def test_the_trainer_can_be_imported_first():
+    """Operators are defined on import, and the commands happen to import a model before it."""
+    import subprocess
+    import sys
+
+    assert subprocess.run([sys.executable, "-c", "import megatron_lite.training.trainer"]).returncode == 0

@@ -10,6 +10,7 @@ from megatron_lite.planning.candidate import Candidate
 # Assumptions, not measurements.
 _LINK_EFFICIENCY = 0.75
 _LATENCY_SECONDS = 20e-6
+_HOP_SECONDS = 5e-6  # for each member of a collective's ring
 _HALF_SPEED_FLOPS = 1e11  # a block with this much forward work on one GPU runs at half the efficiency
 
 
@@ -43,6 +44,8 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     passes = count if layout.zero_stage >= 2 else 1
     cover = max(timeline.busy_time(rank) for rank in ranks) / count * passes
     transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.zero_ranks, layout.tp) if others else 0
+    collectives = len(candidate.blocks_of(0)) * (passes + (2 * count if layout.zero_stage == 3 else 1))
+    transfer += collectives * (layout.zero_ranks - 1) * _HOP_SECONDS
     exposed = max(transfer - cover, transfer / len(candidate.blocks_of(0)))
     updated = parameters / (layout.zero_ranks if layout.zero_stage else 1)
     update = (42 * updated + 4 * parameters) / cluster.card.memory_bandwidth

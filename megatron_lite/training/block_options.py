@@ -13,6 +13,7 @@ from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.optim.apex import apex_rms_norm
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.stage import Activations, Block
+from megatron_lite.tensor_parallel import linear_op  # noqa: F401 (defines an operator)
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.tensor_parallel.norm import RMSNorm
