@@ -1,10 +1,13 @@
 """Holds the planner's memory model against the tensors that real runs allocate."""
 
 import argparse
+import gc
 import itertools
 import os
 import shlex
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -57,18 +60,32 @@ def set_up(flags: str) -> tuple[Llama, TrainingSettings, int]:
 
 def measure_memory(flags: str) -> tuple[int, int]:
     os.environ["KINETO_LOG_LEVEL"] = "9"  # it announces each start and stop
+    return _on_ranks(_measure, flags)
+
+
+def _on_ranks(measure: Callable[..., Any], flags: str) -> Any:
     model, settings, batch = set_up(flags)
-    task = Task(partial(_measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
+    task = Task(partial(measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
     preload = [Trainer.__module__, *["deepspeed", "torch._inductor.compile_fx"] * (task.device == "cpu")]
     return max(run_locally(task, preload))
 
 
 def _compare_stages(flags: str) -> None:
     parameters = sum(tensor.whole().box.numel for tensor in set_up(flags)[0].logical_tensors().values())
-    print(f"{'Bytes for each parameter':32}{'between steps':>14}{'at the peak':>14}")
+    print("Bytes of tensors for each parameter, on the fullest rank, as the update begins:")
     for engine, stage in itertools.product(("", " --deepspeed"), range(4)):
-        peak, state = measure_memory(f"{flags} --zero-stage {stage}{engine}")
-        print(f"{f'--zero-stage {stage}{engine}':32}{state / parameters:14.2f}{peak / parameters:14.2f}", flush=True)
+        held = _on_ranks(_live_bytes, f"{flags} --zero-stage {stage}{engine}")
+        print(f"{f'--zero-stage {stage}{engine}':32}{held / parameters:6.2f}", flush=True)
+
+
+def _live_bytes(model: Llama, settings: TrainingSettings, batch: int, world: World) -> int:
+    """Counted from Python's side: the profiler misses what gloo's threads free for DeepSpeed."""
+    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
+    samples = MockSamples(model.seq_length, model.config.vocab_size, 0)
+    trainer.compute_gradients(deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp))
+    tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
 
 def _measure(model: Llama, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:

@@ -5,6 +5,7 @@ Its hooks expect one backward pass through a whole model, which a pipeline does 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -82,7 +83,11 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         self._stage = zero["stage"]
         # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's share is one.
         count = group.size if self._stage == 2 else 1
-        zero = {"reduce_bucket_size": max(plan.size for plan in plans), **zero, "stage3_param_persistence_threshold": 0}
+        zero = {
+            "reduce_bucket_size": median_high(plan.size for plan in plans),
+            **zero,
+            "stage3_param_persistence_threshold": 0,
+        }
         self._deepspeed, parameters = start_deepspeed(
             [[plan.size // count] * count for plan in plans],
             group,
