@@ -1,5 +1,11 @@
+import os
+
 import pytest
 import torch
+
+# Tests share the cores with ranks and with each other, and threads that spin for a busy core are ten times as slow.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):
