@@ -1,12 +1,12 @@
 """What context parallelism does for activation memory and for speed."""
 
 import argparse
-import os
 import statistics
 import time
 from functools import partial
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from benchmarks.memory import measure_memory, set_up
 from megatron_lite.data.samples import MockSamples
@@ -31,7 +31,6 @@ def main() -> None:
     for length, ranks in ((8192, 1), (8192, 4), (16384, 4), (32768, 4)):
         peak, state = measure_memory(f"{given.flags} --seq-length {length} --cp {ranks}")
         print(f"  sequence {length:6,} at CP {ranks}: {(peak - state) / 2**20:7.1f}", flush=True)
-    os.environ["OMP_NUM_THREADS"] = "1"
     seconds: dict[int, list[float]] = {1: [], 2: []}
     for _ in range(given.rounds):
         for ranks, times in seconds.items():
@@ -47,6 +46,7 @@ def main() -> None:
 
 def _step_seconds(flags: str, world: World) -> float:
     torch.set_num_threads(1)
+    threadpool_limits(1, "blas")
     model, settings, batch = set_up(flags)
     trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
     batches = deal(MockSamples(model.seq_length, model.config.vocab_size, 0), range(batch), 1, trainer.context.dp)
