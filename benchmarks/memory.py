@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.cli.pretrain_llama import GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.data.samples import MockSamples
@@ -19,6 +19,7 @@ from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
 from megatron_lite.models.llama import Llama
+from megatron_lite.models.t5 import T5
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.training.batches import deal
@@ -51,11 +52,11 @@ def main() -> None:
         print(f"{layout:76}{peak / 2**20:8.0f}{planned.total / 2**20:8.0f}{planned.total / peak - 1:+7.1%}", flush=True)
 
 
-def set_up(flags: str) -> tuple[Llama, TrainingSettings, int]:
+def set_up(flags: str) -> tuple[Llama | T5, TrainingSettings, int]:
     """The model, the settings and the global batch size."""
     given = parse_flags(shlex.split(flags), GROUPS, "", "")
     settings = TrainingSettings.from_flags(given)
-    return LlamaFlags(given).named_model(), settings, settings.run.samples_per_step(settings.layout.replicas)
+    return ModelFlags(given).named_model(), settings, settings.run.samples_per_step(settings.layout.replicas)
 
 
 def measure_memory(flags: str) -> tuple[int, int]:

@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from benchmarks.contenders import Measurement, Work, matmul_flops, measure
-from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.huggingface import to_huggingface
+from megatron_lite.config.huggingface_llama import to_huggingface
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.presets import PresetChoice
+from megatron_lite.config.presets import ModelChoice
 from megatron_lite.models.llama import Llama
 
 
@@ -26,8 +26,8 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(**_defaults(parser.parse_args().device))
     given = parser.parse_args()
-    shape = parse_flags(["--model", *given.model.split()], (PresetChoice, LlamaConfig), "", "")
-    config = LlamaFlags(shape).architecture(None)
+    shape = parse_flags(["--model", *given.model.split()], (ModelChoice, LlamaConfig), "", "")
+    config = ModelFlags(shape).architecture(None)
     contenders = given.contenders or _usual_contenders(given.ranks)
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []

@@ -9,6 +9,9 @@ from megatron_lite.errors import UserError
 # Each is a module of megatron_lite.cli with a `main(argv)`, imported only when asked for: the data tools need no torch.
 COMMANDS = {
     "pretrain-llama": "Train a causal language model of the Llama family",
+    "pretrain-t5": "Train a T5 by span corruption",
+    "finetune": "Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score it",
+    "generate": "Generate text, under any layout",
     "preprocess": "Turn text into .bin and .idx token files",
     "merge": "Join token files into one pair",
     "inspect-data": "Check token files, and show a document or the text of a step",

@@ -1,7 +1,7 @@
 """What tests run on real gloo ranks. Ranks import this module, so it stays clear of transformers."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
 
@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.cli.pretrain_llama import GROUPS
+from megatron_lite.cli.model_flags import ModelFlags
+from megatron_lite.cli.plan import TRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.lora import LoraConfig
 from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
-from megatron_lite.models.llama import Llama
+from megatron_lite.models.families import FAMILIES
+from megatron_lite.models.lora import add_adapters
 from megatron_lite.tensor_parallel.initialization import RandomWeights
 from megatron_lite.training.batches import deal
 from megatron_lite.training.settings import TrainingSettings
@@ -58,13 +60,38 @@ class RaggedSamples:
         return batch
 
 
+@dataclass(frozen=True)
+class RaggedPairs:
+    """For T5: sources and targets of all lengths from 1, padded with a token that would show if it were read."""
+
+    vocab_size: int
+    length: int
+    per_epoch: None = None
+
+    def sizes(self, positions):
+        return [sum(self._lengths(at)) for at in positions]
+
+    def batch(self, positions):
+        draws = [np.random.default_rng(at).integers(self.vocab_size, size=(2, self.length)) for at in positions]
+        (source, labels), (source_lengths, lengths) = np.stack(draws, 1), np.array([*map(self._lengths, positions)]).T
+        labels[np.arange(self.length) >= lengths[:, None]] = IGNORED_LABEL
+        return {"source": source, "labels": labels, "source_lengths": source_lengths, "target_lengths": lengths}
+
+    def _lengths(self, position):
+        return 1 + position * 5 % self.length, 1 + (position * 3 + 8) % self.length
+
+
+def ragged(is_t5, *arguments, **options):
+    return (RaggedPairs if is_t5 else RaggedSamples)(*arguments, **options)
+
+
 def allow_deepspeed_fp16():
     """DeepSpeed refuses fp16 on CPUs that lack instructions for it. It works there, if slowly."""
     return mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda self: True)
 
 
 def read_flags(flags):
-    given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), GROUPS, "test", "")
+    given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), (*TRAINING_GROUPS, LoraConfig), "test", "")
     return given, TrainingSettings.from_flags(given)
 
 
@@ -76,14 +103,21 @@ def build_trainer(flags, world):
     """From --load, or else from the architecture flags and the seed."""
     given, settings = read_flags(flags)
     stored = open_model(given["load"]) if "load" in given else None
-    if stored:
-        config = LlamaConfig.from_stored(stored.record.config).overridden(given, "")
-    else:
-        config = LlamaConfig.from_flags(given)
-    model = Llama(config, settings.run.seq_length)
-    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer, settings.run.seed)
-    trainer.engine.load("weight", stored.weights if stored else RandomWeights(settings.run.seed))
+    config, length = ModelFlags(given).architecture(stored), settings.run.seq_length
+    model = FAMILIES[config.family].build(config, length, length * (config.family == "t5"))
+    adapt = partial(add_adapters, LoraConfig.from_flags(given)) if "lora_rank" in given else None
+    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer, settings.run.seed, adapt)
+    weights = stored.weights if stored else RandomWeights(settings.run.seed)
+    trainer.engine.load("frozen", weights)
+    trainer.engine.load("weight", AdapterWeights(0) if adapt else weights)
     return trainer, settings
+
+
+class AdapterWeights(RandomWeights):
+    """With the second half at zero, the first would have no gradient."""
+
+    def read_into(self, out, part):
+        super().read_into(out, replace(part, tensor=replace(part.tensor, init_std=0.1)))
 
 
 def own_pieces(trainer, kind, scale=1.0):
@@ -103,17 +137,20 @@ def assemble(pieces_of_ranks):
 
 
 def step_batches(trainer, settings, step, **sample_options):
-    samples = RaggedSamples(trainer.model.config.vocab_size, settings.run.seq_length, **sample_options)
+    config = trainer.model.config
+    samples = ragged(config.family == "t5", config.vocab_size, settings.run.seq_length, **sample_options)
     size = settings.run.global_batch_size or BATCH
     return deal(samples, range(step * size, (step + 1) * size), settings.run.micro_batch_size, trainer.context.dp)
 
 
-def _train(flags, steps, sample_options, world):
+def _train(flags, steps, loss_scale, sample_options, world):
     with allow_deepspeed_fp16():
         trainer, settings = build_trainer(flags, world)
     history = []
     for step in range(steps):
-        result = trainer.compute_gradients(step_batches(trainer, settings, step, **sample_options))
+        result = trainer.compute_gradients(
+            step_batches(trainer, settings, step, **sample_options), loss_scale=loss_scale
+        )
         history.append((result.loss, result.grad_norm, own_pieces(trainer, "gradient", result.grad_scale)))
         trainer.update(result, settings.learning_rate.lr)
     valid_loss = trainer.evaluate([step_batches(trainer, settings, steps, **sample_options)])
@@ -147,9 +184,11 @@ def _approx(expected, tolerance):
     return pytest.approx(expected, rel=tolerance)
 
 
-def train_on_ranks(flags, steps=3, **sample_options):
+def train_on_ranks(flags, steps=3, loss_scale=1.0, **sample_options):
     settings = read_flags(flags)[1]
-    ranks = on_ranks(settings.layout.world_size, _train, flags, steps, sample_options, device=settings.compute.device)
+    ranks = on_ranks(
+        settings.layout.world_size, _train, flags, steps, loss_scale, sample_options, device=settings.compute.device
+    )
     histories, weights, valid_losses = zip(*ranks, strict=True)
     assert len({tuple(step[:2] for step in history) for history in histories}) == 1, "ranks disagree on loss or norm"
     return Outcome(

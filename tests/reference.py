@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from tests.ranks import BATCH, CLIP, DECAY, EPS, LR, Outcome, RaggedSamples
+from megatron_lite.tensor_parallel.sharding import LogicalTensor
+from tests.ranks import BATCH, CLIP, DECAY, EPS, LR, AdapterWeights, Outcome, ragged
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -44,15 +45,58 @@ MODELS = {
 }
 
 
+_T5_SHAPE = {
+    **{
+        "vocab_size": 101,
+        "d_model": 24,
+        "d_ff": 41,
+        "num_heads": 3,
+        "d_kv": 6,
+        "num_layers": 2,
+        "num_decoder_layers": 3,
+    },
+    **{"relative_attention_num_buckets": 8, "relative_attention_max_distance": 9},
+    **{"dropout_rate": 0.0, "decoder_start_token_id": 0},
+}
+T5_MODELS = {
+    "t5": ("t5", {}),
+    "flan": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": 4}),
+    "mt5": ("mt5", {}),
+}
+
+
+def model_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
 def load_model(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
     return model
 
 
+def seq2seq_outputs(model, arrays):
+    source, lengths, labels = (torch.from_numpy(arrays[key]) for key in ("source", "source_lengths", "labels"))
+    return model(input_ids=source, attention_mask=torch.arange(source.shape[1]) < lengths[:, None], labels=labels)
+
+
+def with_adapters(model, targets):
+    """PEFT's, at rank 3, with the weights that `build_trainer` gives ours."""
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(r=3, lora_alpha=6, target_modules=list(targets) or "all-linear"))
+    trained = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+    trained = {key.removeprefix("base_model.model.").replace(".default", ""): each for key, each in trained.items()}
+    for name, parameter in trained.items():
+        AdapterWeights(0).read_into(parameter.data, LogicalTensor(name, tuple(parameter.shape)).whole())
+    return model.eval(), trained
+
+
 def mean_loss(model, arrays):
+    if "source" in arrays:
+        return seq2seq_outputs(model, arrays).loss
     tokens = torch.from_numpy(arrays["tokens"])
     if "documents" in arrays:  # each as a sample of its own, which needs no trust in any mask
         lengths = [torch.from_numpy(row).unique_consecutive(return_counts=True)[1] for row in arrays["documents"]]
@@ -71,25 +115,29 @@ class References:
 
     def _folder(self, name):
         """Large weights and uneven norms, as small ones and all-ones would hide errors of rotation and order."""
-        family, changes = MODELS[name]
+        family, changes = (MODELS | T5_MODELS)[name]
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **_SHAPE | changes)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        config = transformers.AutoConfig.for_model(family, **(_SHAPE if name in MODELS else _T5_SHAPE) | changes)
+        model = model_class(config).from_config(config)
+        if name in ("flan", "mt5"):  # transformers 5 unties a T5 only when it loads one
+            model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
         for key, parameter in model.named_parameters():
             torch.nn.init.normal_(parameter, mean=1.0 if "norm" in key else 0.0, std=0.2)
+            if key.endswith("Attention.q.weight"):  # T5 does not scale its scores, and sharp ones magnify rounding
+                parameter.data /= config.d_kv
         folder = self._root / name.replace(" ", "-")
         model.save_pretrained(folder)
         return folder
 
-    def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, **sample_options):
+    def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, **sample_options):
         model = load_model(self.folder(name))
-        parameters = dict(model.named_parameters())
+        model, parameters = (model, dict(model.named_parameters())) if lora is None else with_adapters(model, lora)
         groups = [
             {"params": [p for p in parameters.values() if (p.ndim > 1) == decays], "weight_decay": DECAY * decays}
             for decays in (True, False)
         ]
         optimizer = torch.optim.AdamW(groups, lr=LR, eps=EPS)
-        samples = RaggedSamples(model.config.vocab_size, length, **sample_options)
+        samples = ragged(name in T5_MODELS, model.config.vocab_size, length, **sample_options)
         losses, norms, gradients = [], [], []
         for step in range(steps):
             loss = mean_loss(model, samples.batch(range(step * batch, (step + 1) * batch)))

@@ -11,6 +11,7 @@ from megatron_lite.models.attention import causal_attention
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.dropout import hidden_dropout
 from megatron_lite.models.rotary import rotary_tables, rotate
+from megatron_lite.models.sequences import Sequences
 from megatron_lite.tensor_parallel.gradient_sink import GradientSink
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
@@ -56,7 +57,7 @@ def test_a_batch_without_labels_is_finite():
 
 def _dropout_masks(world):
     keys = torch.tensor([5, 6])
-    batch = MicroBatch({"tokens": torch.zeros(2, 8)}, dropout_keys=keys)
+    batch = MicroBatch({}, dropout_keys=keys, sequences={"tokens": Sequences.of([8, 8], keys.device)})
     groups = (TensorParallelGroup.of(world.group, split) for split in (False, True))
     return [hidden_dropout(torch.ones(group.held_rows(16), 512), 0.25, 0, batch, group) for group in groups]
 

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
+from megatron_lite.data.span_corruption import SENTINELS, named_sentinels
 from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.errors import UserError
+from megatron_lite.models.families import family_named
 
 
 def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
@@ -16,6 +19,15 @@ def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
         tokenizer = load_tokenizer(stored.folder) if stored.companions else None
         return tokenizer if tokenizer and tokenizer.vocab_size <= stored.record.config["vocab_size"] else None
     return None
+
+
+def stop_ids(record: ModelRecord, companions: Mapping[str, bytes], tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that end an answer. A chat model's settings can name several."""
+    named = [tokenizer.eos_id, record.huggingface.get("eos_token_id")]
+    with suppress(ValueError, AttributeError):
+        named.append(json.loads(companions.get("generation_config.json", b"{}")).get("eos_token_id"))
+    flat = (token for each in named for token in (each if isinstance(each, list) else [each]))
+    return frozenset(token for token in flat if isinstance(token, int))
 
 
 def with_tokenizer(
@@ -28,9 +40,20 @@ def with_tokenizer(
     files = {path.name: path.read_bytes() for path in others}
     is_same, defaults = main.read_bytes() in companions.values(), {}
     if main.suffix.lower() != ".json":
-        files["tokenizer.model"] = main.read_bytes()
+        family = family_named(record.family)
+        files[family.sentencepiece_file] = main.read_bytes()
         # transformers would otherwise pick the class, and with it the special tokens, by the model's type.
-        defaults["tokenizer_config.json"] = _SENTENCEPIECE_SETTINGS
+        settings: dict[str, Any] = {
+            "tokenizer_class": family.tokenizer_class,
+            "add_bos_token": False,
+            "add_eos_token": False,
+        }
+        if record.family == "t5":  # its class appends EOS, and by default a hundred sentinels too
+            has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(
+                tokenizer
+            )
+            settings = {"tokenizer_class": family.tokenizer_class, "extra_ids": SENTINELS * has_room}
+        defaults["tokenizer_config.json"] = json.dumps(settings).encode()
     elif others and others[0].suffix == ".txt":
         files |= {"vocab.json": main.read_bytes(), "merges.txt": files.pop(others[0].name)}
     else:
@@ -41,8 +64,3 @@ def with_tokenizer(
     # The old generation settings would name the old special tokens.
     kept = {name: content for name, content in companions.items() if is_same and name != "generation_config.json"}
     return replace(record, huggingface=dict(record.huggingface) | special), defaults | kept | files
-
-
-_SENTENCEPIECE_SETTINGS = json.dumps(
-    {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": False}
-).encode()

@@ -18,16 +18,18 @@ from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.errors import UserError, require
-from megatron_lite.models.families import FAMILIES
+from megatron_lite.models.families import family_named
+from megatron_lite.models.lora import DOWN
 from megatron_lite.tensor_parallel.sharding import WEIGHT, LogicalTensor
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 
 
-def export_huggingface(stored: StoredModel, destination: Path, precision: str | None, shard_bytes: int) -> None:
-    record, dtype = stored.record, DTYPES[precision or stored.record.dtype]
+def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
+    record, dtype = stored.record, DTYPES[precision]
     dtype_name = str(dtype).removeprefix("torch.")
-    config = FAMILIES[record.family].export_config(record.config, record.huggingface.get("model_type"))
+    family = family_named(record.family)
+    config = family.export_config(family.config.from_stored(record.config), record.huggingface.get("model_type"))
     config = dict(record.huggingface) | config | {"dtype": dtype_name, "torch_dtype": dtype_name}
     tensors = _model_tensors(stored)
     shards = _split(tensors, shard_bytes // dtype.itemsize)
@@ -45,7 +47,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str | 
             write_file(folder / name, [content])
 
 
-def export_native(stored: StoredModel, destination: Path, precision: str | None, shard_bytes: int) -> None:
+def export_native(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
     """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
         manifests = [
@@ -56,14 +58,38 @@ def export_native(stored: StoredModel, destination: Path, precision: str | None,
             )
             for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4))
         ]
-        record = replace(stored.record, dtype=precision or stored.record.dtype)
+        record = replace(stored.record, dtype=precision, adapter=None)
         write_index(folder, manifests, record, stored.companions, state=None)
 
 
+def export_peft(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
+    """The adapters alone. They are small, so they stay in one file."""
+    config, record, dtype = stored.record.lora, stored.record, DTYPES[precision]
+    if not (config and record.adapter):
+        raise UserError(f"--to peft writes LoRA adapters, and {stored.folder} holds a whole model. Use --to hf.")
+    adapters = stored.tensors[WEIGHT]
+    tensors = [LogicalTensor(name, tensor.shape) for name, tensor in adapters.tensors.items()]
+    targets = {name.partition(DOWN)[0].rpartition(".")[2] for name in adapters.tensors if DOWN in name}
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if record.family == "t5" else "CAUSAL_LM",
+        "base_model_name_or_path": record.adapter["base"],
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_alpha,
+        "lora_dropout": config.lora_dropout,
+        "target_modules": sorted(config.lora_targets or targets),
+    }
+    with _appearing_whole(destination) as folder:
+        shapes = {f"base_model.model.{tensor.name}": tensor.shape for tensor in tensors}
+        write_file(
+            folder / "adapter_model.safetensors", safetensors_chunks(shapes, dtype, _rows(adapters, tensors, dtype))
+        )
+        for name, content in {**stored.companions, "adapter_config.json": _pretty(settings)}.items():
+            write_file(folder / name, [content])
+
+
 def _model_tensors(stored: StoredModel) -> list[LogicalTensor]:
-    family = stored.record.family
-    require(family in FAMILIES, f"{stored.folder} holds a model of the kind '{family}', which cannot be converted.")
-    tensors = FAMILIES[family].build(stored.record.config, 1).logical_tensors()
+    tensors = family_named(stored.record.family).from_stored(stored.record.config).logical_tensors()
     stored.weights.require_match(tensors)
     return list(tensors.values())
 

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import safe_open
 
-from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in, read_json
+from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors, load_pickled, reading
-from megatron_lite.config.huggingface import from_huggingface
 from megatron_lite.errors import UserError, require
 from megatron_lite.hub import resolve_folder
-from megatron_lite.models.llama import EMBEDDING, OUTPUT_LAYER
+from megatron_lite.json_files import read_json
+from megatron_lite.models.families import FAMILIES, Family
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.sharding import WEIGHT
 
@@ -29,6 +29,7 @@ COMPANIONS = (
     "generation_config.json",
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_ROWS_AT_A_TIME = 4096
 _KEPT_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPES = {
     **{"F32": "fp32", "BF16": "bf16", "F16": "fp16", "F64": "fp32"},
@@ -49,33 +50,51 @@ def download(name: str, flag: str) -> Path:
 
 def open_huggingface(folder: Path) -> StoredModel:
     record = _read_record(folder)
-    tensors, dtypes = {}, Counter[str]()
+    family, tensors, dtypes = FAMILIES[record.family], {}, Counter[str]()
     for file in _weight_files(folder):
         for name, shape, dtype in _list_tensors(file):
-            if name.endswith("rotary_emb.inv_freq"):  # old versions stored this table
+            if name.endswith(family.spare_tensors):
                 continue
             require(dtype in _DTYPES, f"{name} in {file} has the type {dtype}. Quantised weights are not supported.")
             box = Box.whole(shape)
             tensors[name] = StoredTensor(shape, (Piece(box, file, name),))
             dtypes[_DTYPES[dtype]] += box.numel
     require(tensors, f"The weight files in {folder} hold no tensors.")
-    if record.config["tie_embeddings"] and OUTPUT_LAYER in tensors:
-        tensors.setdefault(EMBEDDING, tensors.pop(OUTPUT_LAYER))
-    record = ModelRecord(record.family, record.config, dtypes.most_common(1)[0][0], record.huggingface)
+    is_tied = _is_tied(record, family, StoredTensors(folder, tensors))
+    if is_tied and family.output_layer in tensors:
+        tensors.setdefault(family.embedding, tensors.pop(family.output_layer))
+    record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtypes.most_common(1)[0][0])
     companions = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
     return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, companions)
+
+
+def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool:
+    """As in transformers, a head that the files hold and that differs from the embedding stays a head of its own."""
+    names, is_declared = (family.embedding, family.output_layer), record.config["tie_embeddings"]
+    if not all(name in stored.tensors for name in names):
+        return is_declared or family.ties_by_default
+    if not is_declared or len({stored.tensors[name].shape for name in names}) > 1:
+        return False
+    rows = range(stored.tensors[family.embedding].shape[0])
+    chunks = (rows[start : start + _ROWS_AT_A_TIME] for start in rows[::_ROWS_AT_A_TIME])
+    return all(stored.read(names[0], chunk).equal(stored.read(names[1], chunk)) for chunk in chunks)
 
 
 def _read_record(folder: Path) -> ModelRecord:
     path = folder / "config.json"
     stored = read_json(path)
+    families, kind = {name: each for each in FAMILIES.values() for name in each.model_types}, stored.get("model_type")
     try:
-        config = from_huggingface(stored)
+        require(kind in families, f"model_type {kind!r} is not supported. These are: {', '.join(families)}.")
+        require(not stored.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
+        config = families[str(kind)].import_config(stored)
     except UserError as error:
         raise UserError(f"In {path}: {error}") from None
     except (TypeError, ValueError, AttributeError, IndexError) as error:
         raise UserError(f"In {path}: a setting has the wrong type ({error}).") from None
-    return ModelRecord("llama", asdict(config), huggingface={key: stored[key] for key in _KEPT_KEYS if key in stored})
+    return ModelRecord(
+        config.family, asdict(config), huggingface={key: stored[key] for key in _KEPT_KEYS if key in stored}
+    )
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from megatron_lite.checkpoint.adapters import on_base
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
 from megatron_lite.checkpoint.megatron_reader import find_megatron_step, open_megatron
 from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damage, open_native
@@ -13,18 +14,21 @@ from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
 
 
-def open_model(name: str, flag: str = "--load", architecture: Callable[[], LlamaConfig] | None = None) -> StoredModel:
+def open_model(
+    name: str, flag: str = "--load", architecture: Callable[[], LlamaConfig] | None = None, base: str | None = None
+) -> StoredModel:
     """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name.
 
-    Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record.
+    Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record. `base` is where the
+    model of LoRA adapters is, if it has moved.
     """
     folder = Path(name).expanduser()
     if not (name and folder.is_dir()):
         return open_huggingface(download(name, flag))
-    if newest := open_newest(folder):
-        return newest
+    if steps := saved_steps(folder):
+        return _open_checkpoint(step_folder(folder, steps[-1]), base)
     if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
-        return _open_checkpoint(folder)
+        return _open_checkpoint(folder, base)
     if architecture and (step := find_megatron_step(folder)):
         return open_megatron(step, architecture())
     require(
@@ -34,21 +38,25 @@ def open_model(name: str, flag: str = "--load", architecture: Callable[[], Llama
     return open_huggingface(folder)
 
 
-def open_newest(run: Path) -> StoredModel | None:
-    steps = saved_steps(run)
-    return _open_checkpoint(step_folder(run, steps[-1])) if steps else None
-
-
 def require_intact(stored: StoredModel, group: Group) -> None:
     """The members share the reading of the files."""
     faults = [fault for found in group.gather_objects(find_damage(stored, group.index, group.size)) for fault in found]
     if faults:
         advice = group.gather_objects(advice_on_damage(stored.folder) if group.index == 0 else None)[0]
         raise UserError(" ".join([*faults[:5], advice]))
+    if stored.base:
+        require_intact(stored.base, group)
 
 
-def _open_checkpoint(folder: Path) -> StoredModel:
+def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
     try:
-        return open_native(folder)
+        stored = open_native(folder)
     except DamagedCheckpoint as error:
         raise UserError(f"{error} {advice_on_damage(folder)}") from None
+    if stored.record.adapter is None:
+        return stored
+    try:
+        model = open_model(base or stored.record.adapter["base"], "--base-model")
+    except UserError as error:
+        raise UserError(f"{folder} holds LoRA adapters, whose model cannot be opened. {error}") from None
+    return on_base(stored, model)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, sync_folder, write_file
-from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in, read_json
+from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
 from megatron_lite.errors import UserError, require
+from megatron_lite.json_files import read_json
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
 

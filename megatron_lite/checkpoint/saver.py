@@ -18,10 +18,11 @@ from torch import Tensor
 from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import Manifest, write_index, write_share
 from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, saved_steps, step_folder, unfinished_folder
-from megatron_lite.checkpoint.stored_model import ModelRecord, read_json
+from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.distributed.groups import World
 from megatron_lite.errors import UserError, require
+from megatron_lite.json_files import read_json
 from megatron_lite.tensor_parallel.sharding import Slice
 
 _POLL_SECONDS = 0.01
@@ -134,7 +135,9 @@ class Saver:
             (folder / name).unlink()
 
     def _require_shared_folder(self) -> None:
-        deadline = time.monotonic() + _SHARED_FOLDER_PATIENCE_SECONDS
+        # The ranks that do see it are waiting for us meanwhile.
+        limit = self._world.timeout.total_seconds() / 2 if self._world.timeout else 0
+        deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_SECONDS, limit)
         while lock_holder(self.run)[0] != self._job and time.monotonic() < deadline:
             time.sleep(0.1)
         sees = self._world.group.gather_objects(lock_holder(self.run)[0] == self._job)

@@ -1,13 +1,13 @@
 """A model on disk, whatever its format."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
-from megatron_lite.errors import UserError, require
+from megatron_lite.config.lora import LoraConfig
+from megatron_lite.errors import require
 from megatron_lite.tensor_parallel.sharding import WEIGHT
 
 
@@ -19,6 +19,11 @@ class ModelRecord:
     config: Mapping[str, Any]  # the family's options
     dtype: str = "fp32"  # what the weights were last computed or published in
     huggingface: Mapping[str, Any] = field(default_factory=dict)  # keys of config.json that mean nothing to training
+    adapter: Mapping[str, Any] | None = None  # if the tensors are LoRA adapters: their options and their model
+
+    @property
+    def lora(self) -> LoraConfig | None:
+        return LoraConfig.from_stored(self.adapter["config"]) if self.adapter else None
 
     def as_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -38,21 +43,16 @@ class StoredModel:
     companions: Mapping[str, bytes]  # the tokenizer's files and the like, by name
     state: Mapping[str, Any] | None = None  # the trainer's, in a checkpoint of a run
     files: Mapping[str, FileRecord] = field(default_factory=dict)  # those that have checksums
+    base: "StoredModel | None" = None  # the model that `tensors` adapt
+    merged: StoredTensors | None = None  # its weights with them
 
     @property
     def weights(self) -> StoredTensors:
-        return self.tensors[WEIGHT]
+        return self.merged or self.tensors[WEIGHT]
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    require(isinstance(content, dict), f"{path} must hold a JSON object.")
-    return content
+    @property
+    def moment_kinds(self) -> set[str]:
+        return set(self.tensors) - {WEIGHT}
 
 
 def file_in(folder: Path, name: object, index: Path) -> Path:

@@ -1,5 +1,6 @@
 """Reads any slice of a logical tensor from the boxes that files hold. One reader serves every format."""
 
+import hashlib
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -49,6 +50,21 @@ class StoredTensors:
                     out[shared.within(part.box)].copy_(values)
                 covered += shared.numel
         require(covered == part.box.numel, f"The pieces of {part.tensor.name} in {self.folder} do not cover it once.")
+
+    def read(self, name: str, *spans: range | None) -> Tensor:
+        """In fp32 on the host. `spans` narrow the first dimensions."""
+        tensor = LogicalTensor(name, self.tensors[name].shape)
+        box = tensor.whole().box
+        for dim, span in enumerate(spans):
+            box = box if span is None else box.narrow(dim, span)
+        self.read_into(out := torch.empty(box.shape), Slice(tensor, box))
+        return out
+
+    def fingerprint(self) -> str:
+        """Tells trained models apart by one row of a few matrices, whatever their format."""
+        names = sorted(name for name, tensor in self.tensors.items() if len(tensor.shape) > 1)
+        rows = (self.read(name, range(1)).bfloat16().float() for name in names[:: max(1, len(names) // 16)])
+        return hashlib.sha256(b"".join(row.numpy().tobytes() for row in rows)).hexdigest()[:16]
 
     def require_match(self, wanted: Mapping[str, LogicalTensor]) -> None:
         if missing := [name for name in wanted if name not in self.tensors]:

@@ -2,25 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, replace
+from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 
 import torch
 
-from megatron_lite.checkpoint.companions import with_tokenizer
-from megatron_lite.checkpoint.conversion import export_huggingface, export_native
+from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.cli.llama_flags import LlamaFlags
+from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.options import Settings, option
-from megatron_lite.config.presets import PresetChoice
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
-from megatron_lite.evaluation.compare import logit_error, require_transformers
+from megatron_lite.evaluation.compare import logit_error
+from megatron_lite.machine import require_extra
 
 _LONG_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _TOLERANCE = 1e-4
@@ -32,7 +30,9 @@ class ConvertConfig(Settings):
 
     load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
     save: str = option(MISSING, "A new or empty folder.")
-    to: str = option(MISSING, "The format to write: hf or native.", choices=("hf", "native"))
+    to: str = option(
+        MISSING, "The format. peft is LoRA adapters alone, which the others merge in.", choices=("hf", "native", "peft")
+    )
     dtype: str | None = option(None, "Default: the source's.", choices=(*DTYPES, *_LONG_NAMES))
     max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
     verify: bool = option(False, "Compare logits with transformers, which holds the model in memory in fp32.")
@@ -49,27 +49,28 @@ class ConvertConfig(Settings):
         return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
 
 
-GROUPS = (ConvertConfig, TokenizerConfig, PresetChoice, LlamaConfig)
+GROUPS = (ConvertConfig, TokenizerConfig, *MODEL_GROUPS)
+_EXPORTS = {"hf": export_huggingface, "native": export_native, "peft": export_peft}
 
 
 def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "convert_checkpoint.py", __doc__)
-    config, llama = ConvertConfig.from_flags(given), LlamaFlags(given)
+    config, flags = ConvertConfig.from_flags(given), ModelFlags(given)
     require(config.save, "--save is empty. Give a folder.")
     if config.verify:
-        require_transformers()
-    stored, destination = llama.open(config.load), Path(config.save).expanduser()
+        require_extra("transformers", "transformers", "--verify")
+    stored, destination = flags.open(config.load), Path(config.save).expanduser()
     require_intact(stored, Group())
-    record, companions = with_tokenizer(stored.record, stored.companions, llama.tokenizer)
-    stored = replace(stored, record=replace(record, config=asdict(llama.architecture(stored))), companions=companions)
+    record, companions = flags.record(stored, flags.architecture(stored))
+    stored = replace(stored, record=replace(record, adapter=stored.record.adapter), companions=companions)
     require(
         not config.verify or config.to == "hf" or (stored.folder / "config.json").exists(),
         "--verify compares with transformers, so the source or the result must be a Hugging Face folder.",
     )
-    export = export_huggingface if config.to == "hf" else export_native
-    export(stored, destination, config.precision, config.shard_bytes)
+    precision = config.precision or ("fp32" if config.to == "peft" else stored.record.dtype)
+    _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
     tokenizer_note = "" if stored.companions else " It has no tokenizer; --tokenizer adds one."
-    print(f"Wrote {destination} from {stored.folder}, in {config.precision or stored.record.dtype}.{tokenizer_note}")
+    print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
     if config.verify:
         _verify(config, stored, destination)
 

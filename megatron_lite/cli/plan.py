@@ -6,8 +6,8 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.cli.llama_flags import LlamaFlags
-from megatron_lite.cli.pretrain_llama import GROUPS
+from megatron_lite.cli import pretrain_llama, pretrain_t5
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS
 from megatron_lite.config.flags import as_flags, parse_flags
@@ -17,6 +17,8 @@ from megatron_lite.errors import UserError, require
 from megatron_lite.planning.picture import draw_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 
+TRAINING_GROUPS = tuple(dict.fromkeys((*pretrain_llama.GROUPS, *pretrain_t5.GROUPS)))
+GROUPS = (ClusterConfig, *TRAINING_GROUPS)
 _HEADER = (
     f"{'step':>67}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
     " TP  PP  CP   DP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
@@ -25,19 +27,19 @@ _HEADER = (
 
 
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, (ClusterConfig, *GROUPS), "plan.py", __doc__)
+    given = parse_flags(argv, GROUPS, "plan.py", __doc__)
     cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
     for group in (LayoutConfig, ComputeConfig):
         group.from_flags(given)
     require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
     require(run.global_batch_size, "--global-batch-size is required: the layouts are compared on the same batch.")
-    model = LlamaFlags(given).named_model()
+    model = ModelFlags(given).named_model()
     tokens = (run.global_batch_size or 0) * model.seq_length
     plans = rank_layouts(model, given, cluster, run.global_batch_size or 0)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
     for plan in plans:
         print(_row(plan, tokens / cluster.gpus / plan.time.seconds, model.flops_per_token() / cluster.card.flops))
-    print(f"\n{_command(plans[0], given, cluster)}")
+    print(f"\n{_command(plans[0], given, cluster, model.config.family)}")
     if cluster.timeline:
         layout, timeline = plans[0].candidate.layout, plans[0].time.timeline
         title = f"{layout.schedule}, PP {layout.pp}, {timeline.schedule.micro_batches} micro-batches"
@@ -60,11 +62,11 @@ def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
     )
 
 
-def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig) -> str:
+def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig, family: str) -> str:
     flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ClusterConfig.options()}
     if not any(flags.get(name) for name in (*DATA_OPTIONS, "train_data")):
         flags["data_path"] = ("PREFIX",)
     nodes = -(-cluster.gpus // cluster.gpus_per_node)
     launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"
     launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else ""
-    return f"{launcher} pretrain_llama.py {shlex.join(as_flags(flags, GROUPS))}"
+    return f"{launcher} pretrain_{family}.py {shlex.join(as_flags(flags, GROUPS))}"

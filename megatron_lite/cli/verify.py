@@ -6,22 +6,26 @@ Give it the flags of the training command, under the same launcher. It reads no 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from megatron_lite.cli.llama_flags import LlamaFlags
-from megatron_lite.cli.pretrain_llama import GROUPS
+from megatron_lite.cli.model_flags import ModelFlags
+from megatron_lite.cli.plan import TRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.samples import MockSamples, Samples
+from megatron_lite.data.span_corruption import CorruptedSamples, sentinel_ids
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.rank import Task
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Model
 from megatron_lite.models.llama import Llama
+from megatron_lite.models.t5 import T5
 from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.verification import compare_with_one_process
 
+GROUPS = TRAINING_GROUPS
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
 
 
@@ -33,36 +37,51 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     given = parse_flags(argv, GROUPS, "verify_layout.py", __doc__)
     settings = TrainingSettings.from_flags(given, world_size)
     layout, run = settings.layout, settings.run
-    full_size = LlamaFlags(given).named_model()
+    full_size = ModelFlags(given).named_model()
     full_size.check_layout(layout)
-    model = Llama(
-        _scaled_down(full_size.config, settings), _shrunk(full_size.seq_length, 32, 2 * layout.tp * layout.cp)
-    )
+    model, samples = _scaled_down(full_size, settings)
     partition_blocks(model.blocks(), layout)
     per_round = run.micro_batch_size * layout.replicas
     batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))
-    samples = MockSamples(model.seq_length, model.config.vocab_size, run.seed)
     timeout = settings.compute.timeout(layout)
     return Task(
-        partial(_verify, model, samples, settings, batch), layout.world_size, str(settings.compute.device), timeout
+        partial(_verify, model, samples, settings, batch),
+        layout.world_size,
+        str(settings.compute.device),
+        timeout,
+        settings.facts(),
     )
 
 
-def _scaled_down(config: LlamaConfig, settings: TrainingSettings) -> LlamaConfig:
+def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, Samples]:
     """Keeps the heads, the options, and every size's remainder over TP."""
-    layout = settings.layout
-    layers = config.num_layers if layout.pipeline_layers else min(config.num_layers, layout.stages + 1)
-    return replace(
-        config,
-        num_layers=layers,
-        hidden_size=min(config.hidden_size, 64),
-        head_size=min(config.head_size, 16),
-        ffn_hidden_size=_shrunk(config.ffn_hidden_size, 96, layout.tp),
-        vocab_size=_shrunk(config.vocab_size, 256, layout.tp),
-        sliding_window=config.sliding_window and min(config.sliding_window, 9),
-        attention_dropout=0.0,  # its masks follow the layout
-        init_method_std=0.1,
+    layout, config, seed = settings.layout, model.config, settings.run.seed
+    length, vocabulary = (
+        _shrunk(model.seq_length, 32, 2 * layout.tp * layout.cp),
+        _shrunk(config.vocab_size, 256, layout.tp),
     )
+
+    def layers(count: int) -> int:
+        return count if layout.pipeline_layers else min(count, layout.stages + 1)
+
+    sizes: dict[str, Any] = {
+        "num_layers": layers(config.num_layers),
+        "hidden_size": min(config.hidden_size, 64),
+        "head_size": min(config.head_size, 16),
+        "ffn_hidden_size": _shrunk(config.ffn_hidden_size, 96, layout.tp),
+        "vocab_size": vocabulary,
+        "attention_dropout": 0.0,  # its masks follow the layout
+    }
+    if isinstance(model, Llama):
+        window = model.config.sliding_window and min(model.config.sliding_window, 9)
+        llama = replace(model.config, sliding_window=window, init_method_std=0.1, **sizes)
+        return Llama(llama, length), MockSamples(length, vocabulary, seed)
+    t5 = replace(
+        model.config, decoder_num_layers=layers(model.config.decoder_num_layers), eos_id=1, decoder_start_id=0, **sizes
+    )
+    counts = SpanCorruptionConfig().counts(length)
+    windows, sentinels = MockSamples(counts.window, vocabulary, seed), sentinel_ids(None, vocabulary, counts.spans)
+    return T5(t5, counts.source_length, counts.target_length), CorruptedSamples(windows, counts, sentinels, 1, seed)
 
 
 def _shrunk(size: int, about: int, ranks: int) -> int:

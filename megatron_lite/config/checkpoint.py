@@ -21,13 +21,15 @@ class CheckpointConfig(Settings):
     pretrained_checkpoint: str | None = option(None, "Weights to start from if --save and --load hold no checkpoint.")
     save: str | None = option(None, "Save to this folder, and resume from its newest checkpoint if it has one.")
     save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
+    save_interval_epochs: float | None = option(None, "The same as a share of an epoch.", above=0)
     save_milestone_interval: int | None = option(
         None, "Steps between checkpoints that are never pruned, and do not count towards the limit.", at_least=1
     )
     save_optim: bool = option(True, "Save the optimizer's moments too. Without them a resume is not exact.")
     save_total_limit: int = option(0, "Checkpoints to keep. 0 or less keeps all.")
     metric_for_best_model: str | None = option(
-        None, "Keep the newest checkpoint and the best by this score: valid_loss (or 'lm loss') or train_loss."
+        None,
+        "Keep the newest checkpoint and the best by this score: valid_loss (or 'lm loss'), train_loss, rouge1, ...",
     )
     async_save: bool = option(True, "Write in the background, from a copy of the state in host memory.")
     override_lr_scheduler: bool = option(
@@ -39,7 +41,14 @@ class CheckpointConfig(Settings):
 
     def check(self) -> None:
         require(self.save != "", "--save is empty. Give a folder.")
-        for name in ("save_interval", "save_milestone_interval", "save_total_limit", "metric_for_best_model"):
+        self.at_most_one("save_interval", "save_interval_epochs")
+        for name in (
+            "save_interval",
+            "save_interval_epochs",
+            "save_milestone_interval",
+            "save_total_limit",
+            "metric_for_best_model",
+        ):
             require(self.save or not getattr(self, name), f"{flag_name(name)} needs a folder. Add --save FOLDER.")
         require(self.load is not None or not self.finetune, "--finetune needs weights to start from. Add --load.")
         require(

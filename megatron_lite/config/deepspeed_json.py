@@ -1,6 +1,5 @@
 """A DeepSpeed JSON is another way to give flags, under either engine."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.errors import UserError, require
+from megatron_lite.json_files import read_json
 
 # Keys that are simply a flag: its name and type.
 _FLAGS: dict[str, tuple[str, type]] = {
@@ -86,7 +86,7 @@ def with_deepspeed_json(given: Mapping[str, Any], replicas: int, notices: list[s
 
 def zero_section(layout: LayoutConfig) -> dict[str, Any]:
     """DeepSpeed's zero_optimization for these settings."""
-    stored = _load(layout.deepspeed_config).get("zero_optimization", {}) if layout.deepspeed_config else {}
+    stored = read_json(Path(layout.deepspeed_config)).get("zero_optimization", {}) if layout.deepspeed_config else {}
     section = {key: stored[key] for key in (*_ZERO_TUNING, *_OFFLOAD) if stored.get(key, "auto") != "auto"}
     if layout.offload and not set(_OFFLOAD) & set(section):
         section |= {key: {"device": "cpu", "pin_memory": True} for key in _OFFLOAD[: 1 + (layout.zero_stage == 3)]}
@@ -96,7 +96,7 @@ def zero_section(layout: LayoutConfig) -> dict[str, Any]:
 class _Merge:
     def __init__(self, given: Mapping[str, Any], notices: list[str]) -> None:
         self.flags, self.notices, self.path = dict(given), notices, given["deepspeed_config"]
-        self.unread = dict(_flattened(_load(self.path)))
+        self.unread = dict(_flattened(read_json(Path(self.path))))
         self.keys = set(self.unread)
 
     def take(self, key: str, kind: type) -> Any:
@@ -156,7 +156,8 @@ def _read_optimizer(merge: _Merge) -> None:
     kind, has_scheduler = merge.take("optimizer.type", str), "scheduler.type" in merge.keys
     is_adam = kind is None or kind.lower() in ("adam", "adamw", "fusedadam")
     require(is_adam, f"{merge.path} sets optimizer.type to {kind}, but only Adam and AdamW are supported.")
-    merge.set("optimizer", kind and "adam", "optimizer.type")
+    if merge.flags.get("optimizer") != "adam8bit":  # which is AdamW too
+        merge.set("optimizer", kind and "adam", "optimizer.type")
     if betas := merge.take("optimizer.params.betas", list):
         is_pair = len(betas) == 2 and all(type(beta) in (int, float) for beta in betas)
         require(is_pair, f"{merge.path} sets optimizer.params.betas to {betas}, which is not two numbers.")
@@ -184,15 +185,6 @@ def _read_offload(merge: _Merge) -> None:
     if named := [key for key, device in devices.items() if device]:
         merge.set("offload", "cpu" in devices.values(), named[0])
     merge.set("offload", merge.take("zero_optimization.cpu_offload", bool) or None, "zero_optimization.cpu_offload")
-
-
-def _load(name: str) -> dict[str, Any]:
-    try:
-        content = json.loads(Path(name).expanduser().read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read --deepspeed-config {name} as JSON: {error}.") from None
-    require(isinstance(content, dict), f"--deepspeed-config {name} must hold a JSON object.")
-    return content
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -55,12 +55,15 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("--config", metavar="FILE.yaml", help="Read flags from a file. The command line wins.")
         # Some launchers add this flag. They put the same number in the environment, where it is read.
         self.add_argument("--local-rank", help=argparse.SUPPRESS)
+        known: set[str] = set()  # families of models have options in common
         for group in groups:
             section = self.add_argument_group((group.__doc__ or "").splitlines()[0].rstrip("."))
             hints = typing.get_type_hints(group)
             defaults = {field.name: field.default for field in dataclasses.fields(group)}
             for name, declared in group.options().items():
-                _add_option(section, name, hints[name], defaults[name], declared)
+                if name not in known:
+                    _add_option(section, name, hints[name], defaults[name], declared)
+            known |= set(group.options())
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message.removeprefix('argument ')}. See --help.")

@@ -1,44 +1,28 @@
 """The architecture of a model of the Llama family."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import MISSING, dataclass
 from typing import Any, Self
 
-from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.config.architecture import Architecture
+from megatron_lite.config.options import option
 from megatron_lite.errors import require
-
-# Changing one of these changes which tensors there are, or their shapes.
-SHAPE_OPTIONS = (
-    "num_layers",
-    "hidden_size",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_size",
-    "ffn_hidden_size",
-    "vocab_size",
-    "tie_embeddings",
-    "qkv_bias",
-    "attention_output_bias",
-    "mlp_bias",
-    "qk_norm",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
-class LlamaConfig(Settings):
+class LlamaConfig(Architecture):
     """Architecture (a preset or a checkpoint supplies what is not given)."""
 
-    num_layers: int = option(MISSING, "Transformer layers.", at_least=1)
-    hidden_size: int = option(MISSING, "Width of the residual stream.", at_least=1)
-    num_attention_heads: int = option(MISSING, "Query heads.", at_least=1)
+    family = "llama"
+    shape_options = (
+        *Architecture.shape_options,
+        *("num_key_value_heads", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm"),
+    )
+
     num_key_value_heads: int = option(
         MISSING, "Key and value heads. Default: one for each query head.", aliases=("num_query_groups",), at_least=1
     )
-    head_size: int = option(MISSING, "Default: hidden size / heads.", aliases=("kv_channels",), at_least=2)
-    ffn_hidden_size: int = option(MISSING, "Width of the MLP's gate. Default: 4 x hidden size.", at_least=1)
-    vocab_size: int = option(MISSING, "Rows of the embedding. --tokenizer can supply it.", at_least=1)
     max_position_embeddings: int = option(2048, "The longest context that the model is meant for.", at_least=1)
-    tie_embeddings: bool = option(False, "Use the embedding as the output layer too.")
     qkv_bias: bool = option(False, "Add biases to queries, keys and values.", aliases=("add_qkv_bias",))
     attention_output_bias: bool = option(False, "Add a bias to attention's output projection.")
     mlp_bias: bool = option(False, "Add biases to the MLP's projections.")
@@ -85,29 +69,18 @@ class LlamaConfig(Settings):
     def window(self, layer: int) -> int | None:
         return None if layer in self.full_attention_layers else self.sliding_window
 
+    @property
+    def kv_width(self) -> int:
+        return self.num_key_value_heads * self.head_size
+
     @classmethod
     def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        hidden, heads = given.get("hidden_size", 0), given.get("num_attention_heads", 0)
-        derived = {"ffn_hidden_size": 4 * hidden, "num_key_value_heads": heads, "head_size": hidden // max(heads, 1)}
-        require(
-            heads < 1 or "head_size" in given or hidden % heads == 0,
-            f"--hidden-size {hidden} is not a multiple of --num-attention-heads {heads}. Give --head-size.",
-        )
-        return super().from_flags(derived | dict(given))
+        return super().from_flags({"num_key_value_heads": given.get("num_attention_heads", 0)} | dict(given))
 
     def overridden(self, given: Mapping[str, Any], source: str) -> Self:
-        """This stored architecture with the user's flags applied, as far as its weights allow."""
-        for name in SHAPE_OPTIONS:
-            stored = getattr(self, name)
-            require(
-                given.get(name, stored) == stored,
-                f"{flag_name(name)} is {given.get(name)}, but the weights in {source} have {stored}. "
-                "The checkpoint supplies the architecture, so leave that flag out.",
-            )
-        changes = {name: given[name] for name in self.options() if name in given}
-        if changes.get("rope_scaling", self.rope_scaling) != self.rope_scaling:
+        if given.get("rope_scaling", self.rope_scaling) != self.rope_scaling:
             # The old kind's details mean something else to the new one.
             original = self.rope_original_length or self.max_position_embeddings
             fresh = {"rope_slow_turns": 1.0, "rope_fast_turns": None, "rope_attention_factor": None}
-            changes = fresh | {"rope_scaling_factor": 1.0, "rope_original_length": original} | changes
-        return replace(self, **changes)
+            given = {**fresh, "rope_scaling_factor": 1.0, "rope_original_length": original, **given}
+        return super().overridden(given, source)

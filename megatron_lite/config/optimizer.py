@@ -12,7 +12,9 @@ DEEPSPEED_STYLES = ("WarmupLR", "WarmupDecayLR")
 class OptimizerConfig(Settings):
     """Optimizer."""
 
-    optimizer: str = option("adam", "adam is AdamW.", choices=("adam", "sgd"))
+    optimizer: str = option(
+        "adam", "adam is AdamW, and adam8bit bitsandbytes' with 8-bit moments.", choices=("adam", "adam8bit", "sgd")
+    )
     weight_decay: float = option(0.01, "Decoupled decay of every parameter but norms and biases.", at_least=0)
     adam_beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "Decay of the squared gradient's running mean.", at_least=0, below=1)

@@ -16,7 +16,9 @@ DEFAULT_MOCK_STEPS = 100
 class RunConfig(Settings):
     """Length and batches."""
 
-    seq_length: int | None = option(None, "Tokens in a sample. Default: the model's context, up to 2048.", at_least=1)
+    seq_length: int | None = option(
+        None, "Tokens in a sample. Default: a Llama's context up to 2048, or 512 in a T5's source.", at_least=1
+    )
     micro_batch_size: int = option(1, "Samples in one forward pass.", at_least=1)
     global_batch_size: int | None = option(
         None,
@@ -85,6 +87,10 @@ class OutputConfig(Settings):
 
     log_interval: int = option(10, "Steps between progress lines and metrics.", at_least=1)
     eval_interval: int = option(1000, "Steps between evaluations. There is also one at the end.", at_least=1)
+    eval_interval_epochs: float | None = option(
+        None, "The same as a share of an epoch.", aliases=("val_check_interval",), above=0
+    )
+    zero_shot_evaluation: bool = option(False, "Also evaluate before the first step.")
     eval_iters: int = option(100, "The most global batches in an evaluation. 0 turns evaluation off.", at_least=0)
     tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
     tensorboard_queue_size: int = option(1000, "Events that may wait to be written, for up to 30 s.", at_least=1)

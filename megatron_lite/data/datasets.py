@@ -1,6 +1,6 @@
 """From the data flags to checked training, validation and test samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from megatron_lite.config.data import DataConfig
@@ -38,11 +38,18 @@ class Datasets:
     valid_sources: dict[str, Samples] = field(default_factory=dict)  # by short name, if there are several
     notices: list[str] = field(default_factory=list)
     sources: Sequence[Source] = ()
+    summary: Sequence[str] = ("mock data: random tokens from the whole vocabulary",)  # of data that has no `sources`
+    objective: str = ""  # whatever else decides the samples
+
+    def wrapped(self, wrap: Callable[[Samples], Samples]) -> "Datasets":
+        valid, test = (None if samples is None else wrap(samples) for samples in (self.valid, self.test))
+        by_source = {name: wrap(samples) for name, samples in self.valid_sources.items()}
+        return replace(self, train=wrap(self.train), valid=valid, test=test, valid_sources=by_source)
 
     def describe(self, train_samples: int) -> list[str]:
         """Each source's tokens, share and epochs in a run of this length. Of very many, those with the most weight."""
         if not self.sources:
-            return ["mock data: random tokens from the whole vocabulary"]
+            return list(self.summary)
         sources = serving(self.sources, TRAIN)
         total = sum(source.weight_in(TRAIN) for source in sources)
         if len(sources) > _DESCRIBED_SOURCES:
@@ -91,7 +98,7 @@ def open_datasets(
     data.notices.extend(compare_tokenizers(sidecars, tokenizer))
     config = with_eod(config, tokenizer)
     data.notices.extend(check_eod(config, vocab_size, sidecars))
-    return _with_documents_apart(data, config) if config.eod_flags else data
+    return data.wrapped(lambda samples: SeparatedSamples(samples, config)) if config.eod_flags else data
 
 
 def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> Datasets:
@@ -146,13 +153,3 @@ def _reorder(config: DataConfig, sources: Sequence[Source], seed: int, length: i
             "and goes through each source again in the same order."
         )
     return in_megatron_order(parts, weights if is_weighted else None, seed, length)
-
-
-def _with_documents_apart(data: Datasets, config: DataConfig) -> Datasets:
-    return replace(
-        data,
-        train=SeparatedSamples(data.train, config),
-        valid=SeparatedSamples(data.valid, config) if data.valid else None,
-        test=SeparatedSamples(data.test, config) if data.test else None,
-        valid_sources={name: SeparatedSamples(samples, config) for name, samples in data.valid_sources.items()},
-    )

@@ -1,6 +1,5 @@
 """Records to token files: one thread reads and writes, while a pool tokenizes the batches in between."""
 
-import os
 import sys
 import time
 from collections import deque
@@ -22,6 +21,7 @@ from megatron_lite.data.resume import Bookmark, Output
 from megatron_lite.data.sidecar import Sidecar, TokenizerIdentity
 from megatron_lite.data.tokenizer import Ids, Tokenizer, load_configured_tokenizer, speed_hint
 from megatron_lite.errors import require
+from megatron_lite.machine import usable_cores
 
 # A batch ends at whichever of these comes first. Two batches a worker are in memory at a time.
 _BATCH_CHARACTERS = 1 << 19
@@ -54,7 +54,7 @@ def preprocess(
         start = files.begin(notify)
         with _progress_bar(reader.files, start, show_progress) as progress:
             reader.on_bytes_read = progress.update
-            batches, workers = _read_batches(reader, read(start)), config.workers or _cores()
+            batches, workers = _read_batches(reader, read(start)), config.workers or usable_cores()
             for cursor, columns in _map_in_order(lambda batch: (batch[0], encode(batch[1])), batches, workers):
                 files.add(columns, len(only_special), ending)
                 files.bookmark_if_due(cursor)
@@ -177,11 +177,6 @@ def _map_in_order(function: Callable[[Item], Result], items: Iterable[Item], wor
             if len(pending) >= 2 * workers:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
-
-
-def _cores() -> int:
-    # A batch system may grant fewer cores than the machine has.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _progress_bar(files: Sequence[InputFile], start: Cursor, show: bool) -> tqdm:

@@ -3,9 +3,11 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
+
+from megatron_lite.data import _native
 
 IGNORED_LABEL = -100
 
@@ -20,6 +22,14 @@ class Samples(Protocol):
 
         Where documents are kept apart, "documents" numbers those of a row from 0, and "positions" counts within each.
         """
+
+
+@runtime_checkable
+class SizedSamples(Samples, Protocol):
+    """Samples that differ in length."""
+
+    def sizes(self, positions: Sequence[int]) -> list[int]:
+        """The tokens of each, without padding."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,18 @@ class MockSamples:
 
 def next_token_batch(rows: np.ndarray) -> dict[str, np.ndarray]:
     return {"tokens": rows[:, :-1].astype(np.int64), "labels": rows[:, 1:].astype(np.int64)}
+
+
+def padded_rows(rows: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
+    """On the right, and only as far as the longest."""
+    grid = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+    for target, row in zip(grid, rows, strict=True):
+        target[: len(row)] = row
+    return grid
+
+
+def shuffled_indices(count: int, *seed: int | str) -> list[int]:
+    return _native.shuffled_range(0, count, derive_seed(*seed)).tolist()
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -38,8 +38,8 @@ class Tokenizer(Protocol):
     def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
         """The same ids, as arrays if the library has them: its lists can cost more than the encoding."""
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        """The text, without ids that the tokenizer does not have."""
 
 
 def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
@@ -76,6 +76,7 @@ def speed_hint(tokenizer: Tokenizer) -> str | None:
 
 class _HuggingFaceTokenizer:
     def __init__(self, name: str, path: Path, merges: Path | None = None) -> None:
+        self._arguments = name, path, merges
         try:
             described = _gpt2_pipeline(path, merges) if merges else tokenizers.Tokenizer.from_file(str(path))
             self._backend = _whole_text_encoder(described)
@@ -99,8 +100,13 @@ class _HuggingFaceTokenizer:
             return self.encode_batch(texts, add_special_tokens)
         return [np.from_dlpack(encoding.ids_dlpack) for encoding in self._encode(texts, add_special_tokens)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode([int(token) for token in ids])
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        return self._backend.decode(
+            [int(token) for token in ids if token < self.vocab_size], skip_special_tokens=not keep_special
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments  # version 1's encoder cannot be pickled
 
     def _encode(self, texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
         encode = self._backend.encode_batch if _TOKENIZERS_1 else self._backend.encode_batch_fast
@@ -127,6 +133,7 @@ class _SentencePieceTokenizer:
         own_bos, own_eos = (own if own >= 0 else None for own in (self._backend.bos_id(), self._backend.eos_id()))
         self.name = name
         self.vocabulary: Mapping[str, int] = vocabulary
+        self._spellings = {number: token for token, number in vocabulary.items()}
         self.vocab_size = max(vocabulary.values()) + 1
         self.bos_id = settings.special_id("bos", vocabulary, own_bos)
         self.eos_id = settings.special_id("eos", vocabulary, own_eos)
@@ -141,7 +148,9 @@ class _SentencePieceTokenizer:
     def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
         return self.encode_batch(texts, add_special_tokens)
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+        if keep_special:
+            return "".join(self._spellings.get(token, "") for token in ids).replace("▁", " ").removeprefix(" ")
         return self._backend.decode([int(token) for token in ids if token < self._piece_count]) or ""
 
 

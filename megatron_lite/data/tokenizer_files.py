@@ -1,6 +1,5 @@
 """Finding a tokenizer's files, and reading the settings that lie beside them."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from megatron_lite.config.data import GPT2_TYPE, SENTENCEPIECE_TYPES
 from megatron_lite.errors import UserError, require
 from megatron_lite.hub import resolve_folder
+from megatron_lite.json_files import read_json
 
 # The file that holds the tokenizer in a folder, in order of preference.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "*.model", "vocab.json")
@@ -29,8 +29,21 @@ class TokenizerSettings:
         """The id of the "bos" or the "eos" token; `default` if the settings do not mention it."""
         if f"{role}_token" not in self._values:
             return default
-        token = self._values[f"{role}_token"]
-        return vocabulary.get(token.get("content", "") if isinstance(token, dict) else token)
+        return vocabulary.get(self.special_tokens().get(f"{role}_token", ""))
+
+    def special_tokens(self) -> dict[str, str]:
+        """Their spellings, by keys such as "eos_token"."""
+        named = {key: value for key, value in self._values.items() if key.endswith("_token")}
+        spellings = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+        return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
+
+    def chat_template(self) -> str | None:
+        if (file := self._folder / "chat_template.jinja").is_file():
+            return file.read_text("utf-8-sig", errors="replace")
+        template = self._values.get("chat_template")
+        if isinstance(template, list):
+            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
+        return template if isinstance(template, str) else None
 
     def adds(self, role: str) -> bool:
         return bool(self._values.get(f"add_{role}_token"))
@@ -66,9 +79,4 @@ def _suits(file_name: str, tokenizer_type: str | None) -> bool:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read the tokenizer's {path}: {error}. Mend the file or copy it again.") from None
-    require(isinstance(content, dict), f"The tokenizer's {path} must hold a JSON object.")
-    return content
+    return read_json(path) if path.exists() else {}

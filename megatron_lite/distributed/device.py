@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from megatron_lite.errors import require
+from megatron_lite.machine import usable_cores
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -30,8 +31,7 @@ def claim_device(kind: str, local_rank: int, local_ranks: int) -> torch.device:
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
     if "OMP_NUM_THREADS" not in os.environ:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        torch.set_num_threads(max(1, cores // local_ranks))
+        torch.set_num_threads(max(1, usable_cores() // local_ranks))
     threadpool_limits(torch.get_num_threads(), "blas")
     keep_freed_memory()
     return torch.device("cpu")

@@ -1,5 +1,6 @@
 """The launch rules: join the world of torchrun, srun or deepspeed if there is one, or else start the ranks here."""
 
+import json
 import os
 import re
 import sys
@@ -40,9 +41,15 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
             seat = Seat(seat.rank, seat.world_size)  # srun can show each task its own GPU alone
         require_devices(task.device, max(seat.local_size, seat.local_rank + 1))
+        _require_agreement(task, seat, store)
         task.run(seat, dist.PrefixStore("groups", store))
     except Exception as error:
         _report_once(describe_failure(error, seat.rank), store)
+
+
+def is_first_rank() -> bool:
+    """For what one process should do while a job is prepared, before there are groups."""
+    return (launcher_seat(os.environ) or Seat()).rank == 0
 
 
 def launcher_seat(environment: Mapping[str, str]) -> Seat | None:
@@ -85,6 +92,20 @@ def _connect(seat: Seat) -> dist.Store:
         ) from None
     # torchrun's store outlives a restart, with the earlier attempt's keys in it.
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _require_agreement(task: Task, seat: Seat, store: dist.Store) -> None:
+    """Through the store, as ranks that disagree may not even form a process group."""
+    if seat.rank == 0:
+        store.set("facts", json.dumps(task.facts))
+    store.wait(["facts"], task.timeout)
+    first = json.loads(store.get("facts"))
+    differences = [
+        f"{name} is {task.facts.get(name)} on rank {seat.rank} and {first.get(name)} on rank 0"
+        for name in {**first, **task.facts}
+        if task.facts.get(name) != first.get(name)
+    ]
+    require(not differences, f"The ranks were not given the same job: {'; '.join(differences[:4])}.")
 
 
 def _report_once(message: str, store: dist.Store) -> NoReturn:

@@ -7,8 +7,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -18,9 +18,9 @@ import torch.distributed as dist
 
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.rank import Seat, Task, describe_failure
+from megatron_lite.distributed.signals import STOP_SIGNALS, on_stop_signals
 from megatron_lite.errors import JobFailed
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _LOOPBACK = "127.0.0.1"
 
 
@@ -47,7 +47,7 @@ def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
             process.start()
             writer.close()
             ranks[reader] = process
-        with _forwarding_signals(list(ranks.values())):
+        with on_stop_signals(lambda: _terminate(ranks.values())):
             return _collect(ranks)
     finally:
         for started in ranks.values():
@@ -96,21 +96,9 @@ def _describe_death(process: BaseProcess) -> str:
     return f"{process.name} was ended by {signal.Signals(-code).name}, which ends the job.{hint}"
 
 
-@contextmanager
-def _forwarding_signals(processes: Sequence[BaseProcess]) -> Iterator[None]:
-    def forward(number: int, frame: object) -> None:
-        if number == signal.SIGINT:
-            signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
-        for process in processes:
-            process.terminate()
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, forward) for number in STOP_SIGNALS if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _terminate(processes: Iterable[BaseProcess]) -> None:
+    for process in processes:
+        process.terminate()
 
 
 def _rank_main(pickled_task: bytes, rank: int, port: int, environment: dict[str, str], report: Connection) -> None:

@@ -1,5 +1,7 @@
 """Randomness as a function of names and positions, so that no generator's state is ever shared or saved."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,13 +16,28 @@ def scramble(values: Tensor) -> Tensor:
     return values ^ (values >> 15)
 
 
-def dropout(hidden: Tensor, rate: float, row_keys: Tensor) -> Tensor:
+def dropout(hidden: Tensor, rate: float, row_keys: Tensor, first_column: int = 0) -> Tensor:
     """Dropout on [rows, width], where a row's mask follows from its key alone, whichever rank holds that row."""
     offsets = scramble(row_keys)[:, None]
     slopes = (scramble(offsets + 1) >> 2) | 1
-    columns = scramble(torch.arange(1, hidden.shape[1] + 1, device=hidden.device))
-    kept = ((slopes * columns + offsets) & _LOW_32) >= int(rate * 2**32)
-    return hidden * kept * (1 / (1 - rate))
+    columns = scramble(torch.arange(first_column + 1, first_column + hidden.shape[1] + 1, device=hidden.device))
+    # In int32, which wraps round, and in place: uncompiled, each pass over the whole tensor counts.
+    draws = (slopes.int() * columns.int()).add_((offsets - 2**31).int())
+    return _Masked.apply(hidden, draws.ge_(int(rate * 2**32) - 2**31).to(torch.uint8), 1 / (1 - rate))
+
+
+class _Masked(torch.autograd.Function):
+    """It keeps a byte for each element, and avoids the CPU's slow products with bool."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, is_kept: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(is_kept)
+        ctx.scale = scale
+        return (is_kept.to(hidden.dtype) * hidden).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return ctx.saved_tensors[0].to(grad.dtype).mul_(grad).mul_(ctx.scale), None, None
 
 
 def seed_kernels(device: torch.device, seed: int) -> None:

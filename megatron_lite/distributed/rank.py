@@ -2,8 +2,8 @@
 
 import re
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +32,7 @@ class Task:
     world_size: int
     device: str = "cpu"
     timeout: timedelta = timedelta(minutes=10)
+    facts: Mapping[str, str] = field(default_factory=dict)  # ranks that a launcher started must agree on these
 
     def run(self, seat: Seat, store: dist.Store | None) -> Any:
         device = claim_device(self.device, seat.local_rank, seat.local_size)

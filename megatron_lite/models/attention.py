@@ -1,4 +1,4 @@
-"""Causal attention over this rank's heads."""
+"""Attention over this rank's heads."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -42,18 +42,26 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | No
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool = False,
+    scale: float | None = None,
 ) -> Tensor:
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
     is_plain = mask is None and query.dtype != torch.float32
     if query.is_cpu or (is_plain and torch.cuda.get_device_properties(query.device).major >= 8):
         grouped = key.shape[1] != query.shape[1]
         mixed = F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=is_causal, enable_gqa=grouped
+            query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped
         )
         return mixed.transpose(1, 2)
     # Masks, fp32 and old cards need this kernel, which takes neither grouped heads nor a mask that is a view.
     key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
     mask = None if mask is None else mask.contiguous()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        return F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=is_causal).transpose(1, 2)
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, dropout, is_causal=is_causal, scale=scale
+        ).transpose(1, 2)

@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
+from megatron_lite.models.kv_cache import KVCache
+from megatron_lite.models.sequences import Sequences
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, declared_parameters
 
@@ -18,10 +22,13 @@ from megatron_lite.tensor_parallel.sharding import LogicalTensor, declared_param
 class MicroBatch:
     """Every block on every stage sees this, so only activations travel between stages."""
 
-    tensors: Mapping[str, Tensor]  # "tokens", "labels", whatever else the data has, and `Model.derived_tensors`
+    tensors: Mapping[str, Tensor]  # "tokens", "labels", and whatever else `Model.micro_batch` makes of the data
     token_weight: float = 1.0  # the last block multiplies its summed loss by this
     dropout_keys: Tensor | None = None  # [batch], new for each step, sample and block; None turns dropout off
     kernel_seed: int = 0  # for the dropout inside fused attention
+    sequences: Mapping[str, Sequences] = field(default_factory=dict)  # which rows of the activations are whose
+    cache: KVCache | None = None  # while generating
+    first_block: int = 0  # earlier ones are passed over, as an encoder is after the first generated token
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
@@ -34,6 +41,16 @@ class Cost:
     forward: float = 0.0
     input_gradient: float = 0.0
     weight_gradient: float = 0.0
+
+    @staticmethod
+    def of_layer(matmuls: float, scores: float, elements: float) -> "Cost":
+        """From the forward pass's operations in linear layers and in attention, and the size of its activations."""
+        # Time, not arithmetic: attention runs at half a matmul's rate, and memory bounds the element-wise parts.
+        return Cost(matmuls + 2 * scores + 100 * elements, matmuls + 5 * scores + 200 * elements, matmuls)
+
+    @staticmethod
+    def of_head(tokens: int, hidden_size: int, vocab_size: int) -> "Cost":
+        return Cost(forward=6 * tokens * hidden_size * vocab_size)  # it computes its gradients as it goes
 
     @property
     def total(self) -> float:
@@ -84,7 +101,7 @@ class Model(ABC):
     predicted. For a batch without labels it returns logits, [tokens, this rank's vocabulary].
     """
 
-    seq_length: int  # the most labels in a sample
+    seq_length: int  # the most tokens in a sample; of an encoder and a decoder, in its source
     has_dropout = False
 
     @abstractmethod
@@ -109,18 +126,27 @@ class Model(ABC):
     def describe(self) -> str:
         return type(self).__name__
 
-    def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """What all blocks need alike, such as rotary tables, computed once for a micro-batch."""
-        return {}
+    def activation_type(self, dtype: torch.dtype) -> torch.dtype:
+        """Of what passes between blocks, if the weights have `dtype`."""
+        return dtype
+
+    def micro_batch(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> MicroBatch:
+        """Moves samples to the device. A model may add what all its blocks need alike, such as rotary tables."""
+        return MicroBatch({name: to_device(array, device) for name, array in arrays.items()})
+
+    def generation_batch(self, cache: KVCache) -> MicroBatch:
+        """For the pass that gives the logits of each row's next token."""
+        raise NotImplementedError(f"{type(self).__name__} cannot generate.")
 
     def check_layout(self, layout: LayoutConfig) -> None:
         """Raises `UserError` if the model cannot be split like that."""
         require(layout.cp == 1, f"{type(self).__name__} does not support context parallelism. Drop --cp {layout.cp}.")
 
-    def logical_tensors(self) -> dict[str, LogicalTensor]:
+    def unsplit(self) -> nn.ModuleList:
+        """All blocks, without memory."""
         with torch.device("meta"):
-            blocks = nn.ModuleList(
-                self.build_block(index, TensorParallelGroup(), Group()) for index in range(len(self.blocks()))
-            )
-        parts = (part for _, _, sharding in declared_parameters(blocks) for part in sharding.slices)
+            return nn.ModuleList(self.build_block(i, TensorParallelGroup(), Group()) for i in range(len(self.blocks())))
+
+    def logical_tensors(self) -> dict[str, LogicalTensor]:
+        parts = (part for _, _, sharding in declared_parameters(self.unsplit()) for part in sharding.slices)
         return {part.tensor.name: part.tensor for part in parts}

@@ -1,6 +1,6 @@
-"""Dropout on the residual stream."""
+"""Dropout whose mask for a token is the same under every layout. `site` tells a block's uses apart."""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.distributed.random import dropout, scramble
@@ -8,12 +8,24 @@ from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 
 
-def hidden_dropout(hidden: Tensor, rate: float, site: int, batch: MicroBatch, group: TensorParallelGroup) -> Tensor:
-    """[held rows, hidden]. A token's mask is the same under every layout. `site` tells a block's uses apart."""
+def token_keys(batch: MicroBatch, side: str, site: int) -> Tensor:
+    """[tokens] of `batch.sequences[side]`."""
+    assert batch.dropout_keys is not None
+    sequences = batch.sequences[side]
+    return scramble(batch.dropout_keys + site)[sequences.samples] + sequences.places
+
+
+def keys_by_rank(batch: MicroBatch, side: str, site: int, group: TensorParallelGroup) -> Tensor:
+    """[ranks that hold different rows, held rows]."""
+    keys = token_keys(batch, side, site)
+    held = group.held_rows(keys.shape[0])
+    return F.pad(keys, (0, group.gathered_rows(held) - keys.shape[0])).view(-1, held)
+
+
+def hidden_dropout(
+    hidden: Tensor, rate: float, site: int, batch: MicroBatch, group: TensorParallelGroup, side: str = "tokens"
+) -> Tensor:
+    """On the residual stream, [held rows, hidden]."""
     if rate == 0 or batch.dropout_keys is None:
         return hidden
-    samples, length = batch["tokens"].shape
-    rows = group.first_row(samples * length) + torch.arange(hidden.shape[0], device=hidden.device)
-    sample_keys = scramble(batch.dropout_keys + site)[(rows // length).clamp(max=samples - 1)]
-    places = batch["places"][rows % length] if "places" in batch.tensors else rows % length
-    return dropout(hidden, rate, sample_keys + places)
+    return dropout(hidden, rate, keys_by_rank(batch, side, site, group)[group.index * group.sequence_parallel])

@@ -1,26 +1,68 @@
-"""The kinds of model that can be rebuilt from a checkpoint's record."""
+"""The kinds of model that can be rebuilt from a checkpoint's record or a Hugging Face folder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_lite.config.huggingface import to_huggingface
+from megatron_lite.config import huggingface_llama, huggingface_t5
+from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.t5 import T5Config
+from megatron_lite.errors import require
+from megatron_lite.models import llama, t5_blocks
 from megatron_lite.models.blocks import Model
-from megatron_lite.models.llama import Llama
-
-Stored = Mapping[str, Any]
+from megatron_lite.models.t5 import T5
 
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable[[Stored, int], Model]  # from the stored options and a sequence length
-    export_config: Callable[[Stored, str | None], dict[str, Any]]  # and the model_type that it came with
+    config: type[Architecture]
+    build: Callable[[Any, int, int], Model]  # from a config, and the most tokens in a source and in a target
+    model_types: Collection[str]  # in config.json
+    import_config: Callable[[Mapping[str, Any]], Architecture]
+    export_config: Callable[[Any, str | None], dict[str, Any]]  # given the model_type that it came with
+    embedding: str
+    output_layer: str
+    ties_by_default: bool  # transformers takes a missing head for the embedding, whatever config.json says
+    spare_tensors: tuple[str, ...]  # endings of names that some published files hold and nothing reads
+    sentencepiece_file: str
+    tokenizer_class: str
+
+    def from_stored(self, stored: Mapping[str, Any]) -> Model:
+        """For uses that do not depend on the length of a sample."""
+        return self.build(self.config.from_stored(stored), 1, 1)
 
 
 FAMILIES = {
     "llama": Family(
-        build=lambda stored, length: Llama(LlamaConfig.from_stored(stored), length),
-        export_config=lambda stored, model_type: to_huggingface(LlamaConfig.from_stored(stored), model_type),
+        config=LlamaConfig,
+        build=lambda config, source, target: llama.Llama(config, source + target),
+        model_types=huggingface_llama.MODEL_TYPES,
+        import_config=huggingface_llama.from_huggingface,
+        export_config=huggingface_llama.to_huggingface,
+        embedding=llama.EMBEDDING,
+        output_layer=llama.OUTPUT_LAYER,
+        ties_by_default=False,
+        spare_tensors=("rotary_emb.inv_freq",),
+        sentencepiece_file="tokenizer.model",
+        tokenizer_class="LlamaTokenizer",
+    ),
+    "t5": Family(
+        config=T5Config,
+        build=T5,
+        model_types=huggingface_t5.MODEL_TYPES,
+        import_config=huggingface_t5.from_huggingface,
+        export_config=huggingface_t5.to_huggingface,
+        embedding=t5_blocks.EMBEDDING,
+        output_layer=t5_blocks.OUTPUT_LAYER,
+        ties_by_default=True,
+        spare_tensors=("coder.embed_tokens.weight", "EncDecAttention.relative_attention_bias.weight"),
+        sentencepiece_file="spiece.model",
+        tokenizer_class="T5Tokenizer",
     ),
 }
+
+
+def family_named(name: str) -> Family:
+    require(name in FAMILIES, f"The model is of the kind '{name}'. Only the program that defines it can open it.")
+    return FAMILIES[name]

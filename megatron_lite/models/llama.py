@@ -2,21 +2,28 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.context_parallel.ring import RingAttention
+from megatron_lite.data.samples import padded_rows
+from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
 from megatron_lite.models import short_attention
-from megatron_lite.models.attention import causal_attention
+from megatron_lite.models.attention import attend, causal_attention
 from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.dropout import hidden_dropout
+from megatron_lite.models.kv_cache import KVCache
 from megatron_lite.models.rotary import rotary_tables, rotate
+from megatron_lite.models.sequences import Sequences, real_cells
 from megatron_lite.tensor_parallel.embedding import VocabParallelEmbedding
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
@@ -34,8 +41,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.head_size, self.window, self.dropout = config.head_size, window, config.attention_dropout
-        hidden, size = config.hidden_size, config.head_size
-        width, kv_width = config.num_attention_heads * size, config.num_key_value_heads * size
+        hidden, size, width, kv_width = config.hidden_size, config.head_size, config.attention_width, config.kv_width
         mine = head_share(config.num_attention_heads, config.num_key_value_heads, group.size, group.index)
         rows, kv_rows = scaled(mine.query_heads, size), scaled(mine.kv_heads, size)
         project = partial(Projection, in_features=hidden, init_std=config.init_method_std, bias=config.qkv_bias)
@@ -61,13 +67,24 @@ class Attention(nn.Module):
         if "positions" in batch.tensors:
             cos, sin = cos[batch["positions"]], sin[batch["positions"]]
         query, key = rotate(self.query_norm(query), cos, sin), rotate(self.key_norm(key), cos, sin)
-        if self.is_split or "documents" in batch.tensors:
+        if batch.cache is not None:
+            mixed = self._with_cache(query, *batch.cache.extend(self, key, value), batch.tensors.get("distances"))
+        elif self.is_split or "documents" in batch.tensors:
             mixed = self.in_tiles(query, key, value, batch.tensors.get("documents"))
         else:
             mixed = causal_attention(
                 query, key, value, self.window, 0.0 if batch.dropout_keys is None else self.dropout
             )
         return self.output(mixed.reshape(samples * length, -1))
+
+    def _with_cache(self, query: Tensor, key: Tensor, value: Tensor, distances: Tensor | None) -> Tensor:
+        """`distances` is [rows, keys], from each key to the one new token, and negative for a prompt's padding."""
+        if distances is None:  # the prompts themselves, which never see the padding to their right
+            return causal_attention(query, key, value, self.window, 0.0)
+        is_seen = (distances >= 0) & (distances < (self.window or key.shape[1]))
+        # The queries of a KV head attend as the rows of one matrix, so that no kernel copies the cache for each.
+        grouped = query.view(len(query), key.shape[2], -1, self.head_size).transpose(1, 2)
+        return attend(grouped, key, value, is_seen[:, None, None], 0.0).transpose(1, 2)
 
 
 class MLP(nn.Module):
@@ -77,12 +94,13 @@ class MLP(nn.Module):
         inward = [
             Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")
         ]
+        self.group = group
         self.gate_up = ColumnParallelLinear(inward, group)
         self.down = RowParallelLinear(Projection(f"{name}.down_proj", width, hidden, _output_std(config), bias), group)
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Any rows will do, as each is treated alone."""
-        gate, up = self.gate_up(hidden, self.gate_up.group.gathered_rows(hidden.shape[0]))
+        gate, up = self.gate_up(hidden, self.group.gathered_rows(hidden.shape[0]))
         return self.down(F.silu(gate) * up)
 
 
@@ -121,7 +139,7 @@ class Head(nn.Module):
 
     def forward(self, batch: MicroBatch, hidden: Tensor) -> tuple[Tensor, ...]:
         if "labels" not in batch.tensors:
-            return (self.output.logits(self.norm(hidden), batch["tokens"].numel()),)
+            return (self.output.logits(self.norm(hidden), batch["tokens"].numel(), batch.tensors.get("last_rows")),)
         return self.output(self.norm(hidden), batch["labels"], batch.token_weight)
 
 
@@ -132,19 +150,13 @@ class Llama(Model):
 
     def blocks(self) -> list[BlockInfo]:
         config, tokens = self.config, self.seq_length
-        width, kv_width = (
-            heads * config.head_size for heads in (config.num_attention_heads, config.num_key_value_heads)
-        )
-        matmuls = 2 * tokens * config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
-        scores = 2 * tokens * tokens * width  # two matmuls over the causal half; backward has five
-        # Time, not arithmetic: attention runs at half a matmul's rate, and memory bounds the element-wise parts.
-        elementwise = 100 * tokens * (8 * config.hidden_size + 3 * config.ffn_hidden_size)
-        layer = Cost(matmuls + 2 * scores + elementwise, matmuls + 5 * scores + 2 * elementwise, matmuls)
-        logits = 2 * tokens * config.hidden_size * config.vocab_size
+        scores = 2 * tokens * tokens * config.attention_width  # two matmuls over the causal half
+        elements = tokens * (8 * config.hidden_size + 3 * config.ffn_hidden_size)
+        layer = Cost.of_layer(2 * tokens * self._layer_weights(), scores, elements)
         return [
             BlockInfo("embedding", Cost()),
             *(BlockInfo(f"layer {index}", layer, is_layer=True) for index in range(config.num_layers)),
-            BlockInfo("head", Cost(forward=3 * logits)),  # it computes its gradients as it goes
+            BlockInfo("head", Cost.of_head(tokens, config.hidden_size, config.vocab_size)),
         ]
 
     def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
@@ -159,19 +171,13 @@ class Llama(Model):
 
     def flops_per_token(self) -> float:
         config = self.config
-        width, kv_width = (
-            heads * config.head_size for heads in (config.num_attention_heads, config.num_key_value_heads)
-        )
-        layer = config.hidden_size * (2 * width + 2 * kv_width + 3 * config.ffn_hidden_size)
-        weights = config.num_layers * layer + config.hidden_size * config.vocab_size
-        return 6 * weights + 12 * config.num_layers * width * self.seq_length
+        weights = config.num_layers * self._layer_weights() + config.hidden_size * config.vocab_size
+        return 6 * weights + 12 * config.num_layers * config.attention_width * self.seq_length
 
     def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
         config, tokens = self.config, self.seq_length
         hidden, ffn = tokens * config.hidden_size, tokens * config.ffn_hidden_size
-        width, kv_width = (
-            tokens * config.head_size * n for n in (config.num_attention_heads, config.num_key_value_heads)
-        )
+        width, kv_width = tokens * config.attention_width, tokens * config.kv_width
         norm = (2 if fused else 3) * hidden  # its input, its output, and the output before the weight
         if index == 0:
             return BlockUsage(exchanged=hidden, output=hidden)
@@ -200,23 +206,44 @@ class Llama(Model):
             + (", tied" if config.tie_embeddings else "")
         )
 
-    def derived_tensors(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        tokens, positions = tensors["tokens"], tensors.get("positions")
-        cos, sin = rotary_tables(self.config, tokens.shape[1] if positions is None else self.seq_length, tokens.device)
-        return {"cos": cos, "sin": sin}
+    def micro_batch(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> MicroBatch:
+        samples, length = arrays["tokens"].shape
+        # Attention plans its kernels' calls from the documents, on the host.
+        tensors = {
+            name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
+        }
+        tables = rotary_tables(self.config, max(length, self.seq_length), device)
+        tensors["cos"], tensors["sin"] = tables if "positions" in arrays else (table[:length] for table in tables)
+        if not self.has_dropout:
+            return MicroBatch(tensors)
+        rows = Sequences.of([length] * samples, device)
+        if "places" in tensors:  # this rank has only some of each sample
+            rows = replace(rows, places=tensors["places"].repeat(samples))
+        return MicroBatch(tensors, sequences={"tokens": rows})
+
+    def generation_batch(self, cache: KVCache) -> MicroBatch:
+        lengths, width = cache.prompt_lengths, cache.prompt_width
+        if not cache.generated:
+            arrays = {"tokens": padded_rows(cache.prompts), "last_rows": np.arange(len(lengths)) * width + lengths - 1}
+        else:
+            newest = lengths[:, None] + cache.generated - 1
+            to_prompt = np.where(real_cells(lengths, width), newest - np.arange(width), -1)
+            to_generated = np.tile(np.arange(cache.generated)[::-1], (len(lengths), 1))
+            distances = np.hstack([to_prompt, to_generated])
+            arrays = {"tokens": cache.last_tokens[:, None], "positions": newest, "distances": distances}
+        return replace(self.micro_batch(arrays, cache.device), cache=cache)
 
     def check_layout(self, layout: LayoutConfig) -> None:
-        config, ranks = self.config, layout.tp
+        rate = self.config.attention_dropout
         require(
-            layout.cp == 1 or not config.attention_dropout,
-            f"Attention dropout ({config.attention_dropout}) does not work with --cp. Give --attention-dropout 0.",
+            layout.cp == 1 or not rate,
+            f"Attention dropout ({rate}) does not work with --cp. Give --attention-dropout 0.",
         )
-        for count, what in (
-            (config.num_attention_heads, "attention heads"),
-            (config.ffn_hidden_size, "MLP channels"),
-            (config.vocab_size, "vocabulary entries"),
-        ):
-            require(ranks <= count, f"--tp {ranks} is more than the model's {count} {what}. Each rank needs one.")
+        self.config.require_divisible(layout.tp)
+
+    def _layer_weights(self) -> int:
+        config = self.config
+        return config.hidden_size * (2 * config.attention_width + 2 * config.kv_width + 3 * config.ffn_hidden_size)
 
 
 def _table(name: str, config: LlamaConfig) -> LogicalTensor:

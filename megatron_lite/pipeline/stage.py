@@ -46,6 +46,8 @@ class Stage:
     def forward(self, micro_batch: int, batch: MicroBatch, activations: Activations) -> Activations:
         recording = torch.is_grad_enabled()
         for index, block in self.blocks.items():
+            if index < batch.first_block:
+                continue
             inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
             with self._hooks.running(index, self._own(index + 1), backward=False):
                 activations = block(_for_block(batch, index), *inputs)

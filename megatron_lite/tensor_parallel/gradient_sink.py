@@ -1,4 +1,4 @@
-"""Where a weight's gradient goes: into an fp32 buffer now, into it later, or back to autograd."""
+"""Where a weight's gradient goes: into an fp32 buffer now, into it later, back to autograd, or nowhere."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -40,13 +40,17 @@ class Backlog:
 class GradientSink:
     """With no buffer, each method returns the gradient for autograd to accumulate. With one, it returns None."""
 
-    def __init__(self, buffer: Callable[[], Tensor] | None = None, backlog: Backlog | None = None) -> None:
+    def __init__(
+        self, buffer: Callable[[], Tensor] | None = None, backlog: Backlog | None = None, is_frozen: bool = False
+    ) -> None:
         """`buffer()` is fp32, of the weight's shape. It is asked for at each use, as ZeRO-2 keeps it only briefly."""
-        self._buffer, self._backlog = buffer, backlog
-        self.returns_gradient = buffer is None
+        self._buffer, self._backlog, self.is_frozen = buffer, backlog, is_frozen
+        self.returns_gradient = buffer is None and not is_frozen
 
     def add_product(self, output_grad: Tensor, inputs: Tensor, own: Tensor | None = None) -> Tensor | None:
         """[tokens, out] and [tokens, in] -> [out, in]. `own` is an operand that the caller has allocated itself."""
+        if self.is_frozen:
+            return None
         if self.returns_gradient:
             return output_grad.t() @ inputs
         if not (self._backlog and self._backlog.defer(self._accumulate_product, (output_grad, inputs), own)):

@@ -36,9 +36,6 @@ class TensorParallelGroup(Group):
     def gathered_rows(self, held: int) -> int:
         return held * self.size if self.sequence_parallel else held
 
-    def first_row(self, tokens: int) -> int:
-        return self.index * self.held_rows(tokens) if self.sequence_parallel else 0
-
     def gather(self, held: Tensor, tokens: int) -> tuple[Tensor, Pending]:
         """[held rows, width] -> [tokens, width]."""
         if not self.sequence_parallel:

@@ -39,11 +39,11 @@ class VocabParallelHead(VocabParallelTable):
             return _FusedLoss.apply(self, labels.flatten(), token_weight, hidden, self.weight)
         return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[:2]
 
-    def logits(self, hidden: Tensor, tokens: int) -> Tensor:
-        """[held rows, hidden] -> [tokens, this rank's vocabulary], without a gradient."""
+    def logits(self, hidden: Tensor, tokens: int, rows: Tensor | None = None) -> Tensor:
+        """[held rows, hidden] -> [tokens, this rank's vocabulary], or just `rows` of that, without a gradient."""
         whole, gathering = self.group.gather(hidden.detach(), tokens)
         gathering.wait()
-        return multiply(whole, self.weight.detach().t())
+        return multiply(whole if rows is None else whole[rows], self.weight.detach().t())
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool

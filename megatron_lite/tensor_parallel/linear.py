@@ -4,13 +4,22 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from megatron_lite.distributed.collectives import Pending
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
 from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
 from megatron_lite.tensor_parallel.splits import aligned_share
+
+_LARGEST_NARROWED = 2.0**14
+
+
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    """One that holds large activations. bf16 has the range of fp32, but fp16 ends at 65,504."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class ColumnParallelLinear(OpaqueLinear):
 
     def __init__(self, projections: Sequence[Projection], group: TensorParallelGroup) -> None:
         super().__init__()
-        self.group = group
+        self.group, self.projections = group, projections
         self.widths: list[list[int]] = []
         runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
@@ -67,15 +76,15 @@ class ColumnParallelLinear(OpaqueLinear):
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
         # Only our own rows were kept. Each collective hides behind one of the two matmuls.
-        tokens = output_grads[0].shape[0]
-        whole, gathering = self.group.gather(inputs, tokens)
+        tokens, sinks = output_grads[0].shape[0], [self.sinks[name] for name in self.weight_names]
+        is_frozen = all(sink.is_frozen for sink in sinks)
+        whole, gathering = (inputs, Pending()) if is_frozen else self.group.gather(inputs, tokens)
         term = self.group.new_term(inputs, tokens, inputs.shape[1])
         multiply(output_grads[0], weights[0], out=term[:tokens])
         for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
             term[:tokens].addmm_(grad, weight)
         input_grad, reducing = self.group.reduce(term)
         gathering.wait()
-        sinks = [self.sinks[name] for name in self.weight_names]
         own = None if whole is inputs else whole
         weight_grads = [sink.add_product(grad, whole, own) for sink, grad in zip(sinks, output_grads, strict=True)]
         reducing.wait()
@@ -83,13 +92,16 @@ class ColumnParallelLinear(OpaqueLinear):
 
 
 class RowParallelLinear(OpaqueLinear):
-    """Takes the split output of a `ColumnParallelLinear`, and sums the ranks' products."""
+    """Takes the split output of a `ColumnParallelLinear`, and sums the ranks' products.
+
+    An fp32 input to an fp16 weight gives an fp32 result, and neither need fit fp16. The matmul itself stays fp16.
+    """
 
     bias: Tensor | None
 
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
-        self.group = group
+        self.group, self.projection = group, projection
         columns = projection.share or aligned_share(projection.in_features, group.size, group.index)
         self.weight_names.append("weight")
         self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me))
@@ -107,7 +119,11 @@ class RowParallelLinear(OpaqueLinear):
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         tokens = inputs.shape[0]
         term = self.group.new_term(inputs, tokens, weights[0].shape[0])
-        multiply(inputs, weights[0].t(), out=term[:tokens])
+        if inputs.dtype == weights[0].dtype:
+            multiply(inputs, weights[0].t(), out=term[:tokens])
+        else:
+            narrow, scale = _narrowed(inputs, weights[0].dtype)
+            multiply(narrow, weights[0].t(), out=term[:tokens]).mul_(scale)
         product, reducing = self.group.reduce(term)
         reducing.wait()
         return [product]
@@ -117,5 +133,16 @@ class RowParallelLinear(OpaqueLinear):
     ) -> list[Tensor | None]:
         grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
         gathering.wait()
-        own = None if grad is output_grads[0] else grad
-        return [multiply(grad, weights[0]), self.sinks["weight"].add_product(grad, inputs, own)]
+        if inputs.dtype == weights[0].dtype:
+            own = None if grad is output_grads[0] else grad
+            return [multiply(grad, weights[0]), self.sinks["weight"].add_product(grad, inputs, own)]
+        narrow, scale = _narrowed(inputs, weights[0].dtype)
+        grad = (grad * scale).to(narrow.dtype)  # an overflow here is the loss scale's to mend
+        input_grad = multiply(grad, weights[0], out=inputs.new_empty(inputs.shape)).div_(scale)
+        return [input_grad, self.sinks["weight"].add_product(grad, narrow, grad)]
+
+
+def _narrowed(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Each row is divided by just enough to fit. Returns those divisors too, [rows, 1]."""
+    scale = (rows.abs().amax(1, keepdim=True) / _LARGEST_NARROWED).clamp_(min=1)
+    return (rows / scale).to(dtype), scale

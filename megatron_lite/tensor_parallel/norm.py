@@ -22,4 +22,5 @@ class RMSNorm(ShardedModule):
         self.declare("weight", Sharding((weight.whole(),), group.everyone, partial))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.kernel(hidden, self.weight.shape, self.weight, self.epsilon)
+        """The result has the weight's type, also if the input is wider."""
+        return self.kernel(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.epsilon).to(self.weight.dtype)

@@ -51,6 +51,7 @@ class Sharding:
     slices: tuple[Slice, ...]
     holders: range  # the members of the tensor-parallel group that hold these same slices
     partial: bool = True  # each holder's gradient is a term of a sum; otherwise each has all of it
+    is_frozen: bool = False  # it then has no gradient, no master and no optimizer state
 
     @property
     def name(self) -> str:

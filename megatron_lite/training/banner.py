@@ -3,6 +3,8 @@
 import math
 
 from megatron_lite.data.datasets import Datasets
+from megatron_lite.data.samples import SizedSamples
+from megatron_lite.models.lora import adapter_tensors
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.training.job import Job
 
@@ -19,14 +21,16 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     ]
     samples = job.batch_sizes.samples_in(job.steps)
     growing = f"{job.batch_sizes.first} to " if job.batch_sizes.first else ""
+    length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     rows = {
         "model": [f"{job.model.describe()}; {parameters:,} parameters"],
+        "LoRA": _describe_adapters(job),
         "start": [_describe_start(job)],
         "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
         "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
         "data": data.describe(samples),
         "run": [
-            f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples x {job.seq_length:,} tokens, "
+            f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples{length}, "
             f"in micro-batches of {run.micro_batch_size}"
         ],
         "note": job.notices,
@@ -34,13 +38,20 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     return "\n".join(f"{heading:9}{line}" for heading, lines in rows.items() for line in lines)
 
 
+def _describe_adapters(job: Job) -> list[str]:
+    if job.lora is None:
+        return []
+    count = sum(math.prod(tensor.shape) for tensor in adapter_tensors(job.model, job.lora).values())
+    return [f"rank {job.lora.lora_rank}, alpha {job.lora.lora_alpha:g}; {count:,} parameters are trained"]
+
+
 def _describe_start(job: Job) -> str:
-    stored, progress = job.start.stored, job.progress
+    stored, progress = job.start.stored, job.start.progress
     if stored is None:
         return f"random weights from seed {job.settings.run.seed}"
     if not job.start.resumes:
         return f"weights from {job.start.name}; a new optimizer, at step 0"
-    optimizer = "optimizer" if len(stored.tensors) > 1 else "a new optimizer (none was saved)"
+    optimizer = "optimizer" if stored.moment_kinds else "a new optimizer (none was saved)"
     return (
         f"resuming from {stored.folder}: weights, {optimizer}, schedule and data position "
         f"(step {progress.step:,}, sample {progress.consumed_samples:,})"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_lite.data.samples import IGNORED_LABEL, Samples
+from megatron_lite.data.grouping import own_shares
+from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples
 from megatron_lite.distributed.groups import Group
 
 
@@ -24,9 +25,9 @@ class HostBatch:
 
 def deal(samples: Samples, positions: range, micro_batch_size: int, group: Group) -> list[HostBatch]:
     """This rank's micro-batches. Ranks must keep in step, so a short last round is filled with unlabelled copies."""
+    sizes = samples.sizes(positions) if isinstance(samples, SizedSamples) else None
     batches = []
-    for start in range(0, len(positions), micro_batch_size * group.size):
-        real = positions[start + group.index * micro_batch_size :][:micro_batch_size]
+    for real in own_shares(positions, sizes, micro_batch_size, group.index, group.size):
         filled = [*real, *[positions[0]] * (micro_batch_size - len(real))]
         arrays = samples.batch(filled)
         arrays["labels"][len(real) :] = IGNORED_LABEL

@@ -61,7 +61,9 @@ def prepare_block(
     # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
     is_in_parts = compute.mlp_chunk_size or mode in ("attention", "mlp")
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
-    return partial(torch.compile(_call, fullgraph=True, options=options), module)
+    compiled = torch.compile(_call, fullgraph=True, options=options)
+    # Generation changes its shapes and its cache with every token.
+    return lambda batch, *activations: (compiled if batch.cache is None else _call)(module, batch, *activations)
 
 
 def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:
@@ -88,5 +90,6 @@ class _InChunks(nn.Module):
         super().__init__()
         self.inner, self.rows = _Recomputed(inner), rows
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return torch.cat([self.inner(chunk) for chunk in hidden.split(self.rows)])
+    def forward(self, *inputs: Tensor) -> Tensor:
+        chunks = zip(*(tensor.split(self.rows) for tensor in inputs), strict=True)
+        return torch.cat([self.inner(*chunk) for chunk in chunks])

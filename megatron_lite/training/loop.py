@@ -1,7 +1,6 @@
 """The training loop. Each step: train, log, evaluate, save, and see whether to stop."""
 
 import itertools
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -11,24 +10,21 @@ from functools import partial
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
-from megatron_lite.data.samples import Samples
+from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.rank import Task
+from megatron_lite.distributed.signals import on_stop_signals
 from megatron_lite.errors import require
-from megatron_lite.tensor_parallel.initialization import RandomWeights
-from megatron_lite.tensor_parallel.sharding import WEIGHT
 from megatron_lite.training.banner import describe_job
-from megatron_lite.training.batches import ReadAhead, deal
+from megatron_lite.training.batches import ReadAhead
 from megatron_lite.training.control import SIGNALLED, RunControl
+from megatron_lite.training.evaluator import Evaluator
 from megatron_lite.training.job import Job
 from megatron_lite.training.profiling import StepProfiler
 from megatron_lite.training.reporting import Reporter
 from megatron_lite.training.step_log import StepLog
 from megatron_lite.training.trainer import StepResult, Trainer
-
-_MICRO_BATCHES_PER_EVALUATION_ROUND = 64
-_SOURCES_ON_THE_CONSOLE = 12
 
 
 def launch_training(plan: Callable[[int | None], Job]) -> None:
@@ -39,7 +35,7 @@ def launch_training(plan: Callable[[int | None], Job]) -> None:
         compute = job.settings.compute
         timeout = compute.timeout(job.settings.layout)
         ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
-        return Task(partial(train, job), ranks, compute.device or "cpu", timeout)
+        return Task(partial(train, job), ranks, compute.device or "cpu", timeout, job.facts() if world_size else {})
 
     # Autograd imports the second on its first call, which takes each rank a second or two.
     launch(prepare, [__name__, "torch.fx.experimental.symbolic_shapes"])
@@ -51,15 +47,15 @@ def train(job: Job, world: World) -> None:
         if world.rank == 0:
             print(reason, flush=True)
         return
-    control = RunControl(job.settings.control, job.started_at)
-    with control.catching_signals():
+    control = RunControl(job.settings.control)
+    with on_stop_signals(control.note_signal):
         _Run(job, world, control).train()
 
 
 class _Run:
     def __init__(self, job: Job, world: World, control: RunControl) -> None:
         settings = job.settings
-        self.job, self.control, self.progress = job, control, job.progress
+        self.job, self.control, self.progress = job, control, job.start.progress
         self.saver = Saver(settings.checkpoint, world, job.record, job.companions) if settings.checkpoint.save else None
         self.saved_step = self.progress.step if job.start.is_own else None
         if self.saver:
@@ -70,10 +66,13 @@ class _Run:
         self.reporter = Reporter(settings.output, world.rank == 0, settings.checkpoint.save_folder)
         self.data = job.open_data()
         run = settings.run
-        self.trainer = Trainer(job.model, world, settings.layout, settings.compute, settings.optimizer, run.seed)
+        self.trainer = Trainer(
+            job.model, world, settings.layout, settings.compute, settings.optimizer, run.seed, job.adapt
+        )
         self.reporter.say(describe_job(job, self.trainer.partition, self.data))
         self._restore(world)
         self.batches = ReadAhead(self.data.train, run.micro_batch_size, self.trainer.context.dp)
+        self.evaluator = Evaluator(job, self.data, self.trainer, self.reporter)
         self.profiler = StepProfiler(settings.output, world)
         self.log = StepLog(job, world, self.reporter)
         self.loss_scale = job.first_loss_scale()
@@ -95,18 +94,20 @@ class _Run:
         job, progress = self.job, self.progress
         output, checkpoint = job.settings.output, job.settings.checkpoint
         reason = None
+        if output.zero_shot_evaluation and progress.step == 0 and job.steps:
+            self._evaluate("valid", "test")
         while progress.step < job.steps and not reason:
             with self.profiler.step(progress.step + 1):
                 reason = self._step()
             if progress.step < job.steps:
                 if progress.step % output.eval_interval == 0 and reason != SIGNALLED:  # a kill may follow a signal
-                    self._evaluate(valid=self.data.valid)
+                    self._evaluate("valid")
                 if checkpoint.saves_at(progress.step):
                     self._save()
         if progress.step < job.steps:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
         elif reason != SIGNALLED:
-            self._evaluate(valid=self.data.valid, test=self.data.test)
+            self._evaluate("valid", "test")
         self._save()
         self.trainer.engine.wait()
         self.profiler.finish()
@@ -115,16 +116,11 @@ class _Run:
             self.reporter.say(f"Saved {step_folder(self.saver.run, progress.step)}")
 
     def _restore(self, world: World) -> None:
-        engine, start = self.trainer.engine, self.job.start
-        if start.stored is None:
-            engine.load(WEIGHT, RandomWeights(self.job.settings.run.seed))
-            return
-        require_intact(start.stored, world.group)
-        for kind in start.stored.tensors if start.resumes else (WEIGHT,):
-            engine.load(kind, start.stored.tensors[kind])
-        if len(start.stored.tensors) == 1:  # new moments need their bias correction anew
-            self.progress.updates = 0
-        engine.optimizer.updates = self.progress.updates
+        if self.job.start.stored:
+            require_intact(self.job.start.stored, world.group)
+        for kind, source in self.job.tensor_sources().items():
+            self.trainer.engine.load(kind, source)
+        self.trainer.engine.optimizer.updates = self.progress.updates
 
     def _step(self) -> str | None:
         """Returns a reason to stop, if there is one."""
@@ -132,7 +128,9 @@ class _Run:
         positions = self._positions_from(progress.consumed_samples)
         progress.step += 1
         progress.consumed_samples += len(positions)
-        progress.consumed_tokens += len(positions) * self.job.seq_length
+        samples, length = self.data.train, self.job.model.seq_length
+        tokens = sum(samples.sizes(positions)) if isinstance(samples, SizedSamples) else len(positions) * length
+        progress.consumed_tokens += tokens
         self.scores = {}
         if self.control.skips(progress.step):
             self.reporter.say(f"step {progress.step} skipped")
@@ -147,7 +145,9 @@ class _Run:
         clock.append(time.perf_counter())
         self._update(result, lr, len(positions))
         clock.append(time.perf_counter())
-        self.log.step(progress, result, lr, scale, len(positions), [b - a for a, b in itertools.pairwise(clock)])
+        self.log.step(
+            progress, result, lr, scale, len(positions), tokens, [b - a for a, b in itertools.pairwise(clock)]
+        )
         if self.saver:
             self.saver.poll()
         return self.control.reason_to_stop(progress.step, result.votes)
@@ -181,37 +181,8 @@ class _Run:
             self.saver.wait()
             self.trainer.context.world.group.gather_objects(None)
 
-    def _evaluate(self, **splits: Samples | None) -> None:
-        row: dict[str, float] = {}
-        for name, samples in splits.items():
-            if samples is not None and self.job.settings.output.eval_iters:
-                loss = self._mean_loss(samples, self.job.settings.output.eval_iters)
-                row |= {f"{name}_loss": loss, f"{name}_ppl": math.exp(min(loss, 20))}
-                self.reporter.say(
-                    f"step {self.progress.step}: {name} loss {loss:.4f}, perplexity {row[f'{name}_ppl']:.2f}"
-                )
-        if row:
-            row |= self._losses_by_source()
-            self.reporter.record({"step": self.progress.step} | row)
-            self.scores |= {name: score for name, score in row.items() if math.isfinite(score)}
-
-    def _losses_by_source(self) -> dict[str, float]:
-        """Together they read about as much as the blend's own evaluation, and at least a batch each."""
-        sources = self.data.valid_sources
-        batches = max(1, self.job.settings.output.eval_iters // max(1, len(sources)))
-        losses = {name: self._mean_loss(samples, batches) for name, samples in sources.items()}
-        if 0 < len(losses) <= _SOURCES_ON_THE_CONSOLE:
-            self.reporter.say("  by source: " + ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items()))
-        return {f"valid_loss/{name}": loss for name, loss in losses.items()}
-
-    def _mean_loss(self, samples: Samples, batches: int) -> float:
-        run, group = self.job.settings.run, self.trainer.context.dp
-        size = run.eval_micro_batch_size or run.micro_batch_size
-        count = batches * self.job.batch_sizes.full
-        positions = range(min(count, samples.per_epoch or count))
-        per_round = size * group.size * _MICRO_BATCHES_PER_EVALUATION_ROUND
-        rounds = (deal(samples, positions[start : start + per_round], size, group) for start in positions[::per_round])
-        return self.trainer.evaluate(rounds)
+    def _evaluate(self, *splits: str) -> None:
+        self.scores |= self.evaluator.evaluate(self.progress.step, splits)
 
     def _save(self) -> None:
         if self.saver is None or self.saved_step == self.progress.step:

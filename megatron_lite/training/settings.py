@@ -1,8 +1,7 @@
 """The settings of a training job that do not depend on the kind of model or data."""
 
-import importlib.util
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import torch
@@ -15,6 +14,7 @@ from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, 
 from megatron_lite.config.options import Settings, flag_name
 from megatron_lite.config.run import OutputConfig, RunConfig
 from megatron_lite.errors import require
+from megatron_lite.machine import require_extra
 from megatron_lite.optim.apex import require_apex
 from megatron_lite.zero.deepspeed_setup import require_deepspeed
 
@@ -56,10 +56,10 @@ class TrainingSettings:
             require_apex(self.compute.device)
         if self.layout.deepspeed:
             require_deepspeed(self.compute)
-        require(
-            not self.output.wandb_project or importlib.util.find_spec("wandb"),
-            "--wandb-project needs the wandb package: pip install 'megatron_lite[wandb]'.",
-        )
+        if self.output.wandb_project:
+            require_extra("wandb", "wandb", "--wandb-project")
+        if self.optimizer.optimizer == "adam8bit":
+            require_extra("8bit", "bitsandbytes", "--optimizer adam8bit")
         last_rank, ranks = max(self.output.profile_ranks), self.layout.world_size
         require(last_rank < ranks, f"--profile-ranks names rank {last_rank}, but there are {ranks}, counted from 0.")
         for name in sorted(self.given & {"lr_warmup_iters", "lr_decay_iters", "lr_wsd_decay_iters"}):
@@ -68,9 +68,16 @@ class TrainingSettings:
                 f"Under --rampup-batch-size steps differ in size, so give {flag_name(name)} in samples instead.",
             )
 
+    def facts(self) -> dict[str, str]:
+        """What all ranks must agree on, by flag. Paths may differ from machine to machine."""
+        values = {name: value for group in self.groups() for name, value in asdict(getattr(self, group)).items()}
+        own = ("_dir", "_file", "_path", "_config", "load", "save", "pretrained_checkpoint")
+        shared = {name: value for name, value in values.items() if name == "offload" or not name.endswith(own)}
+        return {flag_name(name): str(value) for name, value in (shared | {"save": bool(values["save"])}).items()}
+
     def notices(self) -> list[str]:
         """No flag is ignored in silence."""
-        is_adam, output = self.optimizer.optimizer == "adam", self.output
+        is_adam, output = self.optimizer.optimizer != "sgd", self.output
         style, decay_lengths = self.learning_rate.lr_decay_style, ("lr_decay_iters", "lr_decay_samples")
         idle = [
             (self.compute.precision != "fp16", tuple(LossScaleConfig.options()), "without --fp16"),
@@ -83,6 +90,7 @@ class TrainingSettings:
             (style == "constant", ("min_lr",), "with the constant style"),
             (not self.checkpoint.save, ("save_optim", "async_save"), "without --save"),
             (self.layout.cp > 1 or "reset_attention_mask" in self.given, ("attention_backend",), "on tiled attention"),
+            (self.layout.offload or self.optimizer.optimizer != "adam", ("use_apex",), "on this optimizer's update"),
             (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
         ]
         return [

@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.checkpoint.loading import open_model, open_newest
+from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.megatron_reader import find_megatron_step
+from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.errors import require
+from megatron_lite.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Start:
     def find(config: CheckpointConfig, open_stored: Callable[[str, str], StoredModel] = open_model) -> "Start":
         """`open_stored` takes a name and the flag that gave it."""
         save = config.save_folder
-        if save and (newest := open_newest(save)):
-            return Start(newest, str(save), resumes=True, is_own=True)
+        if save and saved_steps(save):
+            return Start(open_stored(str(save), "--save"), str(save), resumes=True, is_own=True)
         require(
             not (save and any((save / name).exists() for name in ("index.json", "config.json"))),
             f"--save {save} holds a model, not a run's checkpoints. Give it as --load, with a new --save.",
@@ -39,6 +41,13 @@ class Start:
             name = config.pretrained_checkpoint
             return Start(open_stored(name, "--pretrained-checkpoint"), name)
         return Start()
+
+    @property
+    def progress(self) -> Progress:
+        if self.stored is None or self.state is None:
+            return Progress()
+        progress = Progress(**self.state["progress"])
+        return progress if self.stored.moment_kinds else replace(progress, updates=0)  # their bias correction is new
 
     @property
     def state(self) -> Mapping[str, Any] | None:

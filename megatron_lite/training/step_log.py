@@ -31,11 +31,12 @@ class StepLog:
         lr: float,
         loss_scale: float | None,
         samples: int,
+        tokens: float,
         seconds: Sequence[float],
     ) -> None:
         """`seconds` were spent waiting for data, computing gradients and starting the update."""
         job = self._job
-        self._unlogged.append((samples * job.seq_length, *seconds))
+        self._unlogged.append((tokens, *seconds))
         is_due = self.is_due(progress.step)
         # The first step shows at once that the run is alive. It includes warming up, so later figures leave it out.
         if not (is_due or self._is_first):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -55,8 +55,10 @@ class Trainer:
         compute: ComputeConfig,
         optimizer: OptimizerConfig,
         seed: int = 0,
+        adapt: Callable[[nn.Module], None] | None = None,
     ) -> None:
-        self.model, self._layout, self._clip, self._seed = model, layout, optimizer.clip_grad, seed
+        """`adapt` may freeze a block's weights and add new ones, before any has memory."""
+        self.model, self.layout, self._clip, self._seed = model, layout, optimizer.clip_grad, seed
         self.context = context = ParallelContext.create(world, layout)
         self._group = TensorParallelGroup.of(context.tp, layout.sequence_parallel)
         self._like = torch.empty(0, dtype=DTYPES[compute.precision or "fp32"], device=world.device)
@@ -65,6 +67,9 @@ class Trainer:
         modules: dict[int, nn.Module] = {
             index: model.build_block(index, self._group, context.cp) for indices in own.values() for index in indices
         }
+        if adapt:
+            for module in modules.values():
+                adapt(module)
         self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
         blocks = {
             index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()
@@ -84,7 +89,7 @@ class Trainer:
         # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
         samples = self.context.dp.size * sum(len(batch.positions) for batch in batches)
         weight = loss_scale / (samples * self.model.seq_length)
-        layout = self._layout
+        layout = self.layout
         schedule = training_schedule(layout.schedule, layout.pp, layout.stages, len(batches))
         results = self._run(schedule, [self._on_device(batch, weight, True) for batch in batches])
         squared_norm = self.engine.finish_gradients()
@@ -103,12 +108,15 @@ class Trainer:
         self.engine.update(lr, result.grad_scale * clipping)
 
     @torch.no_grad()
+    def forward(self, batches: Sequence[MicroBatch]) -> list[Activations]:
+        """The last block's result for each, or nothing on a rank without that block."""
+        return self._run(forward_schedule(self.partition.placement, len(batches)), batches)
+
     def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> float:
         """The mean loss over all labelled tokens. Each round of micro-batches goes through the pipeline as one."""
         results, labels = [], 0
         for batches in rounds:
-            schedule = forward_schedule(self.partition.placement, len(batches))
-            results += self._run(schedule, [self._on_device(batch, 1.0, False) for batch in batches])
+            results += self.forward([self._on_device(batch, 1.0, False) for batch in batches])
             labels += sum(batch.label_count for batch in batches)
         loss, _, total_labels = self._share(self._own_sums(results), [self._own(labels)]).sum(0).tolist()
         return loss / max(total_labels, 1)
@@ -119,20 +127,18 @@ class Trainer:
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
         device = self.context.device
-        arrays = own_tokens(batch.arrays, self.context.cp)
-        # Attention plans its kernels' calls from the documents, on the host.
-        tensors = {
-            name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
-        }
-        tensors |= self.model.derived_tensors(tensors)
+        moved = replace(
+            self.model.micro_batch(own_tokens(batch.arrays, self.context.cp), device), token_weight=token_weight
+        )
         if not (training and self.model.has_dropout):
-            return MicroBatch(tensors, token_weight)
+            return moved
         keys = [derive_seed(self._seed, "dropout", position) % 2**32 for position in batch.positions]
         kernel_seed = derive_seed(keys[0], self.context.tp.index)  # each rank has other heads
-        return MicroBatch(tensors, token_weight, to_device(np.array(keys, np.int64), device), kernel_seed)
+        return replace(moved, dropout_keys=to_device(np.array(keys, np.int64), device), kernel_seed=kernel_seed)
 
     def _new_inputs(self, block: int, batch: MicroBatch) -> list[Tensor]:
-        return [self._like.new_empty(shape) for shape in self.model.activation_shapes(block, batch, self._group)]
+        shapes = self.model.activation_shapes(block, batch, self._group) if block > batch.first_block else []
+        return [self._like.new_empty(shape, dtype=self.model.activation_type(self._like.dtype)) for shape in shapes]
 
     def _own_sums(self, results: list[Activations]) -> list[Tensor]:
         """The loss and the predicted labels. Tensor-parallel ranks all have them, and one speaks for all."""

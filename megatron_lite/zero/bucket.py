@@ -29,18 +29,23 @@ class Bucket(ABC):
         self._unique = share if plan.copies.index == 0 else range(share.start, share.start)
         self._group, self._like = group, like
         self._grads: Tensor | None = None
-        self._parameters = [nn.Parameter(like.new_empty(0)) for _ in plan.weights]
+        self._gathering: Pending | None = None
+        self._parameters = [nn.Parameter(like.new_empty(0), requires_grad=not plan.is_frozen) for _ in plan.weights]
         for weight, parameter in zip(plan.weights, self._parameters, strict=True):
-            parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, weight))
+            if not plan.is_frozen:
+                parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, weight))
             for module, attribute in weight.users:
-                module.bind(attribute, parameter, GradientSink(partial(self._gradient, weight), backlog))
+                module.bind(
+                    attribute, parameter, GradientSink(partial(self._gradient, weight), backlog, plan.is_frozen)
+                )
 
     @abstractmethod
     def prefetch(self) -> None:
         """Starts gathering the weights, unless they are whole or on their way."""
 
-    @abstractmethod
-    def wait_for_weights(self) -> None: ...
+    def wait_for_weights(self) -> None:
+        if self._gathering is not None:
+            self._gathering.wait()
 
     @abstractmethod
     def release(self) -> None:

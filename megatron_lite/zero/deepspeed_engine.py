@@ -19,6 +19,7 @@ from megatron_lite.zero.bucket import Bucket
 from megatron_lite.zero.deepspeed_setup import start_deepspeed
 from megatron_lite.zero.engine import Engine
 from megatron_lite.zero.grouping import BucketPlan
+from megatron_lite.zero.native_bucket import NativeBucket
 from megatron_lite.zero.shard import Shard
 
 
@@ -30,16 +31,11 @@ class DeepSpeedBucket(Bucket):
         self.parts, self._before_reducing = parts, before_reducing
         self.shard = Shard(self.plan, self._owned, self._unique, master, grad=master.new_empty(0))
         self._is_sharded = hasattr(parts[0], "ds_tensor")
-        self._gathering: Pending | None = None
 
     def prefetch(self) -> None:
         if self._gathering is None:
             works = [self.parts[0].all_gather_coalesced(self.parts)] if self._is_sharded else []
             self._gathering = Pending(works, then=self._use_weights)
-
-    def wait_for_weights(self) -> None:
-        if self._gathering is not None:
-            self._gathering.wait()
 
     def release(self) -> None:
         if self.stage == 3:
@@ -73,6 +69,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
     def __init__(
         self,
         plans: Sequence[BucketPlan],
+        frozen: Sequence[NativeBucket],
         group: Group,
         like: Tensor,
         backlog: Backlog,
@@ -99,7 +96,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         buckets = [DeepSpeedBucket(plan, group, self._stage, like, backlog) for plan in plans]
         for number, (bucket, parts) in enumerate(zip(buckets, parameters, strict=True)):
             bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
-        super().__init__(buckets, like.device, backlog, new_optimizer)
+        super().__init__(buckets, frozen, like.device, backlog, new_optimizer)
         self._handed_over: set[Bucket] = set()
         self._step: tuple[float, float] | None = None
         self._set_boundary(False)

@@ -1,6 +1,5 @@
 """Starting DeepSpeed's engine so that it sees only a data-parallel group and a few flat parameters."""
 
-import importlib.util
 import logging
 import os
 import warnings
@@ -16,14 +15,12 @@ from torch import Tensor, nn
 from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
+from megatron_lite.machine import require_extra
 
 
 def require_deepspeed(compute: ComputeConfig) -> None:
-    require(
-        importlib.util.find_spec("deepspeed"),
-        "--deepspeed needs the DeepSpeed package: pip install 'megatron_lite[deepspeed]'. Or drop the flag: the "
-        "native engine computes the same, and reads --deepspeed-config too.",
-    )
+    without = "Or drop the flag: the native engine computes the same, and reads --deepspeed-config too."
+    require_extra("deepspeed", "deepspeed", "--deepspeed", without)
     if compute.precision == "fp16" and compute.device == "cpu":
         require(
             _import_deepspeed("cpu").get_accelerator().is_fp16_supported(),

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from megatron_lite.distributed.collectives import Pending, all_reduce
-from megatron_lite.optim.optimizer import NewOptimizer
+from megatron_lite.optim.optimizer import Master, NewOptimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice, TensorSource
 from megatron_lite.zero.bucket import Bucket
 from megatron_lite.zero.grouping import ALIGNMENT
+from megatron_lite.zero.native_bucket import NativeBucket
 
-GRADIENT = "gradient"
+GRADIENT, FROZEN = "gradient", "frozen"
 # A reduction in flight holds memory, and waiting for the newest would undo the overlap.
 _REDUCTIONS_IN_FLIGHT = 2
 
@@ -27,15 +28,22 @@ class Engine(ABC, Generic[AnyBucket]):
     """Owns a rank's weights, gradients and optimizer state. A pipeline stage calls it through `BlockHooks`."""
 
     def __init__(
-        self, buckets: Sequence[AnyBucket], device: torch.device, backlog: Backlog, new_optimizer: NewOptimizer
+        self,
+        buckets: Sequence[AnyBucket],
+        frozen: Sequence[NativeBucket],
+        device: torch.device,
+        backlog: Backlog,
+        new_optimizer: NewOptimizer,
     ) -> None:
-        self.buckets, self.device, self.backlog = buckets, device, backlog
+        self.buckets, self.frozen, self.device, self.backlog = buckets, frozen, device, backlog
         self.shards = [bucket.shard for bucket in buckets]
-        decayed = [bucket.plan.holds_matrices for bucket in buckets]
-        self.optimizer = new_optimizer([shard.master for shard in self.shards], decayed)
+        self.optimizer = new_optimizer(
+            [Master(s.master, s.plan.holds_matrices, s.plan.holds_tables) for s in self.shards]
+        )
         self._used_by: dict[int | None, list[Bucket]] = defaultdict(list)
         self._read_in_backward_by: dict[int | None, list[Bucket]] = defaultdict(list)
-        for bucket in buckets:
+        self._all: list[Bucket] = [*buckets, *frozen]
+        for bucket in self._all:
             is_read = any(module.backward_reads_weights for each in bucket.plan.weights for module, _ in each.users)
             for block in bucket.plan.blocks:
                 self._used_by[block].append(bucket)
@@ -85,7 +93,7 @@ class Engine(ABC, Generic[AnyBucket]):
         """Ends all transfers in flight."""
         while self._reductions:
             self._reductions.popleft().wait()
-        for bucket in self.buckets:
+        for bucket in self._all:
             bucket.wait_for_weights()
 
     def finish_gradients(self) -> Tensor:
@@ -97,19 +105,26 @@ class Engine(ABC, Generic[AnyBucket]):
                 total = shard.grad.to(self.device)
                 all_reduce(total, shard.plan.copies).wait()
                 # Copies that should be identical are averaged too, so that no kernel's rounding can part them.
-                shard.grad.copy_(total.div_(shard.plan.identical_copies))
-        return sum_of_squares([shard.unique_part(shard.grad) for shard in self.shards]).to(self.device)
+                copies = shard.plan.identical_copies
+                shard.grad.copy_(total if copies == 1 else total.div_(copies))
+        return self._sum_of_squares(GRADIENT)
 
     def squared_weights(self) -> Tensor:
-        """This rank's term of the parameters' squared norm."""
-        return sum_of_squares([shard.unique_part(shard.master) for shard in self.shards]).to(self.device)
+        """This rank's term of the trained parameters' squared norm."""
+        return self._sum_of_squares(WEIGHT)
 
     def load(self, kind: str, source: TensorSource) -> None:
-        """Fills the weights or one of the optimizer's moments. Each rank reads only what it updates."""
+        """Fills the frozen weights, the others or one of the optimizer's moments. Each rank reads only its shard."""
         self.wait()
+        if kind == FROZEN:
+            for bucket in self.frozen:
+                bucket.shard.fill(bucket.shard.master, source)
+                bucket.publish()
+            return
         for number, shard in enumerate(self.shards):
-            for part, view in shard.pieces(self._flat(kind, number), shard.owned):
-                source.read_into(view, part)
+            shard.fill(flat := self._flat(kind, number), source)
+            if kind != WEIGHT:
+                self.optimizer.set_moment(kind, number, flat)
         if kind == WEIGHT:
             self.publish()
 
@@ -134,10 +149,12 @@ class Engine(ABC, Generic[AnyBucket]):
     def _flat(self, kind: str, number: int) -> Tensor:
         if kind in (WEIGHT, GRADIENT):
             return self.shards[number].master if kind == WEIGHT else self.shards[number].grad
-        return self.optimizer.moments[kind][number]
+        return self.optimizer.moment(kind, number)
 
-
-def sum_of_squares(tensors: list[Tensor]) -> Tensor:
-    """Short rows in fp32, then their sum in fp64: the error of one long fp32 sum would follow the layout."""
-    rows = (flat.view(-1, ALIGNMENT) for flat in tensors)
-    return torch.stack([torch.linalg.vector_norm(row, dim=1).square_().sum(dtype=torch.float64) for row in rows]).sum()
+    def _sum_of_squares(self, kind: str) -> Tensor:
+        """Short rows in fp32, then their sum in fp64: the error of one long fp32 sum would follow the layout."""
+        flats = (shard.unique_part(self._flat(kind, number)) for number, shard in enumerate(self.shards))
+        norms = (torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1) for flat in flats)
+        if sums := [rows.square_().sum(dtype=torch.float64) for rows in norms]:
+            return torch.stack(sums).sum().to(self.device)
+        return torch.zeros((), dtype=torch.float64, device=self.device)  # all that this rank holds is frozen

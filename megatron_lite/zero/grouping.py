@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from megatron_lite.distributed.groups import Group, ParallelContext
+from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.sharding import ShardedModule, Sharding, Slice, declared_parameters
 
 # Kernels are fastest on aligned addresses.
@@ -48,6 +49,14 @@ class BucketPlan:
         return len(self.weights[0].sharding.shape) > 1
 
     @property
+    def holds_tables(self) -> bool:
+        return any(isinstance(module, VocabParallelTable) for weight in self.weights for module, _ in weight.users)
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.weights[0].sharding.is_frozen
+
+    @property
     def identical_copies(self) -> int:
         """How many times the sum over `copies` counts each gradient."""
         sharding = self.weights[0].sharding
@@ -71,9 +80,13 @@ def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> l
         sharding = weight.sharding
         stages = [stage for stage, names in enumerate(names_by_stage) if sharding.name in names]
         holders = tuple(sorted(context.rank_at(pp=pp, tp=tp) for pp in stages for tp in sharding.holders))
+        if sharding.is_frozen:  # its copies have nothing to exchange
+            holders = (context.world.rank,)
         users = tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else ()
         # Stages have different neighbours for a weight that they share, so it stays alone.
-        alike[users, holders, sharding.partial, sharding.name if len(stages) > 1 else ""].append(weight)
+        alike[users, holders, sharding.partial, sharding.is_frozen, sharding.name if len(stages) > 1 else ""].append(
+            weight
+        )
     groups = context.world.join_groups(key[1] for key in alike)
     return [_laid_out(alike[key], groups[key[1]], context.zero.size) for key in sorted(alike)]
 

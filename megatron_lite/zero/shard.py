@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from megatron_lite.tensor_parallel.sharding import Slice
+from megatron_lite.tensor_parallel.sharding import Slice, TensorSource
 from megatron_lite.zero.grouping import BucketPlan
 
 
@@ -20,6 +20,10 @@ class Shard:
     def unique_part(self, flat: Tensor) -> Tensor:
         """`flat` is laid out like `master`."""
         return flat[self.unique.start - self.owned.start : self.unique.stop - self.owned.start]
+
+    def fill(self, flat: Tensor, source: TensorSource) -> None:
+        for part, view in self.pieces(flat, self.owned):
+            source.read_into(view, part)
 
     def pieces(self, flat: Tensor, span: range) -> Iterator[tuple[Slice, Tensor]]:
         """Views of `flat`, each with the slice of a logical tensor that it holds."""

@@ -1,4 +1,4 @@
-"""Reading and writing a Hugging Face config.json, for transformers 4 and 5 alike."""
+"""Reading and writing the config.json of a Llama or its kin, for transformers 4 and 5 alike."""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.errors import UserError, require
 
 # What transformers assumes for each family where config.json is silent.
-_DEFAULTS: dict[str, dict[str, Any]] = {
+MODEL_TYPES: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
@@ -34,10 +34,8 @@ _TURN_KEYS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_
 
 
 def from_huggingface(stored: Mapping[str, Any]) -> LlamaConfig:
-    family = stored.get("model_type")
-    if family not in _DEFAULTS:
-        raise UserError(f"model_type {family!r} is not supported. These are: {', '.join(_DEFAULTS)}.")
-    config = {"rms_norm_eps": 1e-6} | _DEFAULTS[family] | dict(stored)
+    family = stored["model_type"]
+    config = {"rms_norm_eps": 1e-6} | MODEL_TYPES[family] | dict(stored)
     _refuse_unsupported(config)
     flags = {name: config[key] for name, key in _KEYS.items() if config.get(key) is not None}
     attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
@@ -103,7 +101,6 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
         require(isinstance(config.get(key), int), f"{key} is {config.get(key)!r}, but must be a whole number.")
     activation = config.get("hidden_act", "silu")
     require(activation in ("silu", "swish"), f"hidden_act {activation!r} is not supported, only 'silu'.")
-    require(not config.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
     require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
     for name in config.get("architectures") or ():
         require(name.endswith("ForCausalLM"), f"The architecture {name} is not supported, only causal language models.")

@@ -1,0 +1,138 @@
+"""Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score what it generates.
+
+Without data to train on, or with --train-iters 0, it only evaluates.
+"""
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.checkpoint.adapters import adapter_record
+from megatron_lite.checkpoint.companions import stop_ids
+from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.lora import LoraConfig
+from megatron_lite.config.options import flag_name
+from megatron_lite.config.pairs import InstructionConfig, PairsConfig
+from megatron_lite.data.pair_encoder import PairEncoder
+from megatron_lite.data.pairs import PairSamples
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.data.tuning_data import as_datasets, held, open_pairs
+from megatron_lite.distributed.launch import is_first_rank
+from megatron_lite.errors import UserError, require
+from megatron_lite.evaluation.generation import Generator
+from megatron_lite.evaluation.scorer import Scorer, write_lines
+from megatron_lite.machine import require_extra
+from megatron_lite.training.job import Job, plan_job
+from megatron_lite.training.loop import launch_training
+from megatron_lite.training.settings import TrainingSettings
+from megatron_lite.training.start import Start
+
+GROUPS = (
+    *(PairsConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig, TokenizerConfig),
+    *MODEL_GROUPS,
+    *TrainingSettings.groups().values(),
+)
+_INSTEAD = {"seq_length": "--max-source-length and --max-target-length", "train_tokens": "--train-epochs"}
+_LENGTHS = {"train_iters", "train_samples", "train_epochs"}
+
+
+def main(argv: Sequence[str]) -> None:
+    launch_training(partial(plan, argv))
+
+
+def plan(argv: Sequence[str], world_size: int | None) -> Job:
+    given = _with_defaults(parse_flags(argv, GROUPS, "finetune.py", __doc__))
+    settings, pairs = TrainingSettings.from_flags(given, world_size), PairsConfig.from_flags(given)
+    decoding, scoring = DecodingConfig.from_flags(given), ScoringConfig.from_flags(given)
+    if "rouge" in scoring.metrics:
+        require_extra("rouge", "rouge_score", "--metrics rouge")
+    flags = ModelFlags(given)
+    start, notices = flags.start(), flags.notices
+    require(start.stored or flags.names_sizes, "There is no model to tune. Give --load, or --model for random weights.")
+    config, tokenizer = flags.architecture(start.stored), flags.required_tokenizer(start.stored)
+    encoder = PairEncoder(tokenizer, pairs, decoding.max_target_length, has_encoder=config.family == "t5")
+    splits = open_pairs(pairs, InstructionConfig.from_flags(given), encoder, settings.run.seed, notices)
+    require("train" in splits or settings.run.train_iters == 0, "There are no examples to train on. See --train-data.")
+    evaluates = settings.output.eval_iters and set(splits) - {"train"}
+    require(evaluates or not scoring.metrics, "--metrics needs examples to evaluate on. See --valid-data.")
+    require(evaluates or settings.run.train_iters != 0 or settings.checkpoint.save, "There is nothing to evaluate on.")
+    for name in (
+        sorted(set(given) & set(DecodingConfig.options()) - {"max_target_length"}) if not scoring.metrics else ()
+    ):
+        notices.append(f"{flag_name(name)} has no effect without --metrics.")
+    model = flags.for_pairs(config, [pair for samples in splits.values() for pair in samples.pairs], decoding)
+    record, companions = flags.record(start.stored, config)
+    record = replace(record, adapter=_adapter(given, start, settings))
+    model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
+    generator = Generator(decoding, config.vocab_size, stop_ids(record, companions, tokenizer), settings.run.seed)
+    examples = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
+    scorer = Scorer(scoring.metrics, generator, tokenizer, _output_folder(scoring, settings), examples)
+    if scoring.input_record_file and is_first_rank():
+        _record_inputs(Path(scoring.input_record_file).expanduser(), splits, tokenizer)
+    open_data = partial(held, as_datasets(splits))
+    return plan_job(settings, start, model, record, companions, open_data, tokenizer, notices, scorer)
+
+
+def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in sorted(set(given) & set(_INSTEAD)):
+        raise UserError(f"{flag_name(name)} does not apply, as examples differ in length. Use {_INSTEAD[name]}.")
+    defaults: dict[str, Any] = {"eval_iters": sys.maxsize}  # every example
+    if not (given.get("train_data") or given.get("data_dir") or _LENGTHS & set(given)):
+        defaults["train_iters"] = 0
+    if (defaults | dict(given)).get("train_iters") == 0 and "load" in given:
+        defaults["finetune"] = True  # there is no run to continue
+    return defaults | dict(given)
+
+
+def _adapter(given: Mapping[str, Any], start: Start, settings: TrainingSettings) -> Mapping[str, Any] | None:
+    stored, named = start.stored, {name: given[name] for name in LoraConfig.options() if name in given}
+    if stored and start.resumes and (before := stored.record.lora):
+        for name, value in named.items():
+            was = getattr(before, name)
+            require(value == was, f"{flag_name(name)} is {value}, but the run in {stored.folder} has {was}.")
+        config, base = before, stored.base
+        assert base and stored.record.adapter
+        name = given.get("base_model", stored.record.adapter["base"])
+    elif named:
+        require(stored, "LoRA adapts a trained model. Add --load.")
+        config, base, name = LoraConfig.from_flags(given), stored, start.name
+    else:
+        return None
+    assert base
+    require("keep_tokens" not in given, "LoRA cannot store a trimmed model. Trim it first, with convert --keep-tokens.")
+    require(
+        not config.lora_dropout or settings.layout.tp == 1 or settings.layout.sequence_parallel,
+        "--lora-dropout needs sequence parallelism under --tp. Drop --no-sequence-parallel.",
+    )
+    is_local = Path(name).expanduser().is_dir()
+    return adapter_record(config, base, os.path.abspath(base.folder) if is_local else name)
+
+
+def _output_folder(scoring: ScoringConfig, settings: TrainingSettings) -> Path | None:
+    if scoring.output_dir is None:
+        return settings.checkpoint.save_folder and settings.checkpoint.save_folder / "evaluation"
+    folder = Path(scoring.output_dir).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to --output-dir {folder}: {error.strerror}.") from None
+    require(os.access(folder, os.W_OK), f"Cannot write to --output-dir {folder}.")
+    return folder
+
+
+def _record_inputs(path: Path, splits: Mapping[str, PairSamples], tokenizer: Tokenizer) -> None:
+    rows = (
+        {"split": split}
+        | {side: tokenizer.decode(getattr(pair, side), keep_special=True) for side in ("source", "target")}
+        | {"source_ids": pair.source.tolist(), "target_ids": pair.target.tolist()}
+        for split, samples in splits.items()
+        for pair in samples.pairs
+    )
+    write_lines(path, rows)

@@ -1,0 +1,42 @@
+"""How text is generated, and how it is scored."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import Settings, option
+from megatron_lite.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingConfig(Settings):
+    """Decoding (greedy unless asked)."""
+
+    max_target_length: int = option(
+        128, "New tokens allowed, and where a training target is cut.", aliases=("max_new_tokens",), at_least=1
+    )
+    num_beams: int = option(1, "Search with this many beams.", at_least=1)
+    length_penalty: float = option(1.0, "A beam's log-probability is divided by its length to this power.")
+    temperature: float | None = option(None, "Sample, from the logits divided by this. 0 is greedy.", at_least=0)
+    top_k: int | None = option(None, "Sample, among this many likeliest tokens.", at_least=1)
+    top_p: float | None = option(None, "Sample, among the likeliest tokens that make up this probability.", above=0)
+
+    def check(self) -> None:
+        require((self.top_p or 1) <= 1, f"--top-p is {self.top_p}, but a probability is at most 1.")
+        require(not (self.samples and self.num_beams > 1), "--num-beams searches, and does not sample. Choose one.")
+        require(self.length_penalty == 1 or self.num_beams > 1, "--length-penalty needs --num-beams above 1.")
+
+    @property
+    def samples(self) -> bool:
+        return self.temperature != 0 and (self.temperature, self.top_k, self.top_p) != (None, None, None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringConfig(Settings):
+    """Scores of generated text."""
+
+    metrics: tuple[str, ...] = option(
+        (),
+        "Generate in each evaluation, and score it. f1 is on extracted items.",
+        choices=("rouge", "exact_match", "f1"),
+    )
+    output_dir: str | None = option(None, "Where predictions and results go. Default: evaluation/ in --save.")
+    input_record_file: str | None = option(None, "Write every source and target here, as the model sees it.")

@@ -1,0 +1,30 @@
+"""Low-rank adapters (Hu et al., 2021), as PEFT defines them."""
+
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass
+from typing import Any, Self
+
+from megatron_lite.config.options import Settings, option
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig(Settings):
+    """LoRA."""
+
+    lora_rank: int = option(MISSING, "Freeze the model, and train adapters of this rank.", at_least=1)
+    lora_alpha: float = option(MISSING, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
+    lora_dropout: float = option(0.0, "Dropout on an adapter's input.", at_least=0, below=1)
+    lora_targets: tuple[str, ...] = option(
+        (), "Projections by the end of their Hugging Face names, such as q_proj, or q. Default: all but the head."
+    )
+
+    @classmethod
+    def from_flags(cls, given: Mapping[str, Any]) -> Self:
+        return super().from_flags({"lora_alpha": 2.0 * given.get("lora_rank", 0)} | dict(given))
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / self.lora_rank
+
+    def adapts(self, projection: str) -> bool:
+        return not self.lora_targets or projection.endswith(tuple(f".{target}" for target in self.lora_targets))

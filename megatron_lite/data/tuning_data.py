@@ -1,0 +1,62 @@
+"""From the flags of fine-tuning to its training, validation and test samples."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatron_lite.config.pairs import InstructionConfig, PairsConfig
+from megatron_lite.data.chat import Chat
+from megatron_lite.data.datasets import Datasets
+from megatron_lite.data.examples import Example, read_examples
+from megatron_lite.data.instructions import InstructionTasks
+from megatron_lite.data.pair_encoder import PairEncoder
+from megatron_lite.data.pairs import PairSamples
+from megatron_lite.data.samples import shuffled_indices
+from megatron_lite.errors import require
+
+SPLITS = ("train", "valid", "test")
+
+
+def open_pairs(
+    config: PairsConfig, tasks: InstructionConfig, encoder: PairEncoder, seed: int, notices: list[str]
+) -> dict[str, PairSamples]:
+    """The splits that have examples."""
+    names_files = config.train_data or config.valid_data or config.test_data
+    require(not (names_files and tasks.data_dir), "--data-dir and files of records both name the data. Give one.")
+    folders = InstructionTasks(tasks, config, notices) if tasks.data_dir else None
+    splits = {}
+    for split in SPLITS:
+        is_train, names = split == "train", getattr(config, f"{split}_data")
+        limit = config.max_train_examples if is_train else config.max_eval_examples
+        examples: Sequence[Example | Chat] = []
+        if folders:
+            # Evaluation has the same examples under every seed, so that runs can be compared.
+            examples = folders.examples("dev" if split == "valid" else split, seed if is_train else 0)[:limit]
+        elif names:
+            target = config.target_field if is_train else config.eval_target_field or config.target_field
+            examples = read_examples(names, f"--{split}-data", config, target, limit, lambda: encoder.template, notices)
+            require(examples, f"--{split}-data {' '.join(names)} holds no examples.")
+        if is_train and examples and (count := config.n_dataset_fractions):
+            require(count <= len(examples), f"--n-dataset-fractions {count} is more than the {len(examples)} examples.")
+            chosen = shuffled_indices(len(examples), seed, "fractions")[config.train_fraction_number :: count]
+            examples = [examples[index] for index in sorted(chosen)]
+        if examples:
+            splits[split] = PairSamples(encoder.encode(examples), encoder.has_encoder, seed if is_train else None)
+    require(splits, "There are no examples. Give --train-data FILE, --valid-data FILE to only evaluate, or --data-dir.")
+    return splits
+
+
+def as_datasets(splits: Mapping[str, PairSamples]) -> Datasets:
+    train = splits.get("train") or PairSamples((), has_encoder=False)
+    return Datasets(
+        train,
+        splits.get("valid"),
+        splits.get("test"),
+        why_no_valid=None,
+        fingerprint=train.fingerprint(),
+        summary=[f"{split}: {samples.describe()}" for split, samples in splits.items()],
+    )
+
+
+def held(data: Datasets, **unused: Any) -> Datasets:
+    """In the place of `open_datasets`, for data that travels with its job."""
+    return data

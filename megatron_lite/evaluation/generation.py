@@ -1,0 +1,120 @@
+"""Generation on a sharded model. Each token is a forward pass of the executor that also trains it.
+
+All ranks of a replica get the same candidates and run the same search, so they agree without further messages.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_lite.config.decoding import DecodingConfig
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.data.grouping import own_shares
+from megatron_lite.data.samples import derive_seed
+from megatron_lite.distributed.collectives import all_reduce, gather_rows
+from megatron_lite.distributed.device import to_device
+from megatron_lite.distributed.groups import Group, ParallelContext
+from megatron_lite.evaluation.search import Search, drawn, likeliest
+from megatron_lite.models.blocks import MicroBatch, Model
+from megatron_lite.models.kv_cache import KVCache
+from megatron_lite.tensor_parallel.splits import aligned_share
+
+
+class ShardedModel(Protocol):
+    model: Model
+    layout: LayoutConfig
+    context: ParallelContext
+
+    def forward(self, batches: Sequence[MicroBatch]) -> list[tuple[Tensor, ...]]: ...
+
+
+class _Batch:
+    """Once its searches have ended it goes on with one idle row, for as long as others need it to keep in step."""
+
+    def __init__(self, searches: dict[int, Search], cache: KVCache) -> None:
+        self.searches, self.cache = searches, cache
+
+    @property
+    def is_live(self) -> bool:
+        return any(search.live for search in self.searches.values())
+
+    def row_owners(self) -> list[int]:
+        return [number for number, search in self.searches.items() for _ in search.live] or [-1]
+
+    def advance(self, candidates: np.ndarray) -> None:
+        parents, tokens, row = [], [], 0
+        for search in self.searches.values():
+            if count := len(search.live):
+                parents += [row + parent for parent in search.advance(candidates[row : row + count])]
+                tokens += [beam[-1] for _, beam in search.live]
+                row += count
+        self.cache.advance(parents or [0], tokens or [0])
+
+
+@dataclass(frozen=True)
+class Generator:
+    config: DecodingConfig
+    vocab_size: int
+    stop_ids: frozenset[int]
+    seed: int = 0
+
+    def generate(self, runner: ShardedModel, prompts: Sequence[np.ndarray], batch_size: int) -> dict[int, list[int]]:
+        """The new tokens for this replica's share of the prompts, by their number. Every rank calls this."""
+        context, results = runner.context, dict[int, list[int]]()
+        replicas, lengths = context.zero, [len(prompt) for prompt in prompts]  # ranks of a ring work apart here
+        shares = own_shares(range(len(prompts)), lengths, batch_size, replicas.index, replicas.size)
+        for first in range(0, len(shares), context.pp.size):  # as many at a time as keep the pipeline's ranks busy
+            batches = [
+                _Batch(
+                    {number: Search(self.config, self.stop_ids) for number in share},
+                    KVCache(
+                        [prompts[n] for n in share] or [prompts[0][-1:]], self.config.max_target_length, context.device
+                    ),
+                )
+                for share in shares[first : first + context.pp.size]
+            ]
+            while _anyone_goes_on(runner, any(batch.is_live for batch in batches)):
+                self._step(runner, batches)
+            results |= {number: search.best for batch in batches for number, search in batch.searches.items()}
+        return results
+
+    def _step(self, runner: ShardedModel, batches: Sequence[_Batch]) -> None:
+        context, rows = runner.context, [len(batch.row_owners()) for batch in batches]
+        count = min(Search.candidates_needed(self.config, self.stop_ids), self.vocab_size)
+        candidates = torch.zeros(sum(rows), count, 2, device=context.device)
+        if results := runner.forward([runner.model.generation_batch(batch.cache) for batch in batches]):
+            logits = self._whole(torch.cat([result[0] for result in results]), context.tp)
+            if context.tp.index == 0:  # one rank decides, and a sum with the others' zeros tells them
+                is_sampled = self.config.samples
+                candidates = (
+                    drawn(logits, self.config, self._draws(batches)) if is_sampled else likeliest(logits, count)
+                )
+            all_reduce(candidates, context.tp).wait()
+        all_reduce(candidates, context.pp).wait()
+        for batch, own in zip(batches, candidates.cpu().split(rows), strict=True):
+            batch.advance(own.numpy())
+
+    def _whole(self, logits: Tensor, group: Group) -> Tensor:
+        """[rows, this rank's vocabulary] -> [rows, vocabulary] in fp32."""
+        widths = [len(aligned_share(self.vocab_size, group.size, index)) for index in range(group.size)]
+        shares = gather_rows(F.pad(logits, (0, max(widths) - logits.shape[1])), group)
+        return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], dim=1).float()
+
+    def _draws(self, batches: Sequence[_Batch]) -> Tensor:
+        """A function of seed, prompt and place, so that neither the layout nor the batch size changes a sample."""
+        seeds = [derive_seed(self.seed, "sample", n, b.cache.generated) for b in batches for n in b.row_owners()]
+        return to_device(np.array([(seed >> 11) / 2**53 for seed in seeds]), batches[0].cache.device)
+
+
+def _anyone_goes_on(runner: ShardedModel, is_live: bool) -> bool:
+    """Under ZeRO-3 every pass gathers weights from all replicas, so none may leave before the last has finished."""
+    if runner.layout.zero_stage < 3:
+        return is_live
+    votes = to_device(np.array([float(is_live)], np.float32), runner.context.device)
+    all_reduce(votes, runner.context.zero).wait()
+    return bool(votes.item())

@@ -1,0 +1,69 @@
+"""Generates for a split's examples, scores the text, and writes predictions and results."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_lite.data.pairs import PairSamples
+from megatron_lite.data.samples import Samples
+from megatron_lite.data.tokenizer import Tokenizer
+from megatron_lite.errors import UserError
+from megatron_lite.evaluation.generation import Generator, ShardedModel
+from megatron_lite.evaluation.metrics import SCORE_NAMES, count, summarize
+
+
+@dataclass(frozen=True)
+class Scorer:
+    metrics: tuple[str, ...]
+    generator: Generator
+    tokenizer: Tokenizer
+    folder: Path | None
+    examples: str  # a fingerprint of those to evaluate on
+
+    @property
+    def names(self) -> list[str]:
+        return [name for metric in self.metrics for name in SCORE_NAMES[metric]]
+
+    def describe(self) -> str:
+        return f"{self.metrics} of {self.examples} by {self.generator.config}"
+
+    def score(
+        self, runner: ShardedModel, samples: Samples, positions: range, batch_size: int, label: str
+    ) -> dict[str, float]:
+        """Every rank calls this. Each replica scores what it has generated."""
+        if not self.metrics:
+            return {}
+        assert isinstance(samples, PairSamples)
+        pairs, own = [samples.at(position) for position in positions], {}
+        for number, tokens in self.generator.generate(runner, [pair.source for pair in pairs], batch_size).items():
+            text = answer_text(tokens, self.generator, self.tokenizer).strip()
+            own[number] = text, count(self.metrics, text, pairs[number].reference, pairs[number].task)
+        everyone = {number: each for share in runner.context.zero.gather_objects(own) for number, each in share.items()}
+        if self.folder and runner.context.world.rank == 0:
+            rows = (
+                ({"task": pair.task, "dataset": pair.dataset} if pair.task else {})
+                | {"source": self.tokenizer.decode(pair.source.tolist()), "reference": pair.reference}
+                | {"prediction": everyone[number][0]}
+                for number, pair in enumerate(pairs)
+            )
+            write_lines(self.folder / f"predictions-{label}.jsonl", rows)
+        return summarize([(pair.task, pair.dataset, everyone[number][1]) for number, pair in enumerate(pairs)])
+
+    def write_results(self, step: int, scores: Mapping[str, float]) -> None:
+        if self.folder:
+            write_lines(self.folder / f"results-step-{step}.json", [{"step": step, **scores}])
+
+
+def answer_text(tokens: list[int], generator: Generator, tokenizer: Tokenizer) -> str:
+    return tokenizer.decode([token for token in tokens if token not in generator.stop_ids])
+
+
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.") from None

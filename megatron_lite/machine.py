@@ -1,0 +1,18 @@
+"""What this machine offers: its cores, and the optional packages."""
+
+import importlib.util
+import os
+
+from megatron_lite.errors import require
+
+
+def usable_cores() -> int:
+    """A batch system may grant fewer than the machine has."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def require_extra(extra: str, module: str, needed_by: str, otherwise: str = "") -> None:
+    require(
+        importlib.util.find_spec(module),
+        f"{needed_by} needs the {module} package: pip install 'megatron_lite[{extra}]'. {otherwise}".rstrip(),
+    )

@@ -1,0 +1,103 @@
+"""Freezes a block and adds low-rank adapters to its parallel linear layers, from outside.
+
+An adapter is two projections. The one on the layer's split side is a parallel layer itself, and every rank holds the
+other, so what the ranks exchange for an adapter is only as wide as its rank.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_lite.config.lora import LoraConfig
+from megatron_lite.errors import require
+from megatron_lite.models.blocks import Model
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, Projection, RowParallelLinear
+from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding, declared_parameters
+
+DOWN, UP = ".lora_A", ".lora_B"
+
+
+def freeze(block: nn.Module) -> None:
+    for module, attribute, sharding in declared_parameters(block):
+        module.shardings[attribute] = replace(sharding, is_frozen=True)
+
+
+def add_adapters(config: LoraConfig, block: nn.Module) -> None:
+    freeze(block)
+    for parent in list(block.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, ColumnParallelLinear):
+                setattr(parent, name, _AdaptedColumn(child, config))
+            elif isinstance(child, RowParallelLinear) and config.adapts(child.projection.name):
+                setattr(parent, name, _AdaptedRow(child, config))
+
+
+def adapter_tensors(model: Model, config: LoraConfig) -> dict[str, LogicalTensor]:
+    blocks = model.unsplit()
+    add_adapters(replace(config, lora_targets=()), blocks)
+    shardings = (sharding for _, _, sharding in declared_parameters(blocks) if not sharding.is_frozen)
+    tensors = {sharding.slices[0].tensor: sharding.name.rpartition(".lora_")[0] for sharding in shardings}
+    for target in config.lora_targets:
+        require(
+            any(map(replace(config, lora_targets=(target,)).adapts, tensors.values())),
+            f"--lora-targets {target} is no projection of this model. "
+            f"These are: {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in tensors.values()))}.",
+        )
+    return {tensor.name: tensor for tensor, projection in tensors.items() if config.adapts(projection)}
+
+
+class _ReplicatedLinear(ShardedModule):
+    weight: Tensor
+
+    def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
+        super().__init__()
+        whole = (projection.weight_tensor().whole(),)
+        self.declare("weight", Sharding(whole, group.everyone, partial=group.sequence_parallel))
+
+    def forward(self, held: Tensor) -> Tensor:
+        return F.linear(held, self.weight.to(held.dtype))
+
+
+class _AdaptedColumn(nn.Module):
+    def __init__(self, base: ColumnParallelLinear, config: LoraConfig) -> None:
+        super().__init__()
+        self.base, self.config = base, config
+        self.numbers = [number for number, each in enumerate(base.projections) if config.adapts(each.name)]
+        halves = [_halves(base.projections[number], config) for number in self.numbers]
+        self.down = nn.ModuleList(_ReplicatedLinear(down, base.group) for down, _ in halves)
+        self.up = nn.ModuleList(ColumnParallelLinear([up], base.group) for _, up in halves)
+
+    def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
+        outputs = self.base(hidden, tokens)
+        for number, down, up in zip(self.numbers, self.down, self.up, strict=True):
+            (change,) = up(down(_dropped(hidden, self.config)), tokens)
+            outputs[number] = torch.add(outputs[number], change, alpha=self.config.scale)
+        return outputs
+
+
+class _AdaptedRow(nn.Module):
+    def __init__(self, base: RowParallelLinear, config: LoraConfig) -> None:
+        super().__init__()
+        self.base, self.config = base, config
+        down, up = _halves(base.projection, config)
+        self.down, self.up = RowParallelLinear(down, base.group), _ReplicatedLinear(up, base.group)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.add(self.base(inputs), self.up(self.down(_dropped(inputs, self.config))), alpha=self.config.scale)
+
+
+def _halves(projection: Projection, config: LoraConfig) -> tuple[Projection, Projection]:
+    """The first has the variance of PEFT's, and the second starts at zero."""
+    name, std = projection.name, (3 * projection.in_features) ** -0.5
+    return (
+        replace(projection, name=name + DOWN, out_features=config.lora_rank, init_std=std, bias=False),
+        replace(projection, name=name + UP, in_features=config.lora_rank, init_std=0.0, bias=False),
+    )
+
+
+def _dropped(inputs: Tensor, config: LoraConfig) -> Tensor:
+    """Like attention's, this draws from the kernels' generator, which a stage seeds for each block and rank."""
+    return F.dropout(inputs, config.lora_dropout) if config.lora_dropout and torch.is_grad_enabled() else inputs

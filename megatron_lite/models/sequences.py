@@ -1,0 +1,44 @@
+"""Samples of different lengths, laid end to end. Layers then compute nothing for padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_lite.distributed.device import to_device
+
+
+@dataclass(frozen=True)
+class Sequences:
+    lengths: tuple[int, ...]
+    samples: Tensor  # [tokens]: the sample that each belongs to
+    places: Tensor  # [tokens]: its index there
+    is_real: Tensor  # [batch, longest]
+    is_ragged: bool
+
+    @staticmethod
+    def of(lengths: Sequence[int], device: torch.device) -> "Sequences":
+        is_real = real_cells(lengths, max(lengths))
+        samples, places = (to_device(np.ascontiguousarray(index), device) for index in is_real.nonzero())
+        return Sequences(tuple(lengths), samples, places, to_device(is_real, device), not is_real.all())
+
+    @property
+    def tokens(self) -> int:
+        return self.samples.shape[0]
+
+    def padded(self, rows: Tensor) -> Tensor:
+        """[tokens, ...] -> [batch, longest, ...]."""
+        shape = (*self.is_real.shape, *rows.shape[1:])
+        return (
+            rows.new_zeros(shape).index_put_((self.samples, self.places), rows) if self.is_ragged else rows.view(shape)
+        )
+
+    def unpadded(self, grid: Tensor) -> Tensor:
+        return grid[self.samples, self.places] if self.is_ragged else grid.flatten(0, 1)
+
+
+def real_cells(lengths: Sequence[int] | np.ndarray, width: int) -> np.ndarray:
+    """[batch, width], of rows that are padded on the right."""
+    return np.arange(width) < np.asarray(lengths)[:, None]
