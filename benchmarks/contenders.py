@@ -17,8 +17,9 @@ from typing import Any
 import torch
 
 from benchmarks import peers
-from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.cli import pretrain_llama, pretrain_t5
+from megatron_lite.data.samples import Samples
 from megatron_lite.distributed.device import peak_memory_mib
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
@@ -41,10 +42,26 @@ class Work:
     warm_up: int
     steps: int
 
+    def command(self) -> list[str]:
+        """Ours, with the flags that name the data."""
+        return [f"pretrain-{open_model(self.model).record.family}", "--mock-data", "--seq-length", str(self.seq_length)]
+
+    def samples(self) -> Samples:
+        """Those of that command, for the peers."""
+        command, *flags = self.command()
+        plan = pretrain_t5.plan if command == "pretrain-t5" else pretrain_llama.plan
+        return (
+            plan([*flags, "--load", self.model, "--seed", str(SEED), "--device", "cpu"], Path(), None).open_data().train
+        )
+
+    def rate(self, seconds: list[float]) -> float:
+        """Tokens/s in the fastest step, as a heap may still grow in the first."""
+        return self.global_batch * self.seq_length / min(seconds)
+
 
 @dataclass(frozen=True)
 class Measurement:
-    tokens_per_s: float
+    rate: float
     peak_memory_mib: float  # of the largest rank
     last_loss: float
 
@@ -56,8 +73,8 @@ def measure(contender: str, work: Work) -> Measurement:
     else:
         ranks = 1 if contender.startswith("transformers") else work.ranks
         rows = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0]
-    seconds = min(row["step_time_s"] for row in rows[work.warm_up :])  # a heap may still grow in the first
-    return Measurement(work.global_batch * work.seq_length / seconds, rows[-1]["peak_memory_mib"], rows[-1]["loss"])
+    seconds = [row["step_time_s"] for row in rows[work.warm_up :]]
+    return Measurement(work.rate(seconds), rows[-1]["peak_memory_mib"], rows[-1]["loss"])
 
 
 def matmul_flops(device: str, ranks: int) -> float:
@@ -77,14 +94,14 @@ def _in_new_processes(task: Task) -> list[Any]:
 def _run_ours(flags: str, work: Work) -> list[dict[str, float]]:
     with tempfile.TemporaryDirectory() as scratch:
         metrics = Path(scratch, "metrics.jsonl")
-        command = [sys.executable, "-m", "megatron_lite", "pretrain-llama", *_flags(work, metrics), *shlex.split(flags)]
+        command = [sys.executable, "-m", "megatron_lite", *work.command(), *_flags(work, metrics), *shlex.split(flags)]
         subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
 def _flags(work: Work, metrics: Path) -> list[str]:
     flags = (
-        f"--mock-data --seed {SEED} --device {work.device} --seq-length {work.seq_length} --eval-iters 0 "
+        f"--seed {SEED} --device {work.device} --eval-iters 0 "
         f"--micro-batch-size {work.micro_batch} --global-batch-size {work.global_batch} --log-interval 1 "
         f"--train-iters {work.warm_up + work.steps} --lr {peers.LR} --lr-decay-style constant "
         f"--weight-decay {peers.WEIGHT_DECAY} --clip-grad {peers.CLIP}"
@@ -111,7 +128,7 @@ def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]
     name, _, option = contender.partition(":")
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.group.size))
     config = transformers.AutoConfig.from_pretrained(work.model, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_pretrained(work.model, config=config, dtype=torch.float32)
+    model = peers.model_class(config).from_pretrained(work.model, config=config, dtype=torch.float32)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(world.device, copy=True)  # lets go of the mapped file
     model.to(world.device).train()
@@ -119,11 +136,11 @@ def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]
         peers.Setup(model, world.device, work.micro_batch, work.global_batch, work.seq_length, option)
     )
     del model  # a pipeline keeps only its own layers
-    samples = open_datasets(DataConfig(mock_data=True), work.seq_length, config.vocab_size, SEED).train
-    rows = []
+    samples = work.samples()
+    inputs, rows = "source" if config.is_encoder_decoder else "tokens", []
     for first in range(0, (work.warm_up + work.steps) * work.global_batch, work.global_batch):
         batch = samples.batch(range(first, first + work.global_batch))
-        tokens, labels = (torch.from_numpy(batch[key]).to(world.device) for key in ("tokens", "labels"))
+        tokens, labels = (torch.from_numpy(batch[key]).to(world.device) for key in (inputs, "labels"))
         started = time.perf_counter()
         shares = world.group.gather_objects((step(tokens, labels).item(), peak_memory_mib(world.device)))
         losses, memories = zip(*shares, strict=True)

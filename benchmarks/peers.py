@@ -20,7 +20,7 @@ LR, WEIGHT_DECAY, CLIP = 3e-4, 0.1, 1.0
 
 @dataclass(frozen=True)
 class Setup:
-    model: Any  # a transformers causal language model, in fp32
+    model: Any  # a transformers language model, in fp32
     device: torch.device
     micro_batch: int
     global_batch: int
@@ -31,9 +31,25 @@ class Setup:
         """bf16 with fp32 masters on a GPU, as in megatron_lite."""
         return torch.autocast("cuda", torch.bfloat16) if self.device.type == "cuda" else nullcontext()
 
+    def loss(self, model: Any, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The mean over a micro-batch's labels. A T5's is padded only to its own longest source and target."""
+        if not self.model.config.is_encoder_decoder:
+            return model(inputs, labels=targets, shift_labels=targets).loss
+        # A source ends with EOS, and only zeros follow that.
+        is_real = (inputs != 0).flip(1).cummax(1).values.flip(1)
+        width, target_width = int(is_real.sum(1).max()), int((targets >= 0).sum(1).max())
+        mask = None if is_real[:, :width].all() else is_real[:, :width]
+        return model(inputs[:, :width], attention_mask=mask, labels=targets[:, :target_width].contiguous()).loss
+
     def own_micro_batches(self, tokens: Tensor, labels: Tensor, replicas: int, replica: int) -> list[Any]:
         pairs = zip(tokens.split(self.micro_batch), labels.split(self.micro_batch), strict=True)
         return list(pairs)[replica::replicas]
+
+
+def model_class(config: Any) -> Any:
+    import transformers
+
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
 def new_optimizer(module: nn.Module) -> torch.optim.Optimizer:
@@ -57,7 +73,8 @@ def _replicated(setup: Setup, model: Any, syncing: Callable[[bool], Any]) -> Ste
         for number, (inputs, targets) in enumerate(pending, start=1):
             with syncing(number == len(pending)):
                 with setup.autocast():
-                    losses.append(model(inputs, labels=targets, shift_labels=targets).loss / len(pending))
+                    share = (targets >= 0).sum() * replicas / (labels >= 0).sum()
+                    losses.append(setup.loss(model, inputs, targets) * share)
                 losses[-1].backward()
         nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
         optimizer.step()
@@ -109,7 +126,7 @@ def deepspeed_zero(setup: Setup) -> Step:
     def step(tokens: Tensor, labels: Tensor) -> Tensor:
         losses = []
         for inputs, targets in setup.own_micro_batches(tokens, labels, dist.get_world_size(), dist.get_rank()):
-            losses.append(engine(inputs, labels=targets, shift_labels=targets).loss)
+            losses.append(setup.loss(engine, inputs, targets))
             engine.backward(losses[-1])
             engine.step()
         return torch.stack(losses).detach().mean() / dist.get_world_size()

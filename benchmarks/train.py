@@ -9,12 +9,11 @@ import torch
 import transformers
 
 from benchmarks.contenders import Measurement, Work, matmul_flops, measure
-from megatron_lite.cli.model_flags import ModelFlags
+from benchmarks.peers import model_class
+from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.huggingface_llama import to_huggingface
-from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.presets import ModelChoice
-from megatron_lite.models.llama import Llama
+from megatron_lite.models.families import FAMILIES
 
 
 def main() -> None:
@@ -26,41 +25,41 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int)
     parser.set_defaults(**_defaults(parser.parse_args().device))
     given = parser.parse_args()
-    shape = parse_flags(["--model", *given.model.split()], (ModelChoice, LlamaConfig), "", "")
-    config = ModelFlags(shape).architecture(None)
+    shape = parse_flags(["--model", *given.model.split()], MODEL_GROUPS, "", "")
+    model = ModelFlags(shape | {"seq_length": given.seq_length}).named_model()
     contenders = given.contenders or _usual_contenders(given.ranks)
     runs: dict[str, list[Measurement]] = {contender: [] for contender in contenders}
     ceilings = []
     with tempfile.TemporaryDirectory() as folder:
-        write_model(config, folder)
+        write_model(model.config, folder)
         work = Work(folder, **{name: getattr(given, name) for name in Work.__annotations__ if name != "model"})
         for number in range(1, given.rounds + 1):
-            ceilings.append(matmul_flops(work.device, work.ranks) / Llama(config, work.seq_length).flops_per_token())
+            ceilings.append(matmul_flops(work.device, work.ranks) / model.flops_per_token())
             for contender in contenders:
                 runs[contender].append(measure(contender, work))
                 print(f"round {number}: {contender}: {runs[contender][-1]}", flush=True)
     print(f"\n{given.model} on {work.device}, medians of {given.rounds} rounds")
-    report(runs, statistics.median(ceilings))
+    report(runs, "tokens/s")
+    ceiling, speed = statistics.median(ceilings), statistics.median(run.rate for run in runs[contenders[0]])
+    print(
+        f"A large matmul's rate would give {ceiling:,.0f} tokens/s, of which the first reaches {speed / ceiling:.0%}."
+    )
 
 
-def report(runs: dict[str, list[Measurement]], ceiling: float) -> None:
+def report(runs: dict[str, list[Measurement]], unit: str) -> None:
     """Ratios are the first contender's figure over each row's. "paired" is the median of each round's own ratio."""
-    speeds = {name: [run.tokens_per_s for run in each] for name, each in runs.items()}
+    speeds = {name: [run.rate for run in each] for name, each in runs.items()}
     memories = {name: statistics.median(run.peak_memory_mib for run in each) for name, each in runs.items()}
     first = next(iter(runs))
-    print(
-        f"{'':44}{'tokens/s':>9}{'range':>14}{'ratio':>7}{'paired':>7}{'of matmul':>10}"
-        f"{'peak MiB':>10}{'ratio':>7}{'loss':>10}"
-    )
+    print(f"{'':44}{unit:>10}{'range':>14}{'ratio':>7}{'paired':>7}{'peak MiB':>10}{'ratio':>7}{'loss':>10}")
     for name, each in speeds.items():
-        speed, spread = statistics.median(each), f"{min(each):.0f}-{max(each):.0f}"
+        speed, spread = statistics.median(each), f"{min(each):.4g}-{max(each):.4g}"
         paired = statistics.median(ours / theirs for ours, theirs in zip(speeds[first], each, strict=True))
         print(
-            f"{name:44}{speed:9,.0f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{paired:7.2f}"
-            f"{speed / ceiling:10.0%}{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}"
+            f"{name:44}{speed:10,.2f}{spread:>14}{statistics.median(speeds[first]) / speed:7.2f}{paired:7.2f}"
+            f"{memories[name]:10,.0f}{memories[first] / memories[name]:7.2f}"
             f"{runs[name][-1].last_loss:10.5f}"
         )
-    print(f"A large matmul's rate would give {ceiling:,.0f} tokens/s.")
 
 
 def _defaults(device: str) -> dict[str, object]:
@@ -75,12 +74,12 @@ def _usual_contenders(ranks: int) -> Sequence[str]:
     return ["--dp 1", "transformers:compiled"] if ranks == 1 else [f"--dp {ranks}", "ddp", "fsdp2", "deepspeed:1"]
 
 
-def write_model(config: LlamaConfig, folder: str) -> None:
-    stored = to_huggingface(config)
+def write_model(config: Architecture, folder: str) -> None:
+    stored = FAMILIES[config.family].export_config(config, None)
     torch.manual_seed(0)
     described = transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
     transformers.logging.disable_progress_bar()
-    transformers.AutoModelForCausalLM.from_config(described).save_pretrained(folder)
+    model_class(described).from_config(described).save_pretrained(folder)
 
 
 if __name__ == "__main__":
