@@ -26,7 +26,7 @@ from megatron_lite.training.trainer import Trainer
 # The command reports its own peak: the kernel's figure for a child would include the process that started it.
 _CONVERT = """
 import torch
-from megatron_lite.__main__ import run_command
+from megatron_lite.cli.commands import run_command
 from megatron_lite.distributed.device import peak_memory_mib
 run_command("convert")
 print(peak_memory_mib(torch.device("cpu")))

@@ -11,6 +11,7 @@ set -euo pipefail
 
 model=${MODEL:-google/mt5-large} json=examples/pretrain_t5.deepspeed.json launcher=srun
 sizes="--seq-length 512 --split 999,1 --train-epochs 1 --eval-interval-epochs 0.01 --save-interval-epochs 0.01"
+sizes+=" --eval-iters 1000000"
 mkdir -p "$OUT"
 if [[ ${SMALL:-} ]]; then
     model=${MODEL:-google-t5/t5-small} launcher=
@@ -32,4 +33,6 @@ $launcher python pretrain_t5.py --load "$model" \
     --save "$OUT/checkpoints" --save-total-limit 4 --metric-for-best-model valid_loss \
     --tensorboard-dir "$OUT/tensorboard" --metrics-file "$OUT/metrics.jsonl" "$@"
 
-[[ -e $OUT/hf ]] || python tools/convert_checkpoint.py --load "$OUT/checkpoints" --save "$OUT/hf" --to hf
+# An interrupted run saves and exits with 0 too, so the export is named after its step.
+hf=$OUT/hf-$(ls "$OUT/checkpoints" | tail -n 1)
+[[ -e $hf ]] || python tools/convert_checkpoint.py --load "$OUT/checkpoints" --save "$hf" --to hf

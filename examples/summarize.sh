@@ -23,4 +23,6 @@ python -m megatron_lite finetune --load "${MODEL:-google-t5/t5-small}" --zero-st
     --lr 1e-3 --weight-decay 0.1 --clip-grad 1.0 --seed 42 --metrics rouge --zero-shot-evaluation \
     --save "$OUT/checkpoints" --output-dir "$OUT" --metrics-file "$OUT/metrics.jsonl" "$@"
 
-[[ -e $OUT/hf ]] || python -m megatron_lite convert --load "$OUT/checkpoints" --save "$OUT/hf" --to hf
+# An interrupted run saves and exits with 0 too, so the export is named after its step.
+hf=$OUT/hf-$(ls "$OUT/checkpoints" | tail -n 1)
+[[ -e $hf ]] || python -m megatron_lite convert --load "$OUT/checkpoints" --save "$hf" --to hf

@@ -10,6 +10,7 @@ from pathlib import Path
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
+from megatron_lite.cli.commands import exiting_on_mistakes
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.readers.reader import RecordReader
 from megatron_lite.data.span_corruption import named_sentinels
@@ -44,4 +45,5 @@ def trim(model_name: str, corpus: str, folder: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) != 4:
         sys.exit(__doc__)
-    trim(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    with exiting_on_mistakes():
+        trim(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

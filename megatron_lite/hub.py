@@ -10,10 +10,11 @@ from tqdm.auto import tqdm
 from megatron_lite.errors import UserError, require
 
 
-def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str) -> Path:
+def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str, beside: Path | None = None) -> Path:
     """A local folder as it is, or the cached copy of those files of a hub model that match `patterns`.
 
-    `what` starts any error message: the flag that gave the name, such as "--load".
+    `what` starts any error message: the flag that gave the name, such as "--load". `beside` is an earlier result,
+    whose revision is kept even if the model has changed on the hub since.
     """
     path = Path(os.path.expanduser(name_or_path))
     given = f"{what} {name_or_path}"
@@ -23,7 +24,7 @@ def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str) -> Pat
     require(not os.path.exists(path), f"{given} is a file. Give a folder or the name of a hub model.")
     missing = f"{given}: there is neither such a folder nor such a hub model"
     require(not _is_plainly_a_path(name_or_path), f"{missing} (looked for {os.path.abspath(path)}).")
-    return _download(name_or_path, patterns, missing)
+    return _download(name_or_path, patterns, beside.name if beside else None, missing)
 
 
 def _is_plainly_a_path(name: str) -> bool:
@@ -31,17 +32,19 @@ def _is_plainly_a_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.endswith("/") or "/" in parent or os.path.isdir(parent)
 
 
-def _download(name: str, patterns: Sequence[str], missing: str) -> Path:
+def _download(name: str, patterns: Sequence[str], revision: str | None, missing: str) -> Path:
     # Imported late: it is slow to import, and local folders do not need it.
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_PatientBar))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_PatientBar))
     except errors.GatedRepoError:
         raise UserError(f"{missing} open to you: it is gated. Accept its terms and run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{missing}. Check the spelling; for a private model, run `hf auth login`.") from None
     except Exception as error:  # the hub's HTTP library, and so the kinds of its errors, change between versions
+        if cached := getattr(error, "snapshot_path", None):  # offline, and perhaps without only optional files
+            return Path(cached)
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{missing} that could be fetched. {type(error).__name__}: {reason}") from None
 

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_lite.__main__ import run_command
 from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.cli.commands import run_command
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
 
 ROOT = Path(__file__).parent.parent

@@ -103,6 +103,26 @@ def test_it_learns_and_keeps_the_best_and_the_export_generates(references, tmp_p
     assert capsys.readouterr().out.splitlines() == column(rows, "target")
 
 
+def test_no_example_is_left_out_and_a_finished_run_can_be_scored_again(references, tmp_path):
+    folder, data = with_tokenizer(references.folder("t5"), tmp_path / "model"), write(tmp_path / "t.jsonl", records(9))
+    flags = f"--load {folder} --train-data {data} --valid-data {data} --lora-rank 2 --lr 1e-2 --save {tmp_path}/run"
+    steps, (last,) = finetune(flags, tmp_path / "metrics")
+    assert column(steps, "consumed_samples") == [8, 16]
+    _, (again,) = finetune(f"{flags} --train-iters 0 --metrics f1", tmp_path / "again")
+    assert again["valid_loss"] == pytest.approx(last["valid_loss"], rel=1e-5) and saved_steps(tmp_path / "run") == [2]
+
+
+def test_a_failure_in_generation_loses_no_training(references, tmp_path, monkeypatch):
+    folder, data = with_tokenizer(references.folder("t5"), tmp_path / "model"), write(tmp_path / "t.jsonl", records(8))
+    monkeypatch.setattr("megatron_lite.evaluation.generation.Generator.generate", None)
+    with pytest.raises(TypeError):
+        finetune(
+            f"--load {folder} --train-data {data} --valid-data {data} --metrics f1 --save {tmp_path}/run",
+            tmp_path / "m",
+        )
+    assert saved_steps(tmp_path / "run") == [1]
+
+
 def test_cut_records_keep_their_ends_and_are_counted(references, tmp_path, capsys):
     folder = with_tokenizer(references.folder("t5"), tmp_path / "model")
     (tmp_path / "data.csv").write_text("in;out\nw1 w2 w3 w4 w5 w6;w7 w8 w9\nw1;w2\n")
@@ -149,7 +169,6 @@ def test_mistakes_are_named(references, tmp_path):
         (f"--load {folder} {data} --source-field text", "line 1 has no key 'text'. Keys found: 'source', 'target'"),
         (f"--load {folder} {data} --seq-length 8", "--max-source-length"),
         (f"--load {folder} {data} --metrics rouge", "--valid-data"),
-        (f"--load {folder} {data} --global-batch-size 16", "less than one step"),
         (f"--load {folder} {data} --lora-rank 2 --lora-targets q_proj", "q_proj is no projection"),
         (f"--load {folder} {data} --lora-alpha 2", "--lora-rank is required"),
         (f"--load {folder} {data} --train-fraction-number 1", "need each other"),

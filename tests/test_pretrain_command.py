@@ -4,15 +4,18 @@ import math
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.optimizer import LearningRateConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.distributed.collectives import gather_rows
-from megatron_lite.distributed.launch import first_host, launcher_seat
+from megatron_lite.distributed.launch import _name_this_attempt, first_host, launcher_seat
 from megatron_lite.distributed.rank import Seat
 from megatron_lite.errors import JobFailed
 from megatron_lite.optim.learning_rate import LearningRateSchedule
@@ -96,8 +99,6 @@ def test_a_mistake_under_torchrun_is_printed_once(corpus):
 
 
 def _fail_on_one_rank(how, world):
-    import torch
-
     if world.rank == 1:
         if how == "raise":
             raise ValueError("only rank 1 has this problem")
@@ -118,7 +119,18 @@ def test_launchers_environments():
     assert launcher_seat({"SLURM_NTASKS": "16", "SLURM_PROCID": "0"}) is None  # a batch script, not a task
     step = {"STEP_ID": "0", "STEP_NUM_TASKS": "16", "STEP_NUM_NODES": "2", "PROCID": "11", "LOCALID": "3"}
     assert launcher_seat({f"SLURM_{name}": value for name, value in step.items()}) == Seat(11, 16, 3, 8)
+    mpi = {"RANK": "5", "SIZE": "8", "LOCAL_RANK": "1", "LOCAL_SIZE": "4"}
+    assert launcher_seat({f"OMPI_COMM_WORLD_{name}": value for name, value in mpi.items()}) == Seat(5, 8, 1, 4)
     assert first_host("gpu[07-09,12],cpu1") == "gpu07"
+
+
+def test_each_attempt_gets_a_name_of_its_own_in_a_store_that_outlives_it():
+    store, names = torch.distributed.HashStore(), []
+    for ranks in (3, 2, 3):
+        with ThreadPoolExecutor(ranks) as threads:
+            (name,) = set(threads.map(partial(_name_this_attempt, store), [Seat(rank, ranks) for rank in range(ranks)]))
+        names.append(name)
+    assert len(set(names)) == 3
 
 
 @pytest.mark.parametrize("style", ["constant", "linear", "cosine", "inverse-square-root", "WSD"])

@@ -139,6 +139,14 @@ def test_reads_a_model_as_transformers_4_wrote_it(references, tmp_path):
     assert stored.record.config["tie_embeddings"] and logit_error(stored, references.folder("t5"), torch.float32) < 1e-5
 
 
+def test_an_embedding_under_another_of_its_names_is_not_lost(references, tmp_path):
+    shutil.copytree(references.folder("flan"), tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    weights["decoder.embed_tokens.weight"] = weights.pop("shared.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    assert logit_error(open_model(str(tmp_path)), references.folder("flan"), torch.float32) < 1e-5
+
+
 @pytest.mark.parametrize("layout", ["", "--tp 2 --pp 2 --pipeline-schedule zero-bubble"])
 def test_fp16_trains_a_model_that_overflows_it(references, tmp_path, layout):
     """Inside each MLP, and in the residual stream."""
@@ -171,4 +179,4 @@ def test_mistakes_are_named(references):
 def test_the_planner_and_verify_know_t5(capsys):
     run("plan", "--model flan-t5-xxl --gpus 16 --global-batch-size 128 --top 2")
     assert "pretrain_t5.py --model flan-t5-xxl" in capsys.readouterr().out
-    run("verify", "--model mt5-large --tp 3 --pp 2 --device cpu")
+    run("verify", "--model t5-large --tp 3 --device cpu --fp16 --global-batch-size 2")

@@ -10,7 +10,6 @@ from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.data.span_corruption import SENTINELS, named_sentinels
 from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.errors import UserError
-from megatron_lite.models.families import family_named
 
 
 def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
@@ -40,20 +39,8 @@ def with_tokenizer(
     files = {path.name: path.read_bytes() for path in others}
     is_same, defaults = main.read_bytes() in companions.values(), {}
     if main.suffix.lower() != ".json":
-        family = family_named(record.family)
-        files[family.sentencepiece_file] = main.read_bytes()
-        # transformers would otherwise pick the class, and with it the special tokens, by the model's type.
-        settings: dict[str, Any] = {
-            "tokenizer_class": family.tokenizer_class,
-            "add_bos_token": False,
-            "add_eos_token": False,
-        }
-        if record.family == "t5":  # its class appends EOS, and by default a hundred sentinels too
-            has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(
-                tokenizer
-            )
-            settings = {"tokenizer_class": family.tokenizer_class, "extra_ids": SENTINELS * has_room}
-        defaults["tokenizer_config.json"] = json.dumps(settings).encode()
+        name, settings = _as_transformers_reads_it(tokenizer, record)
+        files[name], defaults["tokenizer_config.json"] = main.read_bytes(), json.dumps(settings).encode()
     elif others and others[0].suffix == ".txt":
         files |= {"vocab.json": main.read_bytes(), "merges.txt": files.pop(others[0].name)}
     else:
@@ -64,3 +51,11 @@ def with_tokenizer(
     # The old generation settings would name the old special tokens.
     kept = {name: content for name, content in companions.items() if is_same and name != "generation_config.json"}
     return replace(record, huggingface=dict(record.huggingface) | special), defaults | kept | files
+
+
+def _as_transformers_reads_it(tokenizer: Tokenizer, record: ModelRecord) -> tuple[str, dict[str, Any]]:
+    """A SentencePiece model's file name and settings. Without those, the model's type would choose the class."""
+    if [tokenizer.vocabulary.get(token) for token in ("<pad>", "</s>", "<unk>")] != [0, 1, 2]:
+        return "tokenizer.model", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": False}
+    has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(tokenizer)
+    return "spiece.model", {"tokenizer_class": "T5Tokenizer", "extra_ids": SENTINELS * has_room}

@@ -31,13 +31,19 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     family = family_named(record.family)
     config = family.export_config(family.config.from_stored(record.config), record.huggingface.get("model_type"))
     config = dict(record.huggingface) | config | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    tensors = _model_tensors(stored)
+    if config.get("pad_token_id") is None and "decoder_start_token_id" in config:  # transformers needs one for a T5
+        config["pad_token_id"] = config["decoder_start_token_id"]
+    tensors, copies = _model_tensors(stored), {}
+    if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
+        copies[family.output_layer] = family.embedding
+        tensors.append(LogicalTensor(family.output_layer, stored.weights.tensors[family.embedding].shape))
     shards = _split(tensors, shard_bytes // dtype.itemsize)
     names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     with _appearing_whole(destination) as folder:
         for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
             shapes = {tensor.name: tensor.shape for tensor in shard}
-            write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, shard, dtype)))
+            read = [replace(tensor, name=copies.get(tensor.name, tensor.name)) for tensor in shard]
+            write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, read, dtype)))
         files = dict(stored.companions) | {"config.json": _pretty(config)}
         if len(shards) > 1:
             size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
@@ -67,13 +73,15 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
     config, record, dtype = stored.record.lora, stored.record, DTYPES[precision]
     if not (config and record.adapter):
         raise UserError(f"--to peft writes LoRA adapters, and {stored.folder} holds a whole model. Use --to hf.")
+    assert stored.base
+    base = os.path.abspath(stored.base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
     adapters = stored.tensors[WEIGHT]
     tensors = [LogicalTensor(name, tensor.shape) for name, tensor in adapters.tensors.items()]
     targets = {name.partition(DOWN)[0].rpartition(".")[2] for name in adapters.tensors if DOWN in name}
     settings = {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if record.family == "t5" else "CAUSAL_LM",
-        "base_model_name_or_path": record.adapter["base"],
+        "base_model_name_or_path": base,
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha,
         "lora_dropout": config.lora_dropout,

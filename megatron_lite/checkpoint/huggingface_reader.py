@@ -42,7 +42,7 @@ def download(name: str, flag: str) -> Path:
     folder = resolve_folder(name, ("config.json", *COMPANIONS), flag)
     _read_record(folder)
     for patterns in (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin*",)):
-        folder = resolve_folder(name, patterns, flag)
+        folder = resolve_folder(name, patterns, flag, beside=folder)
         if any(folder.glob(patterns[0])):
             break
     return folder
@@ -60,6 +60,8 @@ def open_huggingface(folder: Path) -> StoredModel:
             tensors[name] = StoredTensor(shape, (Piece(box, file, name),))
             dtypes[_DTYPES[dtype]] += box.numel
     require(tensors, f"The weight files in {folder} hold no tensors.")
+    for alias in sorted(set(family.embedding_aliases) & set(tensors)):
+        tensors.setdefault(family.embedding, tensors.pop(alias))
     is_tied = _is_tied(record, family, StoredTensors(folder, tensors))
     if is_tied and family.output_layer in tensors:
         tensors.setdefault(family.embedding, tensors.pop(family.output_layer))
@@ -70,10 +72,13 @@ def open_huggingface(folder: Path) -> StoredModel:
 
 def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool:
     """As in transformers, a head that the files hold and that differs from the embedding stays a head of its own."""
-    names, is_declared = (family.embedding, family.output_layer), record.config["tie_embeddings"]
+    names, may_be_tied = (
+        (family.embedding, family.output_layer),
+        record.config["tie_embeddings"] or family.ties_by_default,
+    )
     if not all(name in stored.tensors for name in names):
-        return is_declared or family.ties_by_default
-    if not is_declared or len({stored.tensors[name].shape for name in names}) > 1:
+        return may_be_tied if family.embedding in stored.tensors else record.config["tie_embeddings"]
+    if not may_be_tied or len({stored.tensors[name].shape for name in names}) > 1:
         return False
     rows = range(stored.tensors[family.embedding].shape[0])
     chunks = (rows[start : start + _ROWS_AT_A_TIME] for start in rows[::_ROWS_AT_A_TIME])

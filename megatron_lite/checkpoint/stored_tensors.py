@@ -63,7 +63,9 @@ class StoredTensors:
     def fingerprint(self) -> str:
         """Tells trained models apart by one row of a few matrices, whatever their format."""
         names = sorted(name for name, tensor in self.tensors.items() if len(tensor.shape) > 1)
-        rows = (self.read(name, range(1)).bfloat16().float() for name in names[:: max(1, len(names) // 16)])
+        # Not at a stride, which could meet the same projection of each layer.
+        chosen = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest())[:32]
+        rows = (self.read(name, range(1)).bfloat16().float() for name in chosen)
         return hashlib.sha256(b"".join(row.numpy().tobytes() for row in rows)).hexdigest()[:16]
 
     def require_match(self, wanted: Mapping[str, LogicalTensor]) -> None:

@@ -9,7 +9,6 @@ from torch import Tensor
 from megatron_lite.checkpoint.companions import own_tokenizer
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
-from megatron_lite.data.span_corruption import SENTINELS
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
 from megatron_lite.json_files import read_json
@@ -71,10 +70,8 @@ def _read_ids(file: str) -> tuple[int, ...]:
 
 def _require_same_tokens(old_ids: tuple[int, ...], file: str, tokenizer: Tokenizer, stored: StoredModel) -> None:
     spellings = {number: token for token, number in tokenizer.vocabulary.items()}
-    if len(old_ids) == tokenizer.vocab_size + SENTINELS:  # which then follow the pieces, as in the first T5
-        spellings |= {len(old_ids) - 1 - number: f"<extra_id_{number}>" for number in range(SENTINELS)}
     require(
-        len(old_ids) in (tokenizer.vocab_size, len(spellings)),
+        len(old_ids) == tokenizer.vocab_size,
         f"--keep-tokens {file} has {len(old_ids):,} ids, but --tokenizer has {tokenizer.vocab_size:,} tokens.",
     )
     old = own_tokenizer(stored)

@@ -57,6 +57,7 @@ def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "convert_checkpoint.py", __doc__)
     config, flags = ConvertConfig.from_flags(given), ModelFlags(given)
     require(config.save, "--save is empty. Give a folder.")
+    require(config.to != "peft" or "max_shard_size" not in given, "--to peft writes one file. Drop --max-shard-size.")
     if config.verify:
         require_extra("transformers", "transformers", "--verify")
     stored, destination = flags.open(config.load), Path(config.save).expanduser()
@@ -67,10 +68,14 @@ def main(argv: Sequence[str]) -> None:
         not config.verify or config.to == "hf" or (stored.folder / "config.json").exists(),
         "--verify compares with transformers, so the source or the result must be a Hugging Face folder.",
     )
+    for notice in flags.notices:
+        print(notice)
     precision = config.precision or ("fp32" if config.to == "peft" else stored.record.dtype)
     _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
     tokenizer_note = "" if stored.companions else " It has no tokenizer; --tokenizer adds one."
     print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
+    if config.to == "peft" and stored.base and stored.base.files:
+        print(f"PEFT cannot open their model, {stored.base.folder}, until that is converted with --to hf.")
     if config.verify:
         _verify(config, stored, destination)
 

@@ -3,9 +3,10 @@
 Without data to train on, or with --train-iters 0, it only evaluates.
 """
 
+import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +14,20 @@ from typing import Any
 
 from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.companions import stop_ids
+from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
+from megatron_lite.data.datasets import held
 from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import PairSamples
 from megatron_lite.data.tokenizer import Tokenizer
-from megatron_lite.data.tuning_data import as_datasets, held, open_pairs
+from megatron_lite.data.tuning_data import as_datasets, open_pairs
 from megatron_lite.distributed.launch import is_first_rank
 from megatron_lite.errors import UserError, require
 from megatron_lite.evaluation.generation import Generator
@@ -62,14 +66,14 @@ def plan(argv: Sequence[str], world_size: int | None) -> Job:
     require("train" in splits or settings.run.train_iters == 0, "There are no examples to train on. See --train-data.")
     evaluates = settings.output.eval_iters and set(splits) - {"train"}
     require(evaluates or not scoring.metrics, "--metrics needs examples to evaluate on. See --valid-data.")
-    require(evaluates or settings.run.train_iters != 0 or settings.checkpoint.save, "There is nothing to evaluate on.")
-    for name in (
-        sorted(set(given) & set(DecodingConfig.options()) - {"max_target_length"}) if not scoring.metrics else ()
-    ):
-        notices.append(f"{flag_name(name)} has no effect without --metrics.")
+    require(evaluates or settings.run.train_iters != 0, "There is nothing to evaluate on.")
+    notices += _idle_flags(given, splits)
+    settings = _through_whole_epochs(settings, splits["train"].per_epoch if "train" in splits else 0)
     model = flags.for_pairs(config, [pair for samples in splits.values() for pair in samples.pairs], decoding)
     record, companions = flags.record(start.stored, config)
     record = replace(record, adapter=_adapter(given, start, settings))
+    if record.adapter and start.stored and start.stored.state and not start.resumes:
+        notices.append(f"The adapters will need {start.stored.folder}, so see that its own run does not prune it.")
     model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
     generator = Generator(decoding, config.vocab_size, stop_ids(record, companions, tokenizer), settings.run.seed)
     examples = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
@@ -83,12 +87,49 @@ def plan(argv: Sequence[str], world_size: int | None) -> Job:
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     for name in sorted(set(given) & set(_INSTEAD)):
         raise UserError(f"{flag_name(name)} does not apply, as examples differ in length. Use {_INSTEAD[name]}.")
-    defaults: dict[str, Any] = {"eval_iters": sys.maxsize}  # every example
-    if not (given.get("train_data") or given.get("data_dir") or _LENGTHS & set(given)):
-        defaults["train_iters"] = 0
-    if (defaults | dict(given)).get("train_iters") == 0 and "load" in given:
-        defaults["finetune"] = True  # there is no run to continue
-    return defaults | dict(given)
+    flags = {"eval_iters": sys.maxsize, **given}  # every example
+    tasks = given.get("task_config_dir")
+    has_examples = given.get("train_data") or (tasks and Path(tasks, "train_tasks.json").expanduser().exists())
+    if not (has_examples or _LENGTHS & set(given)):
+        flags["train_iters"] = 0
+    return _only_evaluating(flags) if flags.get("train_iters") == 0 else flags
+
+
+def _only_evaluating(given: Mapping[str, Any]) -> dict[str, Any]:
+    """It takes the weights that a run would start from, and leaves the run's checkpoints and results alone."""
+    flags = {name: value for name, value in given.items() if not name.startswith(("save", "metric_for_best"))}
+    if save := CheckpointConfig.from_flags(given).save_folder:
+        flags.setdefault("output_dir", str(save / "evaluation" / "separate"))
+        if saved_steps(save):
+            flags = {name: value for name, value in flags.items() if not name.startswith(("lora_", "keep_tokens"))}
+            flags["load"] = str(save)
+    return flags | {"finetune": "load" in flags}
+
+
+def _through_whole_epochs(settings: TrainingSettings, examples: int) -> TrainingSettings:
+    """The last batch is filled from the next epoch, so that no example is left out."""
+    run = settings.run
+    if not examples or run.train_iters is not None or run.train_samples:
+        return settings
+    samples = math.ceil((run.train_epochs or 1) * examples)
+    sizes = run.batch_sizes(settings.layout.replicas)
+    whole_steps = sizes.samples_in(sizes.steps_between(0, samples - 1) + 1)
+    return replace(settings, run=replace(run, train_epochs=None, train_samples=whole_steps))
+
+
+def _idle_flags(given: Mapping[str, Any], splits: Collection[str]) -> list[str]:
+    idle = [
+        (not given.get("metrics"), set(DecodingConfig.options()) - {"max_target_length"}, "without --metrics"),
+        ("data_dir" in given, {name for name in PairsConfig.options() if "_field" in name}, "with --data-dir"),
+        ("train" not in splits, {"max_train_examples", "n_dataset_fractions"}, "without examples to train on"),
+        (not given["eval_iters"], {"valid_data", "test_data"}, "with --eval-iters 0"),
+    ]
+    return [
+        f"{flag_name(name)} has no effect {why}."
+        for applies, names, why in idle
+        for name in sorted(names & set(given))
+        if applies
+    ]
 
 
 def _adapter(given: Mapping[str, Any], start: Start, settings: TrainingSettings) -> Mapping[str, Any] | None:

@@ -16,6 +16,7 @@ from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.options import Settings, flag_name, option
 from megatron_lite.config.pairs import PromptConfig
+from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.chat import Chat
 from megatron_lite.data.examples import Example, read_examples
 from megatron_lite.data.pair_encoder import PairEncoder
@@ -35,6 +36,7 @@ from megatron_lite.training.trainer import Trainer
 from megatron_lite.zero.engine import FROZEN
 
 _WHOLE_PROMPT = 1 << 30
+_FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
 _FOR_TRAINING = ("recompute", "checkpoint_act", "deepspeed", "compile", "hidden_dropout", "attention_dropout")
 
 
@@ -52,6 +54,11 @@ class GenerateConfig(Settings):
 
     def check(self) -> None:
         require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
+        inputs = [Path(name).expanduser().resolve() for name in self.input]
+        require(
+            not self.output or Path(self.output).expanduser().resolve() not in inputs,
+            "--output would overwrite --input.",
+        )
 
 
 GROUPS = (GenerateConfig, DecodingConfig, PromptConfig, TokenizerConfig, LayoutConfig, ComputeConfig, *MODEL_GROUPS)
@@ -80,6 +87,9 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     require(world_size is None or "-" not in config.input, "Ranks of a launcher cannot share standard input.")
     stored, notices = flags.open(config.load), flags.notices
     notices += [f"{flag_name(name)} has no effect on generation." for name in given if name.startswith(_FOR_TRAINING)]
+    notices += [
+        f"{flag_name(name)} has no effect without --input." for name in given if config.prompt and name in _FOR_FILES
+    ]
     architecture, tokenizer = flags.architecture(stored), flags.required_tokenizer(stored)
     encoder = PairEncoder(tokenizer, prompts, decoding.max_target_length, has_encoder=architecture.family == "t5")
     pairs = encoder.encode(_examples(config, prompts, encoder, notices))
@@ -92,7 +102,7 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     if is_first_rank():
         sys.stderr.writelines(f"note: {notice}\n" for notice in notices)
         if config.output:
-            write_lines(Path(config.output).expanduser(), ())  # a bad path shows before the work
+            write_lines(Path(config.output).expanduser(), (), keep=True)  # a bad path shows before the work
     stops = stop_ids(*flags.record(stored, architecture), tokenizer)
     generator = Generator(decoding, architecture.vocab_size, stops, config.seed)
     layout, compute = settings.layout, settings.compute

@@ -38,8 +38,11 @@ class InspectConfig(Settings):
         return self.document is None and self.step is None
 
 
+GROUPS = (InspectConfig, DataConfig, RunConfig)
+
+
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, [InspectConfig, DataConfig, RunConfig], "inspect_data.py", __doc__)
+    given = parse_flags(argv, GROUPS, "inspect_data.py", __doc__)
     config = InspectConfig.from_flags(given)
     for name in dict.fromkeys(_LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)):
         if name in given:

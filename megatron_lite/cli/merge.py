@@ -25,8 +25,11 @@ class MergeConfig(Settings):
         require_file_name(self.output_prefix)
 
 
+GROUPS = (MergeConfig,)
+
+
 def main(argv: Sequence[str]) -> None:
-    config = MergeConfig.from_flags(parse_flags(argv, [MergeConfig], "merge_datasets.py", __doc__))
+    config = MergeConfig.from_flags(parse_flags(argv, GROUPS, "merge_datasets.py", __doc__))
     output = os.path.expanduser(config.output_prefix)
     # A shell's glob names each corpus by all of its files.
     doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}

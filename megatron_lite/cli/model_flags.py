@@ -59,12 +59,12 @@ class ModelFlags:
     def start(self) -> Start:
         start = Start.find(CheckpointConfig.from_flags(self._given), self.open)
         require(start.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
-        if self._choice.base_model and not (start.stored and start.stored.base):
-            self.notices.append("--base-model has no effect, as the run does not start from LoRA adapters.")
         return start
 
     def architecture(self, stored: StoredModel | None) -> Architecture:
         given, kind = dict(self._given), self._kind(stored)
+        if self._choice.base_model and not (stored and stored.base):
+            self.notices.append("--base-model has no effect, as no LoRA adapters are loaded.")
         name = self._choice.model or ("" if self.names_sizes or stored else "t5-" * (kind is T5Config) + "tiny")
         preset, tokens = PRESETS.get(name, {}), self.tokenizer.vocab_size if self.tokenizer else 0
         for option in sorted(set(given) & {*LlamaConfig.options(), *_ONLY_T5} - set(kind.options())):

@@ -10,9 +10,11 @@ from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.preprocess import preprocess
 from megatron_lite.data.tokenizer import encode_on_calling_thread
 
+GROUPS = (PreprocessConfig, LegacyPreprocessConfig)
+
 
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, [PreprocessConfig, LegacyPreprocessConfig], "preprocess_data.py", __doc__)
+    given = parse_flags(argv, GROUPS, "preprocess_data.py", __doc__)
     config = PreprocessConfig.from_flags(given)
     for notice in LegacyPreprocessConfig.from_flags(given).notices():
         print(notice)

@@ -13,7 +13,8 @@ from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.config.presets import ModelChoice
 from megatron_lite.config.text_data import TextDataConfig
-from megatron_lite.data.datasets import open_datasets, with_eod
+from megatron_lite.data.datasets import open_datasets
+from megatron_lite.data.document_ends import with_eod
 from megatron_lite.data.text_cache import with_tokenized
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require

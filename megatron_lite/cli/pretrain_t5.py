@@ -38,7 +38,8 @@ def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
     sentinels = sentinel_ids(run.tokenizer, config.vocab_size, counts.spans)
     run.notices.append(
         f"{counts.window} tokens give a source of {counts.source_length} and a target of {counts.target_length}. "
-        f"The sentinels are the ids {sentinels[0]} to {sentinels[-1]}."
+        f"The sentinels are the ids {sentinels[0]} to {sentinels[-1]}"
+        + ("." if run.tokenizer else ", which the corpus must not use. --tokenizer would make sure of them.")
     )
     corrupt = partial(CorruptedSamples, counts=counts, sentinels=sentinels, eos_id=config.eos_id)
     open_windows = partial(open_datasets, run.data, counts.window, config.vocab_size, run.settings.run.seed)

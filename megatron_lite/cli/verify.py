@@ -77,7 +77,12 @@ def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, 
         llama = replace(model.config, sliding_window=window, init_method_std=0.1, **sizes)
         return Llama(llama, length), MockSamples(length, vocabulary, seed)
     t5 = replace(
-        model.config, decoder_num_layers=layers(model.config.decoder_num_layers), eos_id=1, decoder_start_id=0, **sizes
+        model.config,
+        decoder_num_layers=layers(model.config.decoder_num_layers),
+        activation="gelu",  # ReLU's gradient jumps where rounding changes a sign
+        eos_id=1,
+        decoder_start_id=0,
+        **sizes,
     )
     counts = SpanCorruptionConfig().counts(length)
     windows, sentinels = MockSamples(counts.window, vocabulary, seed), sentinel_ids(None, vocabulary, counts.spans)

@@ -22,6 +22,7 @@ class DecodingConfig(Settings):
     def check(self) -> None:
         require((self.top_p or 1) <= 1, f"--top-p is {self.top_p}, but a probability is at most 1.")
         require(not (self.samples and self.num_beams > 1), "--num-beams searches, and does not sample. Choose one.")
+        require(self.samples or not (self.top_k or self.top_p), "--temperature 0 is greedy. Drop --top-k and --top-p.")
         require(self.length_penalty == 1 or self.num_beams > 1, "--length-penalty needs --num-beams above 1.")
 
     @property

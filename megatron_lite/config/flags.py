@@ -5,7 +5,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -40,6 +40,19 @@ def as_flags(given: Mapping[str, Any], groups: Sequence[type[Settings]]) -> list
         elif value is not None:
             words += [flag_name(name), *map(str, value if isinstance(value, tuple) else (value,))]
     return words
+
+
+def documented_flags(groups: Sequence[type[Settings]]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """What --help shows: each group's heading, and each option's spellings and meaning."""
+    for section in _Parser(groups, "", "")._action_groups[2:]:
+        rows = [
+            (
+                f"{', '.join(action.option_strings)} {action.metavar or ''}{' ...' * (action.nargs == '+')}".strip(),
+                str(action.help) % (),
+            )
+            for action in section._group_actions
+        ]
+        yield str(section.title), rows
 
 
 class _Parser(argparse.ArgumentParser):

@@ -43,7 +43,7 @@ def from_huggingface(stored: Mapping[str, Any]) -> T5Config:
     if isinstance(flags.get("eos_id"), list):
         flags["eos_id"] = flags["eos_id"][0]
     flags |= {
-        "gated_mlp": projection.startswith("gated-"),
+        "gated_mlp": bool(config.get("is_gated_act", projection.startswith("gated-"))),
         "activation": _SYNONYMS.get(activation, activation),
         "tie_embeddings": is_tied,
         "scale_outputs": config["model_type"] == "t5" and bool(config.get("scale_decoder_outputs", is_tied)),
@@ -60,7 +60,6 @@ def to_huggingface(config: T5Config, preferred_type: str | None = None) -> dict[
         "is_encoder_decoder": True,
         "feed_forward_proj": "gated-gelu" if projection == "gated-gelu_new" else projection,
         "dense_act_fn": config.activation,
-        "pad_token_id": config.decoder_start_id,
         # To transformers 4 the first key means both tied and scaled.
         "tie_word_embeddings": config.tie_embeddings and config.scale_outputs,
         "scale_decoder_outputs": config.scale_outputs,

@@ -70,7 +70,7 @@ class RunConfig(Settings):
         if self.train_samples or self.train_tokens:
             samples = self.train_samples or (self.train_tokens or 0) // seq_length
         elif (samples_per_epoch := count_epoch()) is None:
-            require(self.train_epochs is None, "--mock-data is endless, so it has no epochs. Use --train-iters.")
+            require(self.train_epochs is None, "This data is endless, so it has no epochs. Use --train-iters.")
             return sizes.samples_in(DEFAULT_MOCK_STEPS)
         else:
             samples = int((self.train_epochs or 1) * samples_per_epoch)

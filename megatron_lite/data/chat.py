@@ -58,7 +58,9 @@ class ChatTemplate:
                 f"Keys found: {list_keys(record.fields)}. See --messages-field."
             )
         try:
-            return self._with_answers(messages) if has_answer else self.prompt(messages)
+            if has_answer:
+                return self._with_answers(messages)
+            return self.prompt(messages[:-1] if messages[-1]["role"] == "assistant" else messages)
         except BadRecord as fault:
             raise BadRecord(f"{record.where}: {fault}") from None
 

@@ -23,8 +23,6 @@ from megatron_lite.data.sources import (
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 
-__all__ = ["Datasets", "open_datasets", "with_eod"]
-
 _DESCRIBED_SOURCES = 12
 
 
@@ -99,6 +97,11 @@ def open_datasets(
     config = with_eod(config, tokenizer)
     data.notices.extend(check_eod(config, vocab_size, sidecars))
     return data.wrapped(lambda samples: SeparatedSamples(samples, config)) if config.eod_flags else data
+
+
+def held(data: Datasets, **unused: object) -> Datasets:
+    """In the place of `open_datasets`, for data that travels with its job."""
+    return data
 
 
 def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> Datasets:

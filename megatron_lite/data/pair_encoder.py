@@ -69,7 +69,9 @@ class PairEncoder:
         if is_cut := len(kept) > limit:
             kept = kept[-limit:]
             kept[0] *= ids[0] != self.tokenizer.bos_id
-        target = self._cut(ids[kept[-1] + 1 :] or [self._eos], is_cut)
+        answer = ids[kept[-1] + 1 :]
+        # A base model's template may close a turn with a token at which generation does not stop.
+        target = self._cut(answer if self._eos in answer else [*answer, self._eos], is_cut)
         return Pair(np.array(ids, np.int32)[kept], *target, chat.target, source_has_loss=has_loss[kept])
 
     def _cut(self, target: list[int], is_source_cut: bool) -> tuple[np.ndarray, bool, bool]:

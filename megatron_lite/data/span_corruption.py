@@ -11,6 +11,7 @@ from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 
 SENTINELS = 100  # in every published T5
+_UNPADDED = {32128: 32100, 250112: 250100}  # the rows of T5 and of mT5, and how many of them are tokens
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ class CorruptedSamples:
             source[row, :-1] = np.insert(window[~is_masked], kept.cumsum(), self.sentinels)
             labels[row, :-1] = np.insert(window[is_masked], masked.cumsum() - masked, self.sentinels)
         source[:, -1] = labels[:, -1] = self.eos_id
-        lengths = {"source_lengths": np.full(rows, source.shape[1]), "target_lengths": np.full(rows, labels.shape[1])}
-        return {"source": source, "labels": labels} | lengths
+        return {"source": source, "labels": labels}
 
     def _run_lengths(self, total: int, name: str, position: int) -> np.ndarray:
         """Every way to cut `total` tokens into one run for each span, none empty, is as likely."""
@@ -48,7 +48,7 @@ class CorruptedSamples:
 
 def sentinel_ids(tokenizer: Tokenizer | None, vocab_size: int, spans: int) -> tuple[int, ...]:
     """The tokenizer's <extra_id_N>. Failing that they count down from the last of the rows that it leaves free."""
-    ids: Sequence[int] = range(vocab_size - 1, vocab_size // 2, -1)
+    ids: Sequence[int] = range(_UNPADDED.get(vocab_size, vocab_size) - 1, vocab_size // 2, -1)
     if tokenizer:
         spare = range(tokenizer.vocab_size, min(vocab_size, tokenizer.vocab_size + SENTINELS))
         ids = named_sentinels(tokenizer) or spare[::-1]

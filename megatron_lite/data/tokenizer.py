@@ -129,6 +129,9 @@ class _SentencePieceTokenizer:
         settings = TokenizerSettings(path.parent)
         self._piece_count = self._backend.get_piece_size()
         vocabulary = {self._backend.id_to_piece(piece): piece for piece in range(self._piece_count)}
+        if not any("<extra_id_" in piece for piece in vocabulary):  # T5's count down from the end
+            last = self._piece_count + settings.sentinel_count() - 1
+            vocabulary |= {f"<extra_id_{number}>": last - number for number in range(settings.sentinel_count())}
         vocabulary |= settings.added_tokens()
         own_bos, own_eos = (own if own >= 0 else None for own in (self._backend.bos_id(), self._backend.eos_id()))
         self.name = name

@@ -45,6 +45,10 @@ class TokenizerSettings:
             template = next((each.get("template") for each in template if each.get("name") == "default"), None)
         return template if isinstance(template, str) else None
 
+    def sentinel_count(self) -> int:
+        count = self._values.get("extra_ids")
+        return count if isinstance(count, int) else 0
+
     def adds(self, role: str) -> bool:
         return bool(self._values.get(f"add_{role}_token"))
 

@@ -1,7 +1,6 @@
 """From the flags of fine-tuning to its training, validation and test samples."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
 from megatron_lite.data.chat import Chat
@@ -30,7 +29,9 @@ def open_pairs(
         examples: Sequence[Example | Chat] = []
         if folders:
             # Evaluation has the same examples under every seed, so that runs can be compared.
-            examples = folders.examples("dev" if split == "valid" else split, seed if is_train else 0)[:limit]
+            examples = folders.examples("dev" if split == "valid" else split, seed if is_train else 0)
+            # The first so many would all be of the first dataset.
+            examples = [examples[index] for index in sorted(shuffled_indices(len(examples), "limit")[:limit])]
         elif names:
             target = config.target_field if is_train else config.eval_target_field or config.target_field
             examples = read_examples(names, f"--{split}-data", config, target, limit, lambda: encoder.template, notices)
@@ -55,8 +56,3 @@ def as_datasets(splits: Mapping[str, PairSamples]) -> Datasets:
         fingerprint=train.fingerprint(),
         summary=[f"{split}: {samples.describe()}" for split, samples in splits.items()],
     )
-
-
-def held(data: Datasets, **unused: Any) -> Datasets:
-    """In the place of `open_datasets`, for data that travels with its job."""
-    return data

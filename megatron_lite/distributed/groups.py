@@ -64,7 +64,12 @@ class World:
 
     def _options(self) -> Any:
         """Without priority, a matmul that fills the GPU can hold up the collective that it is meant to hide."""
-        return dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) if self.device.type == "cuda" else None
+        if self.device.type != "cuda":
+            return None
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        if self.timeout:
+            options._timeout = self.timeout  # or PyTorch warns that the two differ
+        return options
 
 
 @dataclass(frozen=True)

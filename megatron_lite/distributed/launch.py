@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import sys
 import threading
 import time
@@ -60,8 +61,10 @@ def launcher_seat(environment: Mapping[str, str]) -> Seat | None:
     if "RANK" in environment:
         local_size = number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or 1
         seat = Seat(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK"), local_size)
-    elif "SLURM_STEP_ID" in environment:
-        # A batch script has most of SLURM's variables too, but runs once: only srun sets a step.
+    elif "OMPI_COMM_WORLD_RANK" in environment:
+        seat = Seat(*(number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+    elif "SLURM_STEP_ID" in environment and "SLURM_PTY_PORT" not in environment:
+        # A batch script and an interactive shell have most of SLURM's variables too, but run us once.
         world_size = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
         local_size = max(1, world_size // (number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or 1))
         seat = Seat(number("SLURM_PROCID"), world_size, number("SLURM_LOCALID"), local_size)
@@ -78,20 +81,43 @@ def first_host(node_list: str) -> str:
 def _connect(seat: Seat) -> dist.Store:
     if node_list := os.environ.get("SLURM_STEP_NODELIST"):
         os.environ.setdefault("MASTER_ADDR", first_host(node_list))
-        os.environ.setdefault("MASTER_PORT", str(20000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10000))
+        job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
+        os.environ.setdefault("MASTER_PORT", str(20000 + (101 * job + step) % 10000))
     require(
         "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ,
         f"This is rank {seat.rank} of {seat.world_size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 is.",
     )
     try:
         store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=_MEETING_TIME))
+        return dist.PrefixStore(_name_this_attempt(store, seat), store)
     except dist.DistError as error:
         raise UserError(
             f"Rank {seat.rank} could not meet the other {seat.world_size - 1} at {os.environ['MASTER_ADDR']}:"
             f"{os.environ['MASTER_PORT']}. Check that all were started and that the port is free. {error}"
         ) from None
-    # torchrun's store outlives a restart, with the earlier attempt's keys in it.
-    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def _name_this_attempt(store: dist.Store, seat: Seat) -> str:
+    """torchrun's store outlives a restart, with the earlier attempt's keys in it, and machines count restarts apart.
+
+    So each rank asks under a new random name, which no stale key can answer, and rank 0 answers with its own.
+    """
+    name = secrets.token_hex(8)
+    if seat.rank:
+        store.set(f"asks/{seat.rank}", name)
+        attempt = store.get(f"answer/{name}").decode()
+        store.set(f"{attempt}/knows/{seat.rank}", "")
+        return attempt
+    waiting, deadline = list(range(1, seat.world_size)), time.monotonic() + _MEETING_TIME.total_seconds()
+    while waiting := [rank for rank in waiting if not store.check([f"{name}/knows/{rank}"])]:
+        require(
+            time.monotonic() < deadline, f"Rank {waiting[0]} of {seat.world_size} has not started. Check its machine."
+        )
+        for rank in waiting:
+            if store.check([f"asks/{rank}"]):
+                store.set(f"answer/{store.get(f'asks/{rank}').decode()}", name)
+        time.sleep(0.05)
+    return name
 
 
 def _require_agreement(task: Task, seat: Seat, store: dist.Store) -> None:

@@ -92,7 +92,10 @@ def _describe_death(process: BaseProcess) -> str:
     code = process.exitcode or 0
     if code >= 0:
         return f"{process.name} exited with status {code}, which ends the job."
-    hint = " The usual cause is that the machine ran out of memory." if code == -signal.SIGKILL else ""
+    hint = {
+        signal.SIGKILL: " The usual cause is that the machine ran out of memory.",
+        signal.SIGABRT: " NCCL does that when another rank does not answer within --distributed-timeout-minutes.",
+    }.get(signal.Signals(-code), "")
     return f"{process.name} was ended by {signal.Signals(-code).name}, which ends the job.{hint}"
 
 

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,8 +40,7 @@ def logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype = torch.float
     A model with an encoder gets the tokens as its source and as its target.
     """
     model = family_named(stored.record.family).from_stored(stored.record.config)
-    lengths = dict.fromkeys(("source_lengths", "target_lengths"), np.full(len(tokens), tokens.shape[1]))
-    labelled = model.micro_batch(dict.fromkeys(("tokens", "source", "labels"), tokens.numpy()) | lengths, tokens.device)
+    labelled = model.micro_batch(dict.fromkeys(("tokens", "source", "labels"), tokens.numpy()), tokens.device)
     batch = MicroBatch({k: v for k, v in labelled.tensors.items() if k != "labels"}, sequences=labelled.sequences)
     activations: tuple[Tensor, ...] = ()
     for index in range(len(model.blocks())):

@@ -60,10 +60,10 @@ def answer_text(tokens: list[int], generator: Generator, tokenizer: Tokenizer) -
     return tokenizer.decode([token for token in tokens if token not in generator.stop_ids])
 
 
-def write_lines(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
+def write_lines(path: Path, rows: Iterable[Mapping[str, Any]], keep: bool = False) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8") as file:
+        with path.open("a" if keep else "w", encoding="utf-8") as file:
             file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}.") from None

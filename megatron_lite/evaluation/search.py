@@ -11,8 +11,8 @@ Beam = tuple[np.float32, tuple[int, ...]]  # its score and its tokens
 
 def likeliest(logits: Tensor, count: int) -> Tensor:
     """[rows, vocabulary] -> [rows, count, 2]: log-probabilities and tokens. fp32 holds ids up to 16 million."""
-    scores, tokens = logits.log_softmax(1).topk(count)
-    return torch.stack([scores, tokens.float()], dim=2)
+    tokens = logits.argmax(1, keepdim=True) if count == 1 else logits.topk(count).indices  # the first wins a tie
+    return torch.stack([logits.log_softmax(1).gather(1, tokens), tokens.float()], dim=2)
 
 
 def drawn(logits: Tensor, config: DecodingConfig, draws: Tensor) -> Tensor:

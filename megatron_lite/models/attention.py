@@ -59,7 +59,8 @@ def attend(
         )
         return mixed.transpose(1, 2)
     # Masks, fp32 and old cards need this kernel, which takes neither grouped heads nor a mask that is a view.
-    key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
+    if key.shape[1] != query.shape[1]:
+        key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
     mask = None if mask is None else mask.contiguous()
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         return F.scaled_dot_product_attention(

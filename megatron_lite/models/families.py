@@ -23,10 +23,9 @@ class Family:
     export_config: Callable[[Any, str | None], dict[str, Any]]  # given the model_type that it came with
     embedding: str
     output_layer: str
-    ties_by_default: bool  # transformers takes a missing head for the embedding, whatever config.json says
+    embedding_aliases: tuple[str, ...]
+    ties_by_default: bool  # transformers ties a head that is missing or equals the embedding, whatever config.json says
     spare_tensors: tuple[str, ...]  # endings of names that some published files hold and nothing reads
-    sentencepiece_file: str
-    tokenizer_class: str
 
     def from_stored(self, stored: Mapping[str, Any]) -> Model:
         """For uses that do not depend on the length of a sample."""
@@ -42,10 +41,9 @@ FAMILIES = {
         export_config=huggingface_llama.to_huggingface,
         embedding=llama.EMBEDDING,
         output_layer=llama.OUTPUT_LAYER,
+        embedding_aliases=(),
         ties_by_default=False,
         spare_tensors=("rotary_emb.inv_freq",),
-        sentencepiece_file="tokenizer.model",
-        tokenizer_class="LlamaTokenizer",
     ),
     "t5": Family(
         config=T5Config,
@@ -55,10 +53,9 @@ FAMILIES = {
         export_config=huggingface_t5.to_huggingface,
         embedding=t5_blocks.EMBEDDING,
         output_layer=t5_blocks.OUTPUT_LAYER,
+        embedding_aliases=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
         ties_by_default=True,
-        spare_tensors=("coder.embed_tokens.weight", "EncDecAttention.relative_attention_bias.weight"),
-        sentencepiece_file="spiece.model",
-        tokenizer_class="T5Tokenizer",
+        spare_tensors=("EncDecAttention.relative_attention_bias.weight",),
     ),
 }
 

@@ -9,27 +9,30 @@ from torch import Tensor
 
 from megatron_lite.distributed.device import to_device
 
+_ALIGNMENT = 8  # of a mask's rows, in a GPU's attention kernel
+
 
 @dataclass(frozen=True)
 class Sequences:
     lengths: tuple[int, ...]
     samples: Tensor  # [tokens]: the sample that each belongs to
     places: Tensor  # [tokens]: its index there
-    is_real: Tensor  # [batch, longest]
+    is_real: Tensor  # [batch, padded length]
     is_ragged: bool
 
     @staticmethod
-    def of(lengths: Sequence[int], device: torch.device) -> "Sequences":
-        is_real = real_cells(lengths, max(lengths))
+    def of(lengths: Sequence[int], device: torch.device, varies: bool = False) -> "Sequences":
+        """If length `varies` over a run, every batch counts as ragged and is aligned, so that one graph serves all."""
+        is_real = real_cells(lengths, -(-max(lengths) // _ALIGNMENT) * _ALIGNMENT if varies else max(lengths))
         samples, places = (to_device(np.ascontiguousarray(index), device) for index in is_real.nonzero())
-        return Sequences(tuple(lengths), samples, places, to_device(is_real, device), not is_real.all())
+        return Sequences(tuple(lengths), samples, places, to_device(is_real, device), varies or not is_real.all())
 
     @property
     def tokens(self) -> int:
         return self.samples.shape[0]
 
     def padded(self, rows: Tensor) -> Tensor:
-        """[tokens, ...] -> [batch, longest, ...]."""
+        """[tokens, ...] -> [batch, padded length, ...]."""
         shape = (*self.is_real.shape, *rows.shape[1:])
         return (
             rows.new_zeros(shape).index_put_((self.samples, self.places), rows) if self.is_ragged else rows.view(shape)

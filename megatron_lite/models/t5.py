@@ -22,7 +22,7 @@ from megatron_lite.tensor_parallel.linear import wide_type
 
 
 class T5(Model):
-    """Its samples are "source" and "labels", padded on the right, with "source_lengths" and "target_lengths"."""
+    """Its samples are "source" and "labels". Padded ones, on the right, add "source_lengths" and "target_lengths"."""
 
     def __init__(self, config: T5Config, seq_length: int, target_length: int) -> None:
         self.config, self.seq_length, self.target_length = config, seq_length, target_length
@@ -62,12 +62,14 @@ class T5(Model):
         return wide_type(dtype)
 
     def micro_batch(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> MicroBatch:
-        labels, lengths = arrays["labels"], arrays["target_lengths"]
+        source, labels, varies = arrays["source"], arrays["labels"], "source_lengths" in arrays
+        source_lengths = arrays.get("source_lengths", np.full(len(source), source.shape[1]))
+        lengths = arrays.get("target_lengths", np.full(len(labels), labels.shape[1]))
         # As in transformers, the decoder reads the start token, which is padding, in place of a label without loss.
         inputs = np.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
         inputs[inputs < 0] = self.config.decoder_start_id
-        sides = {ENCODER: (arrays["source"], arrays["source_lengths"]), DECODER: (inputs, lengths)}
-        batch = self._without_padding(sides, device)
+        sides = {ENCODER: (source, source_lengths), DECODER: (inputs, lengths)}
+        batch = self._without_padding(sides, device, varies)
         own_labels = to_device(labels[real_cells(lengths, labels.shape[1])], device)
         return replace(batch, tensors={**batch.tensors, "labels": own_labels})
 
@@ -77,7 +79,7 @@ class T5(Model):
         sides = {DECODER: (tokens[:, None], np.ones_like(lengths))}
         if not cache.generated:
             sides[ENCODER] = padded_rows(cache.prompts), lengths
-        batch = self._without_padding(sides, cache.device, cache.generated)
+        batch = self._without_padding(sides, cache.device, False, cache.generated)
         mask = to_device(real_cells(lengths, cache.prompt_width), cache.device)
         first_block = self._decoder_start if cache.generated else 0
         return replace(batch, tensors={**batch.tensors, "source_mask": mask}, cache=cache, first_block=first_block)
@@ -152,13 +154,13 @@ class T5(Model):
         return matmuls, 4 * pairs * config.attention_width, 8 * tokens * config.hidden_size + mlp
 
     def _without_padding(
-        self, sides: Mapping[str, tuple[np.ndarray, np.ndarray]], device: torch.device, cached: int = 0
+        self, sides: Mapping[str, tuple[np.ndarray, np.ndarray]], device: torch.device, varies: bool, cached: int = 0
     ) -> MicroBatch:
         """`sides` has each one's padded tokens and their lengths."""
         tensors, sequences = {}, {}
         for side, (tokens, lengths) in sides.items():
-            sequences[side] = Sequences.of(lengths.tolist(), device)
+            sequences[side] = Sequences.of(lengths.tolist(), device, varies)
             tensors[side] = to_device(tokens[real_cells(lengths, tokens.shape[1])], device)
-            buckets = distance_buckets(self.config, side, int(lengths.max()) + cached)
+            buckets = distance_buckets(self.config, side, sequences[side].is_real.shape[1] + cached)
             tensors[f"{side}_buckets"] = to_device(buckets.numpy(), device)
         return MicroBatch(tensors, sequences=sequences)

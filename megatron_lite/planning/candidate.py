@@ -49,6 +49,11 @@ class Candidate:
     def element_bytes(self) -> int:
         return DTYPES[self.compute.precision or "fp32"].itemsize
 
+    @property
+    def stream_bytes(self) -> int:
+        """Of an element of what passes between blocks."""
+        return self.model.activation_type(DTYPES[self.compute.precision or "fp32"]).itemsize
+
     @cached_property
     def usages(self) -> list[BlockUsage]:
         blocks = range(len(self.partition.blocks))
@@ -76,7 +81,12 @@ class Candidate:
 
     def bytes_of(self, index: int, footprint: Footprint) -> float:
         """For one micro-batch."""
-        stream = footprint.stream / (self.layout.tp if self.layout.sequence_parallel else 1)
+        stream = (
+            self.stream_bytes
+            / self.element_bytes
+            * footprint.stream
+            / (self.layout.tp if self.layout.sequence_parallel else 1)
+        )
         return (footprint.split * self.share(index) + stream + footprint.whole) * self.samples * self.element_bytes
 
 

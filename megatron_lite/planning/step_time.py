@@ -30,7 +30,7 @@ def least_seconds(candidate: Candidate, cluster: ClusterConfig) -> float:
 def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     layout, ranks, count = candidate.layout, range(candidate.layout.pp), candidate.micro_batches
     costs = _stage_costs(candidate, cluster)
-    handed_on = max(usage.output for usage in candidate.usages) * candidate.samples * candidate.element_bytes
+    handed_on = max(usage.output for usage in candidate.usages) * candidate.samples * candidate.stream_bytes
     handed_on /= layout.tp if layout.sequence_parallel else 1
     timeline = simulate(candidate.schedule, costs, _transfer_seconds(handed_on, cluster, layout.world_size))
     parameters, others = max(map(candidate.parameters, ranks)), 1 - 1 / layout.zero_ranks
@@ -86,7 +86,7 @@ def _block_cost(candidate: Candidate, cluster: ClusterConfig, index: int) -> Cos
 def _exchanged(candidate: Candidate, index: int) -> float:
     """Bytes that a rank sends in a block's forward pass: a sum is a reduce-scatter and an all-gather."""
     elements = candidate.usages[index].exchanged * candidate.samples
-    return 2 * elements * candidate.element_bytes * (1 - 1 / candidate.layout.tp)
+    return elements * (candidate.element_bytes + candidate.stream_bytes) * (1 - 1 / candidate.layout.tp)
 
 
 def _passed_round(candidate: Candidate, index: int) -> float:

@@ -57,7 +57,7 @@ def prepare_block(
     if not compute.compile:
         return module
     # The module is an argument, so all layers of one kind share a graph. Kinds and modes make more than the usual 8.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
     is_in_parts = compute.mlp_chunk_size or mode in ("attention", "mlp")
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}

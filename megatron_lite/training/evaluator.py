@@ -20,7 +20,7 @@ class Evaluator:
         self._batches, run = job.settings.output.eval_iters, job.settings.run
         self._micro_batch_size = run.eval_micro_batch_size or run.micro_batch_size
 
-    def evaluate(self, step: int, splits: Sequence[str] = ("valid",)) -> dict[str, float]:
+    def evaluate(self, step: int, splits: Sequence[str]) -> dict[str, float]:
         """Reports the scores, and returns those that are finite."""
         row: dict[str, float] = {}
         for split in splits:

@@ -13,6 +13,7 @@ from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.data.datasets import Datasets
+from megatron_lite.data.samples import SizedSamples
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 from megatron_lite.evaluation.scorer import Scorer
@@ -96,6 +97,7 @@ class Job:
             return f"The kill switch {switch} exists, so the run does not start. Remove that file to go on."
         if self.start.stored and self.start.resumes and self.start.progress.step >= self.steps:
             hint = "Raise its length to go on." if self.start.is_own else "Raise its length, or add --finetune."
+            hint += " --train-iters 0 evaluates it again." * bool(self.scorer)
             where = f"{self.start.stored.folder} is at step {self.start.progress.step} of {self.steps}"
             return f"This run is already finished: {where}. {hint}"
         return None
@@ -132,7 +134,8 @@ def plan_job(
     remarks = [*notices, *settings.notices(), *data.notices]
     _check_evaluation(settings, data, scorer, remarks)
     schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
-    identity = {"data": data.fingerprint, "seed": run.seed, "sequence length": seq_length}
+    identity = {"data": data.fingerprint, "seed": run.seed}
+    identity |= {} if isinstance(data.train, SizedSamples) else {"sequence length": seq_length}
     identity |= {"objective": data.objective} if data.objective else {}
     record = replace(record, dtype=settings.compute.precision or record.dtype)
     job = Job(settings, model, record, companions, open_data, start, sizes, steps, schedule, identity, remarks, scorer)

@@ -3,7 +3,7 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -95,20 +95,17 @@ class _Run:
         output, checkpoint = job.settings.output, job.settings.checkpoint
         reason = None
         if output.zero_shot_evaluation and progress.step == 0 and job.steps:
-            self._evaluate("valid", "test")
+            self.evaluator.evaluate(0, ["valid", "test"])
         while progress.step < job.steps and not reason:
             with self.profiler.step(progress.step + 1):
                 reason = self._step()
             if progress.step < job.steps:
-                if progress.step % output.eval_interval == 0 and reason != SIGNALLED:  # a kill may follow a signal
-                    self._evaluate("valid")
-                if checkpoint.saves_at(progress.step):
-                    self._save()
+                is_due = progress.step % output.eval_interval == 0 and reason != SIGNALLED  # a kill may follow a signal
+                self._evaluate_and_save(["valid"] * is_due, checkpoint.saves_at(progress.step))
         if progress.step < job.steps:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
-        elif reason != SIGNALLED:
-            self._evaluate("valid", "test")
-        self._save()
+        is_due = progress.step >= job.steps and reason != SIGNALLED
+        self._evaluate_and_save(["valid", "test"] * is_due, saves=True)
         self.trainer.engine.wait()
         self.profiler.finish()
         if self.saver:
@@ -181,8 +178,14 @@ class _Run:
             self.saver.wait()
             self.trainer.context.world.group.gather_objects(None)
 
-    def _evaluate(self, *splits: str) -> None:
+    def _evaluate_and_save(self, splits: Sequence[str], saves: bool) -> None:
+        scorer, metric = self.job.scorer, self.job.settings.checkpoint.best_metric
+        # Generation is slow and may run out of memory, so a checkpoint waits for it only if its score is needed.
+        if saves and scorer and scorer.metrics and metric in (None, "train_loss"):
+            self._save()
         self.scores |= self.evaluator.evaluate(self.progress.step, splits)
+        if saves:
+            self._save()
 
     def _save(self) -> None:
         if self.saver is None or self.saved_step == self.progress.step:

@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -61,7 +63,9 @@ def start_deepspeed(
             module.append(_Flat(sizes, like))
     parameters = [list(flat.parameters()) for flat in module]
     optimizer = new_optimizer([{"params": list(own), "number": number} for number, own in enumerate(parameters)])
-    return deepspeed.initialize(model=module, optimizer=optimizer, mpu=groups, config=config)[0], parameters
+    # Stage 3 would wait for the whole world, in which a pipeline rank with only frozen weights never gets here.
+    with mock.patch.object(deepspeed.comm, "barrier", partial(deepspeed.comm.barrier, group=groups.replicas)):
+        return deepspeed.initialize(model=module, optimizer=optimizer, mpu=groups, config=config)[0], parameters
 
 
 def _import_deepspeed(device: str) -> Any:

@@ -24,9 +24,12 @@ class NativeBucket(Bucket):
         self._gathering = Pending()
         self._grads = like.new_zeros(plan.size, dtype=torch.float32) if self.stage < 2 and not plan.is_frozen else None
         place = "cpu" if offload else like.device
-        new_shard = partial(torch.zeros, len(self._owned), device=place, pin_memory=offload and like.is_cuda)
+        new_shard = partial(torch.zeros, len(self._owned), device=place)
         # Wherever they can be, the shards are views of the whole buffers.
-        self._own_weights = new_shard(dtype=like.dtype) if self.stage == 3 else self._weights[self._own]
+        is_pinned = offload and like.is_cuda  # as it is sent to the GPU for every pass
+        self._own_weights = (
+            new_shard(dtype=like.dtype, pin_memory=is_pinned) if self.stage == 3 else self._weights[self._own]
+        )
         is_master = like.dtype == torch.float32 and (self.stage == 3 or not offload)
         self._reduces_in_place = self.stage < 2 and not offload
         if plan.is_frozen:

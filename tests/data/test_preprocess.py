@@ -168,7 +168,7 @@ def test_two_runs_cannot_write_the_same_files(run, tmp_path):
 # It dies with the twelfth batch written but not bookmarked.
 _KILLED_RUN = """
 import os, sys
-from megatron_lite.__main__ import run_command
+from megatron_lite.cli.commands import run_command
 from megatron_lite.data import preprocess, resume
 preprocess._BATCH_RECORDS, preprocess._BOOKMARK_SECONDS = 3, 0
 save, number = resume.Bookmark.save, int(sys.argv[1])

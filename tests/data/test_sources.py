@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets, with_eod
+from megatron_lite.data.datasets import open_datasets
+from megatron_lite.data.document_ends import with_eod
 from megatron_lite.data.sources import short_names
 from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError

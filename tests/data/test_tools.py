@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_lite.__main__ import run_command
+from megatron_lite.cli.commands import run_command
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed_dataset import IndexedDataset
