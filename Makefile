@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-tokenizers-1 fuzz lint benchmark install
+.PHONY: demo test test-gpu test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
@@ -16,6 +16,15 @@ test-gpu: .venv/dev-installed
 test-tokenizers-1: .venv-tokenizers-1/installed
 	.venv-tokenizers-1/bin/python -m pytest --confcutdir tests/data \
 		tests/data/test_tokenizer.py tests/data/test_readers.py tests/data/test_preprocess.py tests/data/test_tools.py
+
+test-installs:
+	PYTHON=$(PYTHON) tests/installs.sh
+
+# make test-torch TORCH=2.11.0 runs the core tests with that release laid over .venv. PyPI's builds take 5 GB each.
+test-torch: .venv/dev-installed
+	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --no-compile --target .venv-torch-$(TORCH) torch==$(TORCH)
+	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
+		$(patsubst %,tests/test_%.py,layouts t5 generation long_context) tests/checkpoint/test_resume.py $(ARGS)
 
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.data.fuzz $(ARGS)

@@ -35,7 +35,6 @@ def trim(model_name: str, corpus: str, folder: Path) -> None:
     model.pieces.extend(pieces)
     for number in reversed(range(len(sentinels))):
         model.pieces.add(piece=f"<extra_id_{number}>", type=ModelProto.SentencePiece.USER_DEFINED)
-    model.ClearField("self_test_data")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "spiece.model").write_bytes(model.SerializeToString())
     (folder / "keep_tokens.json").write_text(json.dumps(kept + sentinels[::-1]))

@@ -149,10 +149,11 @@ def test_the_batch_ramps_up(tmp_path):
 
 def test_sgd_equals_torchs():
     from megatron_lite.config.optimizer import OptimizerConfig
+    from megatron_lite.optim.optimizer import Master
     from megatron_lite.optim.sgd import SGD
 
     ours, theirs = torch.ones(5), torch.ones(5)
-    optimizer = SGD([ours], [True], OptimizerConfig(optimizer="sgd", weight_decay=0.1))
+    optimizer = SGD([Master(ours, True, False)], OptimizerConfig(optimizer="sgd", weight_decay=0.1))
     reference = torch.optim.SGD([theirs], lr=0.3, momentum=0.9, weight_decay=0.1)
     for grad in torch.randn(4, 5):
         optimizer.step([2 * grad], 0.3, 0.5)

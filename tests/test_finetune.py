@@ -64,7 +64,7 @@ def test_every_example_is_scored_once_against_its_uncut_reference(references, tm
     flags = f"--load {folder} --valid-data {write(tmp_path / 'v.jsonl', valid)} --metrics rouge exact_match"
     model = load_model(folder)
     for row in valid[:3]:  # which the model then gets right as far as it may write
-        answer = model.generate(torch.tensor([ids(row["source"] + " </s>")]), max_new_tokens=3)[0]
+        answer = model.generate(torch.tensor([ids(row["source"] + " </s>")]), max_new_tokens=3, use_cache=False)[0]
         row["target"] = " ".join(f"w{token - 6}" for token in answer.tolist() if 6 <= token < 96) + " w1 w2"
     write(tmp_path / "v.jsonl", valid)
     results = []

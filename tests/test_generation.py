@@ -48,7 +48,7 @@ def expected(folder):
     def one(prompt, search):
         details = {"max_new_tokens": NEW_TOKENS, "eos_token_id": list(STOPS), "pad_token_id": 0, "do_sample": False}
         tokens = torch.from_numpy(prompt)[None]
-        output = model.generate(tokens, attention_mask=torch.ones_like(tokens), **details, **search)
+        output = model.generate(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **details, **search)
         return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
     return [[one(prompt, search) for prompt in PROMPTS] for search in SEARCHES]

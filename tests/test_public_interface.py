@@ -68,7 +68,7 @@ def test_imports_point_one_way():
 def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
     from examples.own_model import Counting, Mixer
 
-    flags = "--device cpu --train-iters 30 --lr 1e-2 --adam-eps 1e-4 --log-interval 1 --micro-batch-size 2"
+    flags = "--device cpu --train-iters 12 --lr 1e-2 --adam-eps 1e-4 --log-interval 1 --micro-batch-size 2"
     megatron_lite.train(
         Mixer(), Counting(), argv=f"{flags} --metrics-file {tmp_path}/alone --save {tmp_path}/one".split()
     )

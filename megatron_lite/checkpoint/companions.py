@@ -58,4 +58,7 @@ def _as_transformers_reads_it(tokenizer: Tokenizer, record: ModelRecord) -> tupl
     if [tokenizer.vocabulary.get(token) for token in ("<pad>", "</s>", "<unk>")] != [0, 1, 2]:
         return "tokenizer.model", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": False}
     has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(tokenizer)
-    return "spiece.model", {"tokenizer_class": "T5Tokenizer", "extra_ids": SENTINELS * has_room}
+    settings: dict[str, Any] = {"tokenizer_class": "T5Tokenizer", "extra_ids": SENTINELS * has_room}
+    if pieces := [token for token in tokenizer.vocabulary if token.startswith("<extra_id_")]:
+        settings["additional_special_tokens"] = pieces
+    return "spiece.model", settings

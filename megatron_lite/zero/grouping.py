@@ -83,10 +83,9 @@ def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> l
         if sharding.is_frozen:  # its copies have nothing to exchange
             holders = (context.world.rank,)
         users = tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else ()
+        is_partial = sharding.partial or len(sharding.holders) == 1  # with one holder, both mean the same
         # Stages have different neighbours for a weight that they share, so it stays alone.
-        alike[users, holders, sharding.partial, sharding.is_frozen, sharding.name if len(stages) > 1 else ""].append(
-            weight
-        )
+        alike[users, holders, is_partial, sharding.is_frozen, sharding.name if len(stages) > 1 else ""].append(weight)
     groups = context.world.join_groups(key[1] for key in alike)
     return [_laid_out(alike[key], groups[key[1]], context.zero.size) for key in sorted(alike)]
 
