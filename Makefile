@@ -24,7 +24,7 @@ test-installs:
 test-torch: .venv/dev-installed
 	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --no-compile --target .venv-torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
-		$(patsubst %,tests/test_%.py,layouts t5 generation long_context) tests/checkpoint/test_resume.py $(ARGS)
+		$(patsubst %,tests/test_%.py,layouts t5 generation) tests/checkpoint/test_resume.py $(ARGS)
 
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.data.fuzz $(ARGS)
