@@ -40,6 +40,11 @@ def test_a_template_that_adds_to_the_last_turn(references, tmp_path):
     assert batch_of(folder, chat("w1", "w2", "w3", "w4", "w5"), tmp_path)[1] == ids("w2 </s> w9 w4 </s>")
 
 
+def test_roles_may_have_capitals(references, tmp_path):
+    messages = [message | {"role": message["role"].title()} for message in chat("w1", "w2")]
+    assert batch_of(with_tokenizer(references.folder("tied"), tmp_path / "m"), messages, tmp_path)[1] == ids("w2 </s>")
+
+
 def test_a_long_chat_loses_its_start(references, tmp_path):
     folder = with_tokenizer(references.folder("tied"), tmp_path / "m")
     tokens, labels = batch_of(folder, chat("w1 w1 w1", "w2 w6", "w3", "w4"), tmp_path, max_source_length=7)
@@ -55,6 +60,7 @@ def test_a_long_chat_loses_its_start(references, tmp_path):
         ("{% for %}", chat("w1", "w2"), "not valid Jinja"),
         (None, chat("w1", "w2"), "no chat template"),
         (TEMPLATE, chat("w1"), "no answer"),
+        (TEMPLATE, [*chat("w1", "w2"), {"role": "gpt", "content": "w3"}], "the role 'gpt'"),
         (TEMPLATE, [{"from": "human", "value": "w1"}], "'role' and 'content'"),
     ],
 )

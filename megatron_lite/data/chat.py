@@ -15,6 +15,7 @@ from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.data.tokenizer_files import TokenizerSettings
 from megatron_lite.errors import UserError, require
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Some templates print the date. A resume must give the same tokens, so it is always this one.
 _TODAY = date(2025, 1, 1)
 
@@ -57,6 +58,9 @@ class ChatTemplate:
                 f"{record.where} needs {key!r}: a list of messages, each with text under 'role' and 'content'. "
                 f"Keys found: {list_keys(record.fields)}. See --messages-field."
             )
+        messages = [message | {"role": message["role"].strip().lower()} for message in messages]
+        for role in sorted({message["role"] for message in messages} - set(_ROLES)):
+            raise BadRecord(f"{record.where} has the role {role!r}, which is none of {', '.join(_ROLES)}.")
         try:
             if has_answer:
                 return self._with_answers(messages)

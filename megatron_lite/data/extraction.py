@@ -66,7 +66,8 @@ def _options(labels: Any) -> str:
 
 
 def _typed(items: Iterable[Any]) -> list[Any]:
-    return [item for item in items if item["type"] not in ("NA", "")]
+    stripped = (item | {"type": item["type"].strip()} for item in items)
+    return [item for item in stripped if item["type"] not in ("NA", "")]
 
 
 def _trigger(event: Any) -> str:

@@ -73,7 +73,10 @@ class InstructionTasks:
                 asked = list(questions(record.fields))
                 "".join(text for pair in asked for text in pair).encode()
             except (LookupError, TypeError, AttributeError, UnicodeError) as error:
-                raise BadRecord(f"{record.where} is no record of the task {task}: {error!r}.") from None
+                fault = (
+                    f"{error} is missing" if isinstance(error, KeyError) else f"a value is of the wrong kind ({error})"
+                )
+                raise BadRecord(f"{record.where} is no record of the task {task}: {fault}.") from None
             return [
                 Example(f"{opening}{options} \nText: {sentence}", target, _CUE, task, dataset)
                 for options, target in asked

@@ -40,6 +40,8 @@ def open_pairs(
             require(count <= len(examples), f"--n-dataset-fractions {count} is more than the {len(examples)} examples.")
             chosen = shuffled_indices(len(examples), seed, "fractions")[config.train_fraction_number :: count]
             examples = [examples[index] for index in sorted(chosen)]
+        if empty := sum(not example.target.strip() for example in examples):
+            notices.append(f"{empty:,} of the {len(examples):,} {split} examples have an empty target.")
         if examples:
             splits[split] = PairSamples(encoder.encode(examples), encoder.has_encoder, seed if is_train else None)
     require(splits, "There are no examples. Give --train-data FILE, --valid-data FILE to only evaluate, or --data-dir.")
