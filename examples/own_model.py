@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import megatron_lite as ml
 
-VOCABULARY, HIDDEN, CHANNELS, LAYERS = 50, 32, 70, 3
+VOCABULARY, HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, LAYERS = 50, 32, 6, 2, 8, 3
 TABLE = ml.LogicalTensor("table", (VOCABULARY, HIDDEN), init_std=0.1)
 
 
@@ -25,25 +25,34 @@ class Embedding(nn.Module):
 
 
 class Layer(ml.ShardedModule):
-    """A gated unit with a running mean over the sequence in place of attention."""
+    """Causal attention without positions, behind a learned gain."""
 
     gain: Tensor
 
     def __init__(self, name: str, group: ml.TensorParallelGroup) -> None:
         super().__init__()
+        mine = ml.head_share(HEADS, KV_HEADS, group.size, group.index)
+
+        def inward(part: str, count: int, heads: range, holders: range | None = None) -> ml.Projection:
+            channels = range(heads.start * HEAD_SIZE, heads.stop * HEAD_SIZE)
+            return ml.Projection(f"{name}.{part}", HIDDEN, count * HEAD_SIZE, 0.1, share=channels, holders=holders)
+
+        query = inward("query", HEADS, mine.query_heads)
+        key, value = (inward(part, KV_HEADS, mine.kv_heads, mine.kv_holders) for part in ("key", "value"))
+        outward = ml.Projection(f"{name}.output", HEADS * HEAD_SIZE, HIDDEN, 0.1, share=query.share)
         self.norm = ml.RMSNorm(f"{name}.norm", HIDDEN, 1e-5, group)
-        inward = [ml.Projection(f"{name}.{each}", HIDDEN, CHANNELS, init_std=0.1) for each in ("gate", "value")]
-        self.up = ml.ColumnParallelLinear(inward, group)
-        self.down = ml.RowParallelLinear(ml.Projection(f"{name}.down", CHANNELS, HIDDEN, init_std=0.1), group)
+        self.qkv = ml.ColumnParallelLinear([query, key, value], group)
+        self.output = ml.RowParallelLinear(outward, group)
         # A parameter of our own. Every rank holds it; one that sees only some tokens has a term of its gradient.
         gain = ml.LogicalTensor(f"{name}.gain", (HIDDEN,), init_mean=0.5)
         self.declare("gain", ml.Sharding((gain.whole(),), group.everyone, partial=group.sequence_parallel))
 
     def forward(self, batch: ml.MicroBatch, hidden: Tensor) -> tuple[Tensor]:
         samples, length = batch["tokens"].shape
-        gate, value = self.up(self.norm(hidden), samples * length)  # all tokens, and this rank's channels
-        mean = value.view(samples, length, -1).cumsum(1).flatten(0, 1) / length
-        return (hidden + self.gain * self.down(F.silu(gate) * (value + mean)),)
+        projected = self.qkv(self.norm(hidden), samples * length)  # all tokens, and this rank's heads
+        query, key, value = (each.view(samples, length, -1, HEAD_SIZE).transpose(1, 2) for each in projected)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        return (hidden + self.gain * self.output(mixed.transpose(1, 2).reshape(samples * length, -1)),)
 
 
 class Head(nn.Module):
@@ -55,7 +64,7 @@ class Head(nn.Module):
         return self.output(hidden, batch["labels"], batch.token_weight)
 
 
-class Mixer(ml.Model):
+class OwnModel(ml.Model):
     seq_length = 16
 
     def blocks(self) -> list[ml.BlockInfo]:
@@ -77,9 +86,9 @@ class Counting:
     per_epoch = 1000
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        tokens = (np.array(positions)[:, None] + 3 * np.arange(Mixer.seq_length)) % VOCABULARY
+        tokens = (np.array(positions)[:, None] + 3 * np.arange(OwnModel.seq_length)) % VOCABULARY
         return {"tokens": tokens, "labels": (tokens + 3) % VOCABULARY}
 
 
 if __name__ == "__main__":
-    ml.train(Mixer(), Counting())
+    ml.train(OwnModel(), Counting())

@@ -28,18 +28,19 @@ __all__ = [
     "UserError",
     "VocabParallelEmbedding",
     "VocabParallelHead",
-    "even_share",
+    "head_share",
     "read_weights",
     "run_command",
     "train",
+    "verify",
 ]
 
 if TYPE_CHECKING:
     from megatron_lite.api import *  # noqa: F403
+else:
 
-
-def __getattr__(name: str) -> Any:
-    """They are imported on first use, so that the data tools start without torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("megatron_lite.api"), name)
+    def __getattr__(name: str) -> Any:
+        """They are imported on first use, so that the data tools start without torch."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("megatron_lite.api"), name)

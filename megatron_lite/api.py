@@ -1,7 +1,7 @@
 """Where each public name is defined."""
 
 from megatron_lite.cli.commands import run_command
-from megatron_lite.cli.own_model import read_weights, train
+from megatron_lite.cli.own_model import read_weights, train, verify
 from megatron_lite.data.samples import IGNORED_LABEL, Samples
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError
@@ -12,4 +12,4 @@ from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, Projection, RowParallelLinear
 from megatron_lite.tensor_parallel.norm import RMSNorm
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.tensor_parallel.splits import head_share

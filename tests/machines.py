@@ -17,7 +17,14 @@ class Machines:
     """The namespaces lie in a user namespace, so they need no privilege and end with their processes."""
 
     def __init__(self):
-        self._started = []
+        self._started, self._holders = [], ()
+
+    @staticmethod
+    def are_possible():
+        probe = "PATH=$PATH:/usr/sbin:/sbin; unshare --user --map-root-user --net ip link add type veth"
+        return subprocess.run(["sh", "-c", probe], capture_output=True).returncode == 0
+
+    def build(self):
         first = self._hold(["unshare", "--user", "--map-root-user"])
         second = self._hold(["nsenter", "--target", str(first), "--user", "--preserve-credentials", "unshare"])
         self._holders = first, second
@@ -43,13 +50,14 @@ class Machines:
     def cut_power(self, machine):
         """Every process that `start` has led to there dies at once."""
         namespace = os.readlink(f"/proc/{self._holders[machine]}/ns/net")
+        assert namespace != os.readlink("/proc/self/ns/net")
         for link in Path("/proc").glob("[0-9]*/ns/net"):
             with suppress(OSError):
                 if os.readlink(link) == namespace and int(link.parts[2]) != self._holders[machine]:
                     os.kill(int(link.parts[2]), signal.SIGKILL)
 
     def close(self):
-        for machine in range(2):
+        for machine in range(len(self._holders)):
             self.cut_power(machine)
         for process in self._started:
             process.kill()

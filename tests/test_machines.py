@@ -1,6 +1,7 @@
 """Jobs that span two machines, each with its data at a path of its own."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
@@ -13,9 +14,11 @@ PROGRAM = ROOT / "pretrain_llama.py"
 
 @pytest.fixture
 def machines():
-    both = Machines()
-    yield both
-    both.close()
+    if not Machines.are_possible():
+        pytest.skip("needs iproute2, and a system that allows user namespaces")
+    with closing(Machines()) as both:
+        both.build()
+        yield both
 
 
 @pytest.fixture
@@ -33,21 +36,23 @@ def losses(path):
 
 
 def test_a_job_loses_a_machine_and_goes_on_by_itself(machines, local_data, tmp_path):
-    steps = 60
+    steps = 90
     flags = f"--train-iters {steps} --lr 1e-3 --eval-iters 0 --save {tmp_path}/run --save-interval 3"
     launcher = (
         f"-m torch.distributed.run --nnodes 1:2 --max-restarts 9 --rdzv-endpoint {ADDRESSES[0]}:29400"
-        " --rdzv-backend c10d --rdzv-conf last_call_timeout=8,keep_alive_interval=1"
+        " --rdzv-backend c10d --rdzv-conf last_call_timeout=15,keep_alive_interval=2"
     )
     first, _ = (
         machines.start(n, f"{launcher} {PROGRAM} {data} {flags} --metrics-file {tmp_path}/m", tmp_path / f"log{n}")
         for n, data in enumerate(local_data)
     )
-    wait_until(lambda: saved_steps(tmp_path / "run"), first)
+    wait_until(lambda: any("x DP 2 = 2" in log.read_text() for log in tmp_path.glob("log?")), first)
+    before = saved_steps(tmp_path / "run")
+    wait_until(lambda: saved_steps(tmp_path / "run") != before, first)
     machines.cut_power(1)
     assert first.wait(300) == 0, (tmp_path / "log0").read_text()
     said = (tmp_path / "log0").read_text() + (tmp_path / "log1").read_text()
-    assert "x DP 2 = 2" in said and "x DP 1 = 1" in said and "resuming from" in said, said
+    assert "x DP 1 = 1" in said and "resuming from" in said, said
     pretrain(f"{local_data[0]} {flags} --save {tmp_path}/unbroken", tmp_path / "expected")
     assert losses(tmp_path / "m") == pytest.approx(losses(tmp_path / "expected"), rel=1e-5)
 

@@ -48,7 +48,7 @@ def test_every_way_of_starting_gives_the_same_run(tmp_path, corpus):
 
 
 def test_validation_counts_each_sample_once_whatever_the_batches(references, tmp_path):
-    from megatron_lite.data.dataset_writer import write_dataset
+    from tests.data.corpora import write_dataset
     from tests.reference import load_model, mean_loss
 
     with write_dataset(tmp_path / "data", 101) as builder:

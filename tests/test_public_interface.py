@@ -1,5 +1,6 @@
 """What users' programs and scripts rely on. A name may be added to public_interface.txt, and never removed."""
 
+import dataclasses
 import inspect
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 import megatron_lite
+from examples.own_model import Counting, OwnModel
 from megatron_lite.cli import own_model
 from megatron_lite.cli.commands import COMMANDS, command_module
 from megatron_lite.config.flags import _Parser
@@ -25,6 +27,9 @@ def offered():
         words[f"command {command}"] = set(_Parser(its_groups, "", "")._option_string_actions)
         for name, declared in (item for group in its_groups for item in group.options().items()):
             words.setdefault(f"choices {name}", set()).update(map(str, declared.choices))
+        for group in its_groups:
+            fields = (each for each in dataclasses.fields(group) if each.default not in (None, dataclasses.MISSING))
+            words[f"defaults {group.__name__}"] = {f"{each.name}={each.default!r}".replace(" ", "_") for each in fields}
     for name in megatron_lite.__all__:
         value = getattr(megatron_lite, name)
         ours = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("megatron_lite")]
@@ -32,13 +37,18 @@ def offered():
         words[f"name {name}"] = set(members) - {"__init__"} | {name}
         for key, function in ({"__call__": value} if inspect.isfunction(value) else members).items():
             if inspect.isfunction(function):
-                arguments = [each for each in inspect.signature(function).parameters if each != "self"]
-                words[f"arguments {name}.{key}"] = {f"{place}:{each}" for place, each in enumerate(arguments)}
+                arguments = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+                words[f"arguments {name}.{key}"] = {
+                    each.name if each.kind is each.KEYWORD_ONLY else f"{place}:{each.name}"
+                    for place, each in enumerate(arguments)
+                    if re.search(rf"\b{each.name}\b", _MANUAL) and (name, key) not in MADE_BY_US
+                }
     return {key: found for key, found in words.items() if found}
 
 
+MADE_BY_US = {(name, "__init__") for name in ("Group", "TensorParallelGroup", "Samples")}
 _MANUAL = (ROOT / "docs/library.md").read_text()
-DOCUMENTED = {"__init__", "forward", *re.findall(r"[`.](\w+)[`(]", _MANUAL)}
+DOCUMENTED = {"__init__", "__getitem__", "forward", *re.findall(r"[`.](\w+)[`(]", _MANUAL)}
 
 
 def test_nothing_released_has_gone():
@@ -66,18 +76,16 @@ def test_imports_point_one_way():
 
 
 def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
-    from examples.own_model import Counting, Mixer
-
     flags = "--device cpu --train-iters 12 --lr 1e-2 --adam-eps 1e-4 --log-interval 1 --micro-batch-size 2"
     megatron_lite.train(
-        Mixer(), Counting(), argv=f"{flags} --metrics-file {tmp_path}/alone --save {tmp_path}/one".split()
+        OwnModel(), Counting(), argv=f"{flags} --metrics-file {tmp_path}/alone --save {tmp_path}/one".split()
     )
     flags += f" --metrics-file {tmp_path}/split --save {tmp_path}/run"
     layout = "--tp 2 --pp 2 --dp 2 --zero-stage 3 --exit-interval 4"
     subprocess.run(
         [sys.executable, ROOT / "examples/own_model.py", *f"{flags} {layout}".split()], cwd=tmp_path, check=True
     )
-    megatron_lite.train(Mixer(), Counting(), argv=f"{flags} --tp 3 --no-sequence-parallel".split())
+    megatron_lite.train(OwnModel(), Counting(), argv=f"{flags} --tp 3 --no-sequence-parallel".split())
     alone, split = (column(read_metrics(tmp_path / name), "loss") for name in ("alone", "split"))
     assert split == pytest.approx(alone, rel=1e-4) and alone[-1] < alone[0] / 2
     ours, theirs = (megatron_lite.read_weights(f"{tmp_path}/{name}") for name in ("run", "one"))
@@ -85,6 +93,36 @@ def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
     assert "Only the program that defines it" in refusal(
         "convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf"
     )
+
+
+class _Wrong(OwnModel):
+    def __init__(self, fault):
+        self.fault = fault
+
+    def build_block(self, index, group, ring):
+        block = super().build_block(index, group, ring)
+        if self.fault == "partial" and index == 1:
+            block.declare("gain", dataclasses.replace(block.shardings["gain"], partial=True))
+        return block
+
+    def activation_shapes(self, index, batch, group):
+        return [(3, 3)] if self.fault == "shape" else super().activation_shapes(index, batch, group)
+
+
+class _WrongLabels(Counting):
+    def batch(self, positions):
+        return {name: rows - (name == "labels") for name, rows in super().batch(positions).items()}
+
+
+def test_mistakes_in_a_users_model_are_caught():
+    replicated = ["--device", "cpu", "--tp", "3", "--no-sequence-parallel", "--micro-batch-size", "8"]
+    megatron_lite.verify(OwnModel(), Counting(), argv=replicated)
+    with pytest.raises(SystemExit, match="this layout is off by"):
+        megatron_lite.verify(_Wrong("partial"), Counting(), argv=replicated)
+    with pytest.raises(SystemExit, match="activation_shapes promise"):
+        megatron_lite.train(_Wrong("shape"), Counting(), argv=["--device", "cpu", "--virtual-stages", "2"])
+    with pytest.raises(SystemExit, match=r"labels hold \[-1"):
+        megatron_lite.train(OwnModel(), _WrongLabels(), argv=["--device", "cpu"])
 
 
 @pytest.mark.parametrize(

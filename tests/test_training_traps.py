@@ -140,7 +140,7 @@ def _sharded_loss(table, hidden, labels, world):
     group = TensorParallelGroup.of(ParallelContext.create(world, read_flags("--tp 2")[1].layout).tp, False)
     head = VocabParallelHead(LogicalTensor("table", tuple(table.shape)), group, logits_per_chunk=3 * 51)
     head.bind("weight", torch.nn.Parameter(table[head.ids.start : head.ids.stop].clone()), GradientSink())
-    loss, _ = head(hidden.requires_grad_(), labels)
+    loss, _ = head(hidden.requires_grad_(), labels, 1.0)
     loss.backward()
     return loss.detach(), hidden.grad, head.weight.grad
 

@@ -103,7 +103,7 @@ def _only_evaluating(given: Mapping[str, Any]) -> dict[str, Any]:
         if saved_steps(save):
             flags = {name: value for name, value in flags.items() if not name.startswith(("lora_", "keep_tokens"))}
             flags["load"] = str(save)
-    return flags | {"finetune": "load" in flags}
+    return flags
 
 
 def _through_whole_epochs(settings: TrainingSettings, examples: int) -> TrainingSettings:

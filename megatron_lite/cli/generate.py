@@ -107,6 +107,7 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     generator = Generator(decoding, architecture.vocab_size, stops, config.seed)
     layout, compute = settings.layout, settings.compute
     facts = settings.facts() | {"the decoding": str(decoding), "the prompts": PairSamples(pairs, False).fingerprint()}
+    facts |= {"the model": str(architecture), "the weights": stored.weights.fingerprint()}
     work = _Work(config, settings, model, stored, tokenizer, generator, pairs)
     return Task(partial(_generate, work), layout.world_size, str(compute.device), compute.timeout(layout), facts)
 

@@ -57,7 +57,10 @@ class ModelFlags:
         return trimmed(stored, keep, self.tokenizer) if keep and flag != "--save" else stored
 
     def start(self) -> Start:
-        start = Start.find(CheckpointConfig.from_flags(self._given), self.open)
+        config = CheckpointConfig.from_flags(self._given)
+        if self._given.get("train_iters") == 0 and config.load is not None:  # there is no run to continue
+            config = replace(config, finetune=True)
+        start = Start.find(config, self.open)
         require(start.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
         return start
 

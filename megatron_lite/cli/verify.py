@@ -36,21 +36,19 @@ def main(argv: Sequence[str]) -> None:
 def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     given = parse_flags(argv, GROUPS, "verify_layout.py", __doc__)
     settings = TrainingSettings.from_flags(given, world_size)
-    layout, run = settings.layout, settings.run
     full_size = ModelFlags(given).named_model()
-    full_size.check_layout(layout)
-    model, samples = _scaled_down(full_size, settings)
+    full_size.check_layout(settings.layout)
+    return verification_task(*_scaled_down(full_size, settings), settings)
+
+
+def verification_task(model: Model, samples: Samples, settings: TrainingSettings) -> Task:
+    layout, run, compute = settings.layout, settings.run, settings.compute
+    model.check_layout(layout)
     partition_blocks(model.blocks(), layout)
-    per_round = run.micro_batch_size * layout.replicas
-    batch = min(run.samples_per_step(layout.replicas), per_round * (2 * layout.pp + 1))
-    timeout = settings.compute.timeout(layout)
-    return Task(
-        partial(_verify, model, samples, settings, batch),
-        layout.world_size,
-        str(settings.compute.device),
-        timeout,
-        settings.facts(),
-    )
+    batch = min(run.samples_per_step(layout.replicas), run.micro_batch_size * layout.replicas * (2 * layout.pp + 1))
+    facts = settings.facts() | {"the model": model.describe()}
+    check = partial(_verify, model, samples, settings, batch)
+    return Task(check, layout.world_size, str(compute.device), compute.timeout(layout), facts)
 
 
 def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, Samples]:

@@ -145,8 +145,9 @@ def _add_option(section: argparse._ArgumentGroup, name: str, hint: Any, default:
         placeholder = "{" + ",".join(map(str, declared.choices)) + "}" if declared.choices else None
         details |= {"type": hint, "metavar": placeholder or {int: "N", float: "X"}.get(hint, "TEXT")}
     text = declared.help
-    if default not in (None, (), dataclasses.MISSING) and default is not False:
-        text += f" Default: {' '.join(map(str, default)) if isinstance(default, tuple) else default}."
+    if default not in (None, (), "", dataclasses.MISSING) and default is not False:
+        shown = " ".join(map(str, default)) if isinstance(default, tuple) else str(default)
+        text += f" Default: {shown.strip() or repr(shown)}."
     flags = [flag_name(spelling) for spelling in (name, *declared.aliases)]
     section.add_argument(*flags, dest=name, help=text.replace("%", "%%"), **details)
 

@@ -28,7 +28,9 @@ class RunConfig(Settings):
     rampup_batch_size: tuple[int, ...] = option(
         (), "FIRST INCREMENT SAMPLES: the global batch grows to its full size over that many samples.", at_least=1
     )
-    eval_micro_batch_size: int | None = option(None, "The same for evaluation. Default: as in training.", at_least=1)
+    eval_micro_batch_size: int | None = option(
+        None, "Samples in a pass of evaluation. Default: as in training.", at_least=1
+    )
     train_iters: int | None = option(None, "The run's length in steps. Default: one epoch.", at_least=0)
     train_samples: int | None = option(None, "The run's length in samples.", at_least=1)
     train_tokens: int | None = option(None, "The run's length in tokens.", at_least=1)
@@ -91,7 +93,11 @@ class OutputConfig(Settings):
         None, "The same as a share of an epoch.", aliases=("val_check_interval",), above=0
     )
     zero_shot_evaluation: bool = option(False, "Also evaluate before the first step.")
-    eval_iters: int = option(100, "The most global batches in an evaluation. 0 turns evaluation off.", at_least=0)
+    eval_iters: int = option(
+        100,
+        "The most global batches in an evaluation; finetune reads all unless told. 0 turns evaluation off.",
+        at_least=0,
+    )
     tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
     tensorboard_queue_size: int = option(1000, "Events that may wait to be written, for up to 30 s.", at_least=1)
     log_timers_to_tensorboard: bool = option(False, "Add the seconds of each part of a step.")

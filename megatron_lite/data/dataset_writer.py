@@ -102,12 +102,3 @@ def explain_write_errors(prefix: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot write {prefix}: {error}. Choose a folder that is writable and has room.") from None
-
-
-@contextmanager
-def write_dataset(prefix: str | Path, vocab_size: int) -> Iterator[DatasetBuilder]:
-    """Only a block that succeeds replaces older files."""
-    with explain_write_errors(prefix), DatasetWriter(prefix, vocab_size) as writer:
-        yield writer.start()
-        writer.finish()
-        writer.publish()

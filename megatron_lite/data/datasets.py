@@ -96,7 +96,10 @@ def open_datasets(
     data.notices.extend(compare_tokenizers(sidecars, tokenizer))
     config = with_eod(config, tokenizer)
     data.notices.extend(check_eod(config, vocab_size, sidecars))
-    return data.wrapped(lambda samples: SeparatedSamples(samples, config)) if config.eod_flags else data
+    if not config.eod_flags:
+        return data
+    apart = data.wrapped(lambda samples: SeparatedSamples(samples, config))
+    return replace(apart, objective=f"{' '.join(config.eod_flags)} at {config.eod_id}")
 
 
 def held(data: Datasets, **unused: object) -> Datasets:

@@ -13,11 +13,11 @@ from tqdm import tqdm
 
 from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.config.preprocess import PreprocessConfig
+from megatron_lite.data.bookmark import Bookmark, Output
 from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.fields import FieldEncoder, keys_of
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.reader import Cursor, RecordReader
-from megatron_lite.data.resume import Bookmark, Output
 from megatron_lite.data.sidecar import Sidecar, TokenizerIdentity
 from megatron_lite.data.tokenizer import Ids, Tokenizer, load_configured_tokenizer, speed_hint
 from megatron_lite.errors import require

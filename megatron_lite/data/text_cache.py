@@ -15,10 +15,10 @@ from pathlib import Path
 from megatron_lite.config.data import DataConfig, TokenizerConfig
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.config.text_data import TextDataConfig
+from megatron_lite.data.bookmark import file_stamp
 from megatron_lite.data.dataset_writer import explain_write_errors
 from megatron_lite.data.preprocess import preprocess
 from megatron_lite.data.readers.files import find_input_files
-from megatron_lite.data.resume import file_stamp
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 

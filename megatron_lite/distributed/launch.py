@@ -22,6 +22,7 @@ from megatron_lite.errors import UserError, require
 
 _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
+_PARTING_SECONDS = 60  # a rank may finish this long after rank 0
 _MEETING_TIME = timedelta(minutes=10)
 
 
@@ -36,7 +37,8 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         return
     store = _connect(seat)
     own_connection = store.clone()  # type: ignore[attr-defined]
-    threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection,), daemon=True).start()
+    has_finished = threading.Event()
+    threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True).start()
     try:
         task = prepare(seat.world_size)
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
@@ -44,6 +46,7 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         require_devices(task.device, max(seat.local_size, seat.local_rank + 1))
         _require_agreement(task, seat, store)
         task.run(seat, dist.PrefixStore("groups", store))
+        has_finished.set()
     except Exception as error:
         _report_once(describe_failure(error, seat.rank), store)
 
@@ -146,10 +149,15 @@ def _report_once(message: str, store: dist.Store) -> NoReturn:
     os._exit(1)  # an orderly exit would wait for collectives that can no longer finish
 
 
-def _exit_on_failure_elsewhere(store: dist.Store) -> None:
+def _exit_on_failure_elsewhere(store: dist.Store, has_finished: threading.Event) -> None:
     """srun does not end the other tasks when one fails, and NCCL would wait for it until the timeout."""
-    with suppress(dist.DistError):
+    try:
         while not store.check([_FAILURE_KEY]):
-            time.sleep(_POLL_SECONDS)
+            if has_finished.wait(_POLL_SECONDS):
+                return
         time.sleep(2 * _POLL_SECONDS)
-        os._exit(1)
+    except dist.DistError:
+        if has_finished.wait(_PARTING_SECONDS):
+            return
+        print("error: Rank 0 or its launcher has gone, which ends the job.", file=sys.stderr, flush=True)
+    os._exit(1)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ class MicroBatch:
 
     tensors: Mapping[str, Tensor]  # "tokens", "labels", and whatever else `Model.micro_batch` makes of the data
     token_weight: float = 1.0  # the last block multiplies its summed loss by this
+    _: KW_ONLY
     dropout_keys: Tensor | None = None  # [batch], new for each step, sample and block; None turns dropout off
     kernel_seed: int = 0  # for the dropout inside fused attention
     sequences: Mapping[str, Sequences] = field(default_factory=dict)  # which rows of the activations are whose

@@ -64,7 +64,8 @@ class _ReplicatedLinear(ShardedModule):
 class _AdaptedColumn(nn.Module):
     def __init__(self, base: ColumnParallelLinear, config: LoraConfig) -> None:
         super().__init__()
-        self.base, self.config = base, config
+        # Like attention's, this dropout draws from the kernels' generator, which is seeded for each block and rank.
+        self.base, self.config, self.dropout = base, config, nn.Dropout(config.lora_dropout)
         self.numbers = [number for number, each in enumerate(base.projections) if config.adapts(each.name)]
         halves = [_halves(base.projections[number], config) for number in self.numbers]
         self.down = nn.ModuleList(_ReplicatedLinear(down, base.group) for down, _ in halves)
@@ -73,7 +74,7 @@ class _AdaptedColumn(nn.Module):
     def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
         outputs = self.base(hidden, tokens)
         for number, down, up in zip(self.numbers, self.down, self.up, strict=True):
-            (change,) = up(down(_dropped(hidden, self.config)), tokens)
+            (change,) = up(down(self.dropout(hidden)), tokens)
             outputs[number] = torch.add(outputs[number], change, alpha=self.config.scale)
         return outputs
 
@@ -81,12 +82,12 @@ class _AdaptedColumn(nn.Module):
 class _AdaptedRow(nn.Module):
     def __init__(self, base: RowParallelLinear, config: LoraConfig) -> None:
         super().__init__()
-        self.base, self.config = base, config
+        self.base, self.config, self.dropout = base, config, nn.Dropout(config.lora_dropout)
         down, up = _halves(base.projection, config)
         self.down, self.up = RowParallelLinear(down, base.group), _ReplicatedLinear(up, base.group)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.add(self.base(inputs), self.up(self.down(_dropped(inputs, self.config))), alpha=self.config.scale)
+        return torch.add(self.base(inputs), self.up(self.down(self.dropout(inputs))), alpha=self.config.scale)
 
 
 def _halves(projection: Projection, config: LoraConfig) -> tuple[Projection, Projection]:
@@ -96,8 +97,3 @@ def _halves(projection: Projection, config: LoraConfig) -> tuple[Projection, Pro
         replace(projection, name=name + DOWN, out_features=config.lora_rank, init_std=std, bias=False),
         replace(projection, name=name + UP, in_features=config.lora_rank, init_std=0.0, bias=False),
     )
-
-
-def _dropped(inputs: Tensor, config: LoraConfig) -> Tensor:
-    """Like attention's, this draws from the kernels' generator, which a stage seeds for each block and rank."""
-    return F.dropout(inputs, config.lora_dropout) if config.lora_dropout and torch.is_grad_enabled() else inputs

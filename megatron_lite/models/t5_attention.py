@@ -42,7 +42,7 @@ class PositionBias(ShardedModule):
         name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
         shape = (config.relative_attention_num_buckets, config.num_attention_heads)
         table = LogicalTensor(name, shape, init_std=config.hidden_size**-0.5)
-        self.declare("weight", Sharding((table.slice(1, heads),), group.only_me))
+        self.declare("weight", Sharding((table.slice(1, heads),), group.only_me, partial=True))
 
     def forward(self, batch: MicroBatch) -> Tensor:
         """[heads, distances], in fp32 so that its gradient's long sums are. The decoder's hides the future."""

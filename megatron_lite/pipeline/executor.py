@@ -4,10 +4,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from megatron_lite.distributed.collectives import Pending, receive, send
 from megatron_lite.distributed.groups import Group
+from megatron_lite.errors import UserError
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
@@ -24,10 +24,12 @@ class Executor:
         stages: Mapping[int, Stage],
         partition: Partition,
         group: Group,
-        new_inputs: Callable[[int, MicroBatch], list[Tensor]],
+        expected: Callable[[int, MicroBatch], list[tuple[tuple[int, ...], torch.dtype]]],
+        device: torch.device,
     ) -> None:
-        """`new_inputs(block, batch)` allocates the activations that a block takes."""
-        self._stages, self._partition, self._group, self._new_inputs = stages, partition, group, new_inputs
+        """`expected(block, batch)` gives the shapes and types of the activations that a block takes."""
+        self._stages, self._partition, self._group = stages, partition, group
+        self._expected, self._device = expected, device
         self._programs: dict[Schedule, Program] = {}
 
     def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
@@ -67,11 +69,19 @@ class Executor:
         else:
             stage.backward_weights(action.micro_batch, is_last)
         if consumer := schedule.consumer(action):
+            if action.kind is F:
+                self._require_expected(tensors, self._partition.stages[consumer.stage].start, batch)
             inbox[consumer] = tensors, Pending()
         elif action.kind is F:
             results.append(tensors)
             if B in schedule.kinds:
                 inbox[action._replace(kind=B)] = tuple(map(torch.ones_like, tensors)), Pending()
+
+    def _require_expected(self, tensors: Activations, block: int, batch: MicroBatch) -> None:
+        """NCCL would hang or deliver garbage."""
+        found, expected = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], self._expected(block, batch)
+        if found != expected:
+            raise UserError(f"Block {block} gets {found}, but the model's activation_shapes promise {expected}.")
 
     def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, Pending]]) -> Pending:
         tensors, _ = inbox.pop(transfer.consumer)
@@ -79,7 +89,8 @@ class Executor:
 
     def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, Pending]:
         later_stage = max(transfer.producer.stage, transfer.consumer.stage)
-        tensors = self._new_inputs(self._partition.stages[later_stage].start, batch)
+        expected = self._expected(self._partition.stages[later_stage].start, batch)
+        tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in expected]
         return tuple(tensors), receive(tensors, transfer.source, self._group)
 
     def _program(self, schedule: Schedule) -> Program:

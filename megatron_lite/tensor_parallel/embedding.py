@@ -20,7 +20,7 @@ class VocabParallelTable(ShardedModule):
         super().__init__()
         self.group = group
         self.ids = aligned_share(table.shape[0], group.size, group.index)
-        self.declare("weight", Sharding((table.slice(0, self.ids),), group.only_me))
+        self.declare("weight", Sharding((table.slice(0, self.ids),), group.only_me, partial=True))
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Each id's row here, and whether it really is here. Other ranks' ids get a row that is safe to index."""

@@ -18,7 +18,9 @@ LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
 
 
 class VocabParallelHead(VocabParallelTable):
-    def __init__(self, table: LogicalTensor, group: TensorParallelGroup, logits_per_chunk: int | None = None) -> None:
+    def __init__(
+        self, table: LogicalTensor, group: TensorParallelGroup, *, logits_per_chunk: int | None = None
+    ) -> None:
         super().__init__(table, group)
         self._widest_share = len(aligned_share(table.shape[0], group.size, 0))
         self._logits_per_chunk = logits_per_chunk
@@ -29,7 +31,7 @@ class VocabParallelHead(VocabParallelTable):
         for name in ("log_sum_exp", "overwrite_with_gradient"):
             setattr(self._compiled, name, torch.compile(getattr(_Softmax, name), fullgraph=True))
 
-    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float = 1.0) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float) -> tuple[Tensor, Tensor]:
         """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, and the labels predicted.
 
         Gradients are computed here, while the logits exist, and the weight's may reach its buffer at once.

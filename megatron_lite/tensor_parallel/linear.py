@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.distributed.collectives import Pending
+from megatron_lite.errors import require
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
 from megatron_lite.tensor_parallel.matmul import multiply
@@ -34,6 +35,11 @@ class Projection:
     share: range | None = None  # default: an even share
     holders: range | None = None  # the ranks that have this same share, if there are several
 
+    def own_share(self, channels: int, group: TensorParallelGroup) -> range:
+        share = aligned_share(channels, group.size, group.index) if self.share is None else self.share
+        require(share, f"--tp {group.size} leaves a rank without any channel of {self.name}. Use fewer.")
+        return share
+
     def weight_tensor(self) -> LogicalTensor:
         return LogicalTensor(f"{self.name}.weight", (self.out_features, self.in_features), init_std=self.init_std)
 
@@ -50,14 +56,14 @@ class ColumnParallelLinear(OpaqueLinear):
         self.widths: list[list[int]] = []
         runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
-            fused = [(each, each.share or aligned_share(each.out_features, group.size, group.index)) for each in run]
+            fused = [(each, each.own_share(each.out_features, group)) for each in run]
             self.widths.append([len(rows) for _, rows in fused])
             self.weight_names.append(f"weight{number}")
             weights = tuple(each.weight_tensor().slice(0, rows) for each, rows in fused)
-            self.declare(f"weight{number}", Sharding(weights, holders))
+            self.declare(f"weight{number}", Sharding(weights, holders, partial=True))
             if has_bias:
                 biases = tuple(each.bias_tensor().slice(0, rows) for each, rows in fused)
-                self.declare(f"bias{number}", Sharding(biases, holders))
+                self.declare(f"bias{number}", Sharding(biases, holders, partial=True))
 
     def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
         """[held rows, in] -> [tokens, this rank's share] for each projection."""
@@ -102,9 +108,9 @@ class RowParallelLinear(OpaqueLinear):
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group, self.projection = group, projection
-        columns = projection.share or aligned_share(projection.in_features, group.size, group.index)
+        columns = projection.own_share(projection.in_features, group)
         self.weight_names.append("weight")
-        self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me))
+        self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me, partial=True))
         if projection.bias:
             whole = (projection.bias_tensor().whole(),)
             self.declare("bias", Sharding(whole, group.everyone, partial=group.sequence_parallel))

@@ -12,7 +12,7 @@ from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule,
 class RMSNorm(ShardedModule):
     weight: Tensor
 
-    def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, per_head: bool = False):
+    def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, *, per_head: bool = False):
         super().__init__()
         self.epsilon = epsilon
         self.kernel: Callable[..., Tensor] = F.rms_norm

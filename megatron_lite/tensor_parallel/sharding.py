@@ -4,12 +4,13 @@ This one record drives initialisation, loading, saving, the sums over copies and
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.errors import UserError
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.gradient_sink import GradientSink
 
@@ -50,7 +51,8 @@ class Sharding:
 
     slices: tuple[Slice, ...]
     holders: range  # the members of the tensor-parallel group that hold these same slices
-    partial: bool = True  # each holder's gradient is a term of a sum; otherwise each has all of it
+    partial: bool  # each holder's gradient is a term of a sum; otherwise each has all of it
+    _: KW_ONLY
     is_frozen: bool = False  # it then has no gradient, no master and no optimizer state
 
     @property
@@ -96,5 +98,5 @@ def declared_parameters(root: nn.Module) -> Iterator[tuple[ShardedModule, str, S
     for path, module in root.named_modules():
         for attribute, _ in module.named_parameters(recurse=False):
             if not isinstance(module, ShardedModule) or attribute not in module.shardings:
-                raise TypeError(f"Parameter {path}.{attribute} has no sharding. Create it with ShardedModule.declare.")
+                raise UserError(f"Parameter {path}.{attribute} has no sharding. Create it with ShardedModule.declare.")
             yield module, attribute, module.shardings[attribute]

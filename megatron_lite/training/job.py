@@ -79,6 +79,7 @@ class Job:
             **self.settings.facts(),
             **{flag_name(name): str(value) for name, value in self.record.config.items()},
             "the data": " ".join(map(str, self.data_identity.values())),
+            "the model": f"{self.model.describe()} of {len(self.model.blocks())} blocks",
             "LoRA": str(self.lora),
             "the scoring": self.scorer.describe() if self.scorer else "none",
             "the step that --save holds, which all machines must share,": str(self.start.progress.step),

@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 
@@ -48,22 +49,28 @@ def train(job: Job, world: World) -> None:
             print(reason, flush=True)
         return
     control = RunControl(job.settings.control)
-    with on_stop_signals(control.note_signal):
-        _Run(job, world, control).train()
+    checkpoint = job.settings.checkpoint
+    with on_stop_signals(control.note_signal), ExitStack() as opened:
+        saver = (
+            opened.enter_context(closing(Saver(checkpoint, world, job.record, job.companions)))
+            if checkpoint.save
+            else None
+        )
+        reporter = opened.enter_context(closing(Reporter(job.settings.output, world.rank == 0, checkpoint.save_folder)))
+        _Run(job, world, control, saver, reporter).train()
 
 
 class _Run:
-    def __init__(self, job: Job, world: World, control: RunControl) -> None:
+    def __init__(self, job: Job, world: World, control: RunControl, saver: Saver | None, reporter: Reporter) -> None:
         settings = job.settings
         self.job, self.control, self.progress = job, control, job.start.progress
-        self.saver = Saver(settings.checkpoint, world, job.record, job.companions) if settings.checkpoint.save else None
+        self.saver, self.reporter = saver, reporter
         self.saved_step = self.progress.step if job.start.is_own else None
         if self.saver:
             newest = max(saved_steps(self.saver.run), default=None)
             require(
                 newest == self.saved_step, f"Another job saved to {self.saver.run} just now. Launch this one again."
             )
-        self.reporter = Reporter(settings.output, world.rank == 0, settings.checkpoint.save_folder)
         self.data = job.open_data()
         run = settings.run
         self.trainer = Trainer(
@@ -85,10 +92,6 @@ class _Run:
             if self.saver and not self.saver.settle():
                 print(f"The save of step {self.saved_step} did not finish.", file=sys.stderr, flush=True)
             raise
-        finally:
-            self.reporter.close()
-            if self.saver:
-                self.saver.close()
 
     def _train(self) -> None:
         job, progress = self.job, self.progress
@@ -101,7 +104,7 @@ class _Run:
                 reason = self._step()
             if progress.step < job.steps:
                 is_due = progress.step % output.eval_interval == 0 and reason != SIGNALLED  # a kill may follow a signal
-                self._evaluate_and_save(["valid"] * is_due, checkpoint.saves_at(progress.step))
+                self._evaluate_and_save(["valid"] * is_due, checkpoint.saves_at(progress.step) or bool(reason))
         if progress.step < job.steps:
             self.reporter.say(f"Stopping after step {progress.step}, as {reason}.")
         is_due = progress.step >= job.steps and reason != SIGNALLED
@@ -183,6 +186,7 @@ class _Run:
         # Generation is slow and may run out of memory, so a checkpoint waits for it only if its score is needed.
         if saves and scorer and scorer.metrics and metric in (None, "train_loss"):
             self._save()
+            self._finish_saving()
         self.scores |= self.evaluator.evaluate(self.progress.step, splits)
         if saves:
             self._save()

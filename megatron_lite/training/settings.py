@@ -84,6 +84,7 @@ class TrainingSettings:
             (is_adam, ("sgd_",), "with AdamW"),
             (not is_adam, ("adam_",), "with --optimizer sgd"),
             (not output.wandb_project, ("wandb_",), "without --wandb-project"),
+            (not output.eval_iters, ("eval_interval", "eval_micro"), "with --eval-iters 0"),
             (not output.profile, ("profile_",), "without --profile"),
             (not output.tensorboard_dir, ("tensorboard_", "log_timers", "log_batch", "log_val"), "without TensorBoard"),
             (style in ("constant", "inverse-square-root", "WarmupLR"), decay_lengths, f"with the {style} style"),

@@ -70,13 +70,17 @@ class Trainer:
         if adapt:
             for module in modules.values():
                 adapt(module)
+        self._modules = nn.ModuleList(modules.values())
+        for module in self._modules.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(world.device))
         self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
         blocks = {
             index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()
         }
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
         self._attention_backend = compute.attention_backend
-        self._executor = Executor(stages, partition, context.pp, self._new_inputs)
+        self._executor = Executor(stages, partition, context.pp, self._expected_inputs, world.device)
 
     def compute_gradients(
         self,
@@ -122,6 +126,8 @@ class Trainer:
         return loss / max(total_labels, 1)
 
     def _run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
+        if self._modules.training != torch.is_grad_enabled():
+            self._modules.train(torch.is_grad_enabled())
         with attention_kernel(self._attention_backend):
             return self._executor.run(schedule, batches)
 
@@ -136,9 +142,9 @@ class Trainer:
         kernel_seed = derive_seed(keys[0], self.context.tp.index)  # each rank has other heads
         return replace(moved, dropout_keys=to_device(np.array(keys, np.int64), device), kernel_seed=kernel_seed)
 
-    def _new_inputs(self, block: int, batch: MicroBatch) -> list[Tensor]:
+    def _expected_inputs(self, block: int, batch: MicroBatch) -> list[tuple[tuple[int, ...], torch.dtype]]:
         shapes = self.model.activation_shapes(block, batch, self._group) if block > batch.first_block else []
-        return [self._like.new_empty(shape, dtype=self.model.activation_type(self._like.dtype)) for shape in shapes]
+        return [(tuple(shape), self.model.activation_type(self._like.dtype)) for shape in shapes]
 
     def _own_sums(self, results: list[Activations]) -> list[Tensor]:
         """The loss and the predicted labels. Tensor-parallel ranks all have them, and one speaks for all."""

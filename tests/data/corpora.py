@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from hypothesis import settings
 
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.data.dataset_writer import write_dataset
+from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.indexed_dataset import IndexedDataset
 from megatron_lite.data.preprocess import preprocess
 
@@ -83,3 +84,11 @@ def tokenize(folder: Path, name: str, texts: Iterable[str], vocabulary: dict[str
     source, tokenizer = write_texts(folder / f"{name}.jsonl", texts), folder / f"{name}-tokenizer"
     flags = {"append_eod": True, "tokenizer": str(write_word_tokenizer(tokenizer, vocabulary))} | flags
     return preprocess(PreprocessConfig(input=(str(source),), output_prefix=str(folder / name), **flags))[0].prefix
+
+
+@contextmanager
+def write_dataset(prefix, vocab_size):
+    with explain_write_errors(prefix), DatasetWriter(prefix, vocab_size) as writer:
+        yield writer.start()
+        writer.finish()
+        writer.publish()

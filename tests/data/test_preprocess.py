@@ -12,12 +12,11 @@ import pytest
 
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
-from megatron_lite.data.dataset_writer import write_dataset
 from megatron_lite.data.preprocess import preprocess
 from megatron_lite.data.sidecar import read_sidecar
 from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.errors import UserError
-from tests.data.corpora import WORDS, corpus_bytes, read_corpus, write_texts, write_word_tokenizer
+from tests.data.corpora import WORDS, corpus_bytes, read_corpus, write_dataset, write_texts, write_word_tokenizer
 
 TOOL = Path(__file__).parents[2] / "tools" / "preprocess_data.py"
 

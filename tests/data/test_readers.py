@@ -183,7 +183,7 @@ def test_parquet_faults(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="row 301: 'body' holds null"):
         read(path, keys=("body",))
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UserError, match="pip install pyarrow"):
+    with pytest.raises(UserError, match=r"pip install 'megatron_lite\[parquet\]'"):
         open_reader(path)
 
 

@@ -1,17 +1,17 @@
 """Parquet, through the optional pyarrow."""
 
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.record import Record, list_keys
 from megatron_lite.errors import UserError, require
+from megatron_lite.machine import require_extra
 
 _BATCH_ROWS = 256
 
 
 def require_readable(file: InputFile) -> None:
-    require(importlib.util.find_spec("pyarrow"), f"{file} is Parquet, which needs pyarrow. Run: pip install pyarrow")
+    require_extra("parquet", "pyarrow", f"{file} is Parquet, which")
     require(file.size is not None, f"Parquet is read from its end, so it cannot come from {file}. Name the file.")
 
 
