@@ -22,7 +22,7 @@ test-installs:
 
 # make test-torch TORCH=2.11.0 runs the core tests with that release laid over .venv. PyPI's builds take 5 GB each.
 test-torch: .venv/dev-installed
-	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --no-compile --target .venv-torch-$(TORCH) torch==$(TORCH)
+	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --target .venv-torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
 		$(patsubst %,tests/test_%.py,layouts t5 generation) tests/checkpoint/test_resume.py $(ARGS)
 

@@ -6,7 +6,7 @@ checkout=$(cd "$(dirname "$0")/.." && pwd) scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 "${PYTHON:-python3}" -m venv "$scratch/env"
 bin=$scratch/env/bin
-"$bin/pip" install --quiet --no-compile torch==2.13.0 build
+"$bin/pip" install --quiet torch==2.13.0 build
 "$bin/python" -m build --outdir "$scratch/dist" "$checkout" > "$scratch/build.log" 2>&1 || { cat "$scratch/build.log"; exit 1; }
 
 lite() { PATH=$bin megatron-lite "$@"; }
@@ -14,7 +14,7 @@ lite() { PATH=$bin megatron-lite "$@"; }
 for source in "$scratch"/dist/*.whl "$scratch"/dist/*.tar.gz "git+file://$checkout"; do
     echo "== $source"
     cd "$(mktemp -d -p "$scratch")"
-    "$bin/pip" install --quiet --no-compile "$source"
+    "$bin/pip" install --quiet "$source"
     test -e "$scratch"/env/lib/*/site-packages/megatron_lite/py.typed
     for number in {1..40}; do
         echo "{\"text\": \"Line $number is here.\", \"source\": \"Say $number\", \"target\": \"$number\"}"
