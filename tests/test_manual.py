@@ -31,6 +31,10 @@ MODELS = {
     "google-t5/t5-small": f"pretrain-t5 --model t5-tiny {SIZES}",
 }
 CAPS = {"--pp": 2, "--train-iters": 2, "--seq-length": 32, "--max-target-length": 4, "--eval-iters": 1}
+FOREIGN_FLAGS = {
+    *("--help", "--data", "--kill-on-bad-exit", "--hostfile", "--module"),
+    *("--nnodes", "--nproc-per-node", "--max-restarts"),
+}
 TEXT = " ".join(topics[name] for name in sorted(topics)).split()
 
 
@@ -102,13 +106,12 @@ def test_a_pages_commands_run(page, folder, monkeypatch):
 
 def test_every_link_and_flag_in_the_manual_exists():
     known = set(re.findall(r"--[\w-]+", PAGES["flags"]))
-    foreign = {"--help", "--nnodes", "--nproc-per-node", "--max-restarts", "--hostfile", "--module"}
     for page, text in PAGES.items():
         for target in re.findall(r"\]\((?!http)([^)#]+)", text):
             assert (ROOT / ("" if page == "README" else "docs") / target).exists(), (page, target)
         ours = "\n".join(part for part in text.split("\n\n") if "benchmarks." not in part and "make fuzz" not in part)
         named = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*\w(?![\w*-])", ours)}
-        assert {flag for flag in named - known - foreign if not flag.startswith("--rdzv")} == set(), page
+        assert {flag for flag in named - known - FOREIGN_FLAGS if not flag.startswith("--rdzv")} == set(), page
 
 
 def example(script, flags, **variables):

@@ -76,7 +76,7 @@ def test_imports_point_one_way():
 
 
 def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
-    flags = "--device cpu --train-iters 12 --lr 1e-2 --adam-eps 1e-4 --log-interval 1 --micro-batch-size 2"
+    flags = "--device cpu --train-iters 30 --lr 1e-2 --adam-eps 1e-4 --log-interval 1 --micro-batch-size 2"
     megatron_lite.train(
         OwnModel(), Counting(), argv=f"{flags} --metrics-file {tmp_path}/alone --save {tmp_path}/one".split()
     )
