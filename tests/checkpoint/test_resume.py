@@ -8,6 +8,7 @@ import pytest
 from megatron_lite.checkpoint.run_folder import saved_steps, steps_to_keep
 from megatron_lite.config.checkpoint import CheckpointConfig
 from tests.commands import SMALL, assert_same_state, column, pretrain, read_metrics, refusal, stored_state
+from tests.tuning import finetune
 
 STORED_FORMATS = Path(__file__).parent / "formats"
 
@@ -120,3 +121,10 @@ def test_every_format_version_still_resumes(version, tmp_path):
     shutil.copytree(stored / "run", tmp_path / "run")
     rows = pretrain(f"--config {stored}/flags.yaml --save {tmp_path}/run", tmp_path / "metrics")
     assert column(rows, "loss") == pytest.approx(column(read_metrics(stored / "metrics.jsonl"), "loss"), rel=1e-5)
+
+
+def test_stored_adapters_resume_on_their_stored_t5(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED_FORMATS / "version-1/t5-lora", tmp_path / "copy"))
+    flags = "--train-data pairs.jsonl --global-batch-size 2 --train-iters 4 --lr 0.1 --save run"
+    resumed, _ = finetune(flags, tmp_path / "metrics")
+    assert column(resumed, "loss") == pytest.approx(column(read_metrics(Path("metrics.jsonl")), "loss")[2:], rel=1e-5)
