@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the package without extras from a wheel, an sdist and the git repository's HEAD, and uses each outside the
+# Installs the package without extras from a wheel, an sdist and a git URL, and uses each outside the
 # checkout, with no compiler on PATH.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd) scratch=$(mktemp -d)
@@ -9,9 +9,14 @@ bin=$scratch/env/bin
 "$bin/pip" install --quiet torch==2.13.0 build
 "$bin/python" -m build --outdir "$scratch/dist" "$checkout" > "$scratch/build.log" 2>&1 || { cat "$scratch/build.log"; exit 1; }
 
+# A repository of its own, so that uncommitted changes are checked too.
+git init --quiet "$scratch/repository"
+git -C "$scratch/repository" --work-tree "$checkout" add --all
+git -C "$scratch/repository" -c user.name=test -c user.email=test@localhost commit --quiet --message "The working tree"
+
 lite() { PATH=$bin megatron-lite "$@"; }
 
-for source in "$scratch"/dist/*.whl "$scratch"/dist/*.tar.gz "git+file://$checkout"; do
+for source in "$scratch"/dist/*.whl "$scratch"/dist/*.tar.gz "git+file://$scratch/repository"; do
     echo "== $source"
     cd "$(mktemp -d -p "$scratch")"
     "$bin/pip" install --quiet "$source"

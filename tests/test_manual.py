@@ -75,7 +75,7 @@ def folder(tiny_models, tmp_path, monkeypatch):
     turns = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello."}]
     write(tmp_path / "chats.jsonl", [{"messages": turns}] * 8)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     return tmp_path
@@ -145,3 +145,10 @@ def test_the_instruction_example(folder, monkeypatch):
 def test_the_long_context_example(folder):
     flags = "--train-iters 2 --seq-length 32 --hidden-size 16 --dp 1"
     example("long_context.sh", flags, DATA="my.jsonl", TOKENIZER="google-t5/t5-small")
+
+
+def test_the_smollm2_example(folder):
+    Path("my.txt").write_text("\n\n".join(words(number, 60) for number in range(40)))
+    flags = ["--train-iters", "2", "--seq-length", "16", "--device", "cpu"]
+    subprocess.run(["bash", "examples/tune_smollm2.sh", "my.txt", "out", *flags], check=True)
+    assert load_model("out/hf-step-00000002").config.model_type == "llama"

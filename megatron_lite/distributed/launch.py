@@ -38,7 +38,8 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
     store = _connect(seat)
     own_connection = store.clone()  # type: ignore[attr-defined]
     has_finished = threading.Event()
-    threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True).start()
+    watcher = threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True)
+    watcher.start()
     try:
         task = prepare(seat.world_size)
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
@@ -47,6 +48,7 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         _require_agreement(task, seat, store)
         task.run(seat, dist.PrefixStore("groups", store))
         has_finished.set()
+        watcher.join()  # a thread that is inside the store's C++ as Python exits aborts the process
     except Exception as error:
         _report_once(describe_failure(error, seat.rank), store)
 

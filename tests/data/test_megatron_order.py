@@ -56,7 +56,10 @@ def test_the_samples_are_megatrons(tmp_path_factory, weights, is_weighted, is_se
     settings = {"blend_per_split": [blend, None, None]} if is_separate else {"blend": blend, "split": "9,1,0"}
     config = DataConfig(data_order="megatron", **ours)
     if not is_weighted and len(prefixes) > 1:  # Megatron ends such a blend after one epoch
-        samples = min(samples, open_datasets(config, seq_length, VOCAB_SIZE, seed).train.per_epoch)
+        data = open_datasets(config, seq_length, VOCAB_SIZE, seed)
+        samples = min(samples, data.train.per_epoch)
+        if not (is_separate or len(data.valid_sources) == len(prefixes)):  # and refuses it if a split is empty
+            reject()
     # Megatron refuses a blend that takes more from a source than it built, and then has no order to compare.
     try:
         theirs = build_theirs(samples, seq_length, seed, **settings)

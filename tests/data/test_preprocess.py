@@ -168,10 +168,10 @@ def test_two_runs_cannot_write_the_same_files(run, tmp_path):
 _KILLED_RUN = """
 import os, sys
 from megatron_lite.cli.commands import run_command
-from megatron_lite.data import preprocess, resume
+from megatron_lite.data import bookmark, preprocess
 preprocess._BATCH_RECORDS, preprocess._BOOKMARK_SECONDS = 3, 0
-save, number = resume.Bookmark.save, int(sys.argv[1])
-resume.Bookmark.save = lambda *given: os.kill(os.getpid(), number) if given[2][0].documents == 36 else save(*given)
+save, number = bookmark.Bookmark.save, int(sys.argv[1])
+bookmark.Bookmark.save = lambda *given: os.kill(os.getpid(), number) if given[2][0].documents == 36 else save(*given)
 run_command("preprocess", sys.argv[2:])
 """
 
