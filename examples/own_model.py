@@ -71,7 +71,7 @@ class OwnModel(ml.Model):
         layers = [ml.BlockInfo(f"layer {index}", ml.Cost(1, 1, 1), is_layer=True) for index in range(LAYERS)]
         return [ml.BlockInfo("embedding", ml.Cost()), *layers, ml.BlockInfo("head", ml.Cost(1))]
 
-    def build_block(self, index: int, group: ml.TensorParallelGroup, ring: ml.Group) -> nn.Module:
+    def build_block(self, index: int, group: ml.TensorParallelGroup) -> nn.Module:
         if index == 0:
             return Embedding(group)
         return Layer(f"layers.{index - 1}", group) if index <= LAYERS else Head(group)

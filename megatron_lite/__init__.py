@@ -14,7 +14,6 @@ __all__ = [
     "BlockInfo",
     "ColumnParallelLinear",
     "Cost",
-    "Group",
     "LogicalTensor",
     "MicroBatch",
     "Model",

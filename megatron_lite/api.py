@@ -3,7 +3,6 @@
 from megatron_lite.cli.commands import run_command
 from megatron_lite.cli.own_model import read_weights, train, verify
 from megatron_lite.data.samples import IGNORED_LABEL, Samples
-from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError
 from megatron_lite.models.blocks import BlockInfo, Cost, MicroBatch, Model
 from megatron_lite.tensor_parallel.embedding import VocabParallelEmbedding

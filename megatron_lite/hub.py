@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +37,17 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
     # Imported late: it is slow to import, and local folders do not need it.
     from huggingface_hub import errors, snapshot_download
 
+    is_silent = _hub_is_silent(name)
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=_PatientBar))
+        return Path(
+            snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                local_files_only=is_silent,
+                tqdm_class=_PatientBar,
+            )
+        )
     except errors.GatedRepoError:
         raise UserError(f"{missing} open to you: it is gated. Accept its terms and run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -45,8 +55,21 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
     except Exception as error:  # the hub's HTTP library, and so the kinds of its errors, change between versions
         if cached := getattr(error, "snapshot_path", None):  # offline, and perhaps without only optional files
             return Path(cached)
+        require(not is_silent, f"{missing} in the cache, and the hub does not answer. See HF_HUB_ETAG_TIMEOUT.")
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{missing} that could be fetched. {type(error).__name__}: {reason}") from None
+
+
+@cache
+def _hub_is_silent(name: str) -> bool:
+    """A download's first lookup has no time limit, and a cluster's firewall may drop it without a word."""
+    from huggingface_hub import constants, model_info
+
+    try:
+        model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:  # any other is the download's to report
+        return "Timeout" in type(error).__name__
+    return False
 
 
 class _PatientBar(tqdm):

@@ -12,9 +12,10 @@ import transformers
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.search import drawn
-from tests.commands import refusal, run
+from tests.commands import column, read_metrics, refusal, run
 from tests.ranks import build_trainer, on_ranks, read_flags
 from tests.reference import load_model
+from tests.tuning import records, with_tokenizer
 
 # With so many ways to stop, rows and ranks finish at different times.
 STOPS, NEW_TOKENS = (2, 17, 33, 40, 58, 71, 90), 9
@@ -26,7 +27,7 @@ def _generate(searches, flags, world):
     trainer, settings = build_trainer(f"{flags} --seq-length 20", world)
     configs = [DecodingConfig(max_target_length=NEW_TOKENS, **search) for search in searches]
     generators = [Generator(config, 101, frozenset(STOPS)) for config in configs]
-    results = [each.generate(trainer, PROMPTS, settings.run.micro_batch_size) for each in generators]
+    results = [each.generate(trainer, dict(enumerate(PROMPTS)), settings.run.micro_batch_size) for each in generators]
     trainer.engine.wait()
     return results
 
@@ -111,6 +112,17 @@ def test_the_command_translates_as_transformers_does(tmp_path, capsys):
     (tmp_path / "in.csv").write_text(f"id,source\n1,{prompt}\n")
     run("generate", f"{flags} --pp 2 --input {tmp_path}/in.csv --output {tmp_path}/out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["ids"] == output[0, 1:].tolist()
+
+
+def test_a_long_input_is_written_in_order_whatever_its_rounds(references, tmp_path):
+    model = with_tokenizer(references.folder("mistral"), tmp_path / "model")
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in records(35)))
+    flags = f"--load {model} --device cpu --input {tmp_path}/in.jsonl --max-target-length 2 --temperature 1"
+    written = []
+    for layout in ("--micro-batch-size 35", "--micro-batch-size 1 --cp 2"):
+        run("generate", f"{flags} {layout} --output {tmp_path}/out.jsonl")
+        written.append(read_metrics(tmp_path / "out.jsonl", "source"))
+    assert written[0] == written[1] and column(written[0], "source") == column(records(35), "source")
 
 
 def test_mistakes_are_named(references):

@@ -123,6 +123,8 @@ def test_a_stretched_context_reaches_the_export(references, tmp_path):
     (reported,) = read_metrics(tmp_path / "metrics", "valid_loss")
     assert mean_loss(load_model(tmp_path / "hf"), valid).item() == pytest.approx(reported["valid_loss"], rel=1e-5)
     assert "--attention-dropout 0" in refusal("pretrain-llama", f"{flags} --attention-dropout 0.1")
+    windowed = f"--load {references.folder('qwen2')} --mock-data --train-iters 1 --attention-dropout 0.1"
+    assert "sliding window" in refusal("pretrain-llama", windowed)
 
 
 def test_accuracy_and_parameter_norm_equal_transformers(references, tmp_path):

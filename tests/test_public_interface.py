@@ -46,7 +46,7 @@ def offered():
     return {key: found for key, found in words.items() if found}
 
 
-MADE_BY_US = {(name, "__init__") for name in ("Group", "TensorParallelGroup", "Samples")}
+MADE_BY_US = {(name, "__init__") for name in ("TensorParallelGroup", "Samples")}
 _MANUAL = (ROOT / "docs/library.md").read_text()
 DOCUMENTED = {"__init__", "__getitem__", "forward", *re.findall(r"[`.](\w+)[`(]", _MANUAL)}
 
@@ -99,8 +99,8 @@ class _Wrong(OwnModel):
     def __init__(self, fault):
         self.fault = fault
 
-    def build_block(self, index, group, ring):
-        block = super().build_block(index, group, ring)
+    def build_block(self, index, group):
+        block = super().build_block(index, group)
         if self.fault == "partial" and index == 1:
             block.declare("gain", dataclasses.replace(block.shardings["gain"], partial=True))
         return block

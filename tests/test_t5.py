@@ -91,7 +91,7 @@ def test_buckets_equal_transformers(side, buckets, distance):
 
     sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 1, "vocab_size": 9}
     config = T5Config.from_flags(sizes | {"relative_attention_num_buckets": buckets})
-    ours = distance_buckets(replace(config, relative_attention_max_distance=distance), side, 600)
+    ours = distance_buckets(replace(config, relative_attention_max_distance=distance), side, 600, torch.device("cpu"))
     theirs = T5Attention._relative_position_bucket(-torch.arange(-599, 600), side == "encoder", buckets, distance)
     seen = slice(0 if side == "encoder" else 599, None)
     assert ours[seen].equal(theirs[seen])

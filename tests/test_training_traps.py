@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.distributed.groups import ParallelContext
+from megatron_lite.context_parallel.ring import RingAttention
+from megatron_lite.distributed.groups import Group, ParallelContext
 from megatron_lite.models.attention import causal_attention
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.dropout import hidden_dropout
@@ -167,6 +168,8 @@ def test_attention_in_tiles_equals_dense_attention(length, window):
     scores = torch.einsum("bqhd,bkhd->bhqk", query, key.repeat_interleave(2, dim=2)) / math.sqrt(8)
     scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
     dense = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value.repeat_interleave(2, dim=2))
-    ours, grad = causal_attention(query, key, value, window, 0.0), torch.randn_like(dense)
+    in_tiles = RingAttention(Group(), window)
+    ours = in_tiles(query, key, value, None) if window else causal_attention(query, key, value, 0.0)
+    grad = torch.randn_like(dense)
     results = [(out, *torch.autograd.grad(out, (query, key, value), grad)) for out in (ours, dense)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)

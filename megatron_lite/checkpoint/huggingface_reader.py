@@ -8,7 +8,14 @@ from pathlib import Path
 from safetensors import safe_open
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
-from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors, load_pickled, reading
+from megatron_lite.checkpoint.stored_tensors import (
+    ROWS_AT_A_TIME,
+    Piece,
+    StoredTensor,
+    StoredTensors,
+    load_pickled,
+    reading,
+)
 from megatron_lite.errors import UserError, require
 from megatron_lite.hub import resolve_folder
 from megatron_lite.json_files import read_json
@@ -29,7 +36,6 @@ COMPANIONS = (
     "generation_config.json",
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_ROWS_AT_A_TIME = 4096
 _KEPT_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPES = {
     **{"F32": "fp32", "BF16": "bf16", "F16": "fp16", "F64": "fp32"},
@@ -81,7 +87,7 @@ def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool
     if not may_be_tied or len({stored.tensors[name].shape for name in names}) > 1:
         return False
     rows = range(stored.tensors[family.embedding].shape[0])
-    chunks = (rows[start : start + _ROWS_AT_A_TIME] for start in rows[::_ROWS_AT_A_TIME])
+    chunks = (rows[start : start + ROWS_AT_A_TIME] for start in rows[::ROWS_AT_A_TIME])
     return all(stored.read(names[0], chunk).equal(stored.read(names[1], chunk)) for chunk in chunks)
 
 

@@ -16,6 +16,8 @@ from megatron_lite.errors import UserError, require
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Slice
 
+ROWS_AT_A_TIME = 4096  # for going through a table without holding all of it
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -44,10 +46,9 @@ class StoredTensors:
                 index = (slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
                 with open_stored(piece.file, piece.key) as stored:
                     values = stored[index]
-                    require(
-                        values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says."
-                    )
-                    out[shared.within(part.box)].copy_(values)
+                require(values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says.")
+                out[shared.within(part.box)].copy_(values)  # outside, or a device's error would pass for the file's
+                del values  # it keeps the file mapped
                 covered += shared.numel
         require(covered == part.box.numel, f"The pieces of {part.tensor.name} in {self.folder} do not cover it once.")
 

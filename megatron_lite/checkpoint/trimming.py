@@ -8,14 +8,12 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.companions import own_tokenizer
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
+from megatron_lite.checkpoint.stored_tensors import ROWS_AT_A_TIME, StoredTensor, StoredTensors
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
 from megatron_lite.json_files import read_json
 from megatron_lite.models.families import family_named
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
-
-_ROWS_AT_A_TIME = 4096
 
 
 @dataclass(frozen=True)
@@ -28,8 +26,8 @@ class _TrimmedTensors(StoredTensors):
         if part.tensor.name not in self.tables:
             return self.whole.read_into(out, part)
         wanted = torch.tensor(self.old_ids[part.box.starts[0] : part.box.stops[0]])
-        for chunk in (wanted // _ROWS_AT_A_TIME).unique().tolist():
-            targets = (wanted // _ROWS_AT_A_TIME == chunk).nonzero()[:, 0]
+        for chunk in (wanted // ROWS_AT_A_TIME).unique().tolist():
+            targets = (wanted // ROWS_AT_A_TIME == chunk).nonzero()[:, 0]
             span = range(int(wanted[targets].min()), int(wanted[targets].max()) + 1)
             rows = self.whole.read(part.tensor.name, span, range(part.box.starts[1], part.box.stops[1]))
             out[targets.to(out.device)] = rows[wanted[targets] - span.start].to(out)

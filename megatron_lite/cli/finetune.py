@@ -21,7 +21,7 @@ from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.config.options import flag_name
+from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
 from megatron_lite.data.datasets import held
 from megatron_lite.data.pair_encoder import PairEncoder
@@ -124,12 +124,7 @@ def _idle_flags(given: Mapping[str, Any], splits: Collection[str]) -> list[str]:
         ("train" not in splits, {"max_train_examples", "n_dataset_fractions"}, "without examples to train on"),
         (not given["eval_iters"], {"valid_data", "test_data"}, "with --eval-iters 0"),
     ]
-    return [
-        f"{flag_name(name)} has no effect {why}."
-        for applies, names, why in idle
-        for name in sorted(names & set(given))
-        if applies
-    ]
+    return idle_notices(given, idle)
 
 
 def _adapter(given: Mapping[str, Any], start: Start, settings: TrainingSettings) -> Mapping[str, Any] | None:

@@ -1,20 +1,23 @@
 """Generate text with a T5 or a Llama, under any layout. No rank holds more of the model than its share."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from functools import partial
 from pathlib import Path
+
+from tqdm import tqdm
 
 from megatron_lite.checkpoint.companions import stop_ids
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.config.options import Settings, idle_notices, option
 from megatron_lite.config.pairs import PromptConfig
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.chat import Chat
@@ -36,6 +39,7 @@ from megatron_lite.training.trainer import Trainer
 from megatron_lite.zero.engine import FROZEN
 
 _WHOLE_PROMPT = 1 << 30
+_BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
 _FOR_TRAINING = ("recompute", "checkpoint_act", "deepspeed", "compile", "hidden_dropout", "attention_dropout")
 
@@ -68,11 +72,21 @@ GROUPS = (GenerateConfig, DecodingConfig, PromptConfig, TokenizerConfig, LayoutC
 class _Work:
     config: GenerateConfig
     settings: TrainingSettings
+    architecture: Architecture
     model: Model
     stored: StoredModel
     tokenizer: Tokenizer
     generator: Generator
     pairs: Sequence[Pair]
+
+    def facts(self) -> dict[str, str]:
+        return self.settings.facts() | {
+            "the decoding": f"{self.generator.config} with seed {self.config.seed}",
+            "the batch size": str(self.config.micro_batch_size),
+            "the prompts": PairSamples(self.pairs, False).fingerprint(),
+            "the model": str(self.architecture),
+            "the weights": self.stored.weights.fingerprint(),
+        }
 
 
 def main(argv: Sequence[str]) -> None:
@@ -83,13 +97,12 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     given = {"max_source_length": _WHOLE_PROMPT} | parse_flags(argv, GROUPS, "generate.py", __doc__)
     config, decoding = GenerateConfig.from_flags(given), DecodingConfig.from_flags(given)
     prompts = PromptConfig.from_flags(given)
-    settings, flags = TrainingSettings.from_flags(given, world_size), ModelFlags(given)
+    settings = TrainingSettings.from_flags(given, world_size)
+    flags = ModelFlags(given | {"attention_dropout": 0.0})  # or layouts that cannot train with it would be refused
     require(world_size is None or "-" not in config.input, "Ranks of a launcher cannot share standard input.")
     stored, notices = flags.open(config.load), flags.notices
-    notices += [f"{flag_name(name)} has no effect on generation." for name in given if name.startswith(_FOR_TRAINING)]
-    notices += [
-        f"{flag_name(name)} has no effect without --input." for name in given if config.prompt and name in _FOR_FILES
-    ]
+    idle = [(True, _FOR_TRAINING, "on generation"), (config.prompt, _FOR_FILES, "without --input")]
+    notices += idle_notices(given, idle)
     architecture, tokenizer = flags.architecture(stored), flags.required_tokenizer(stored)
     encoder = PairEncoder(tokenizer, prompts, decoding.max_target_length, has_encoder=architecture.family == "t5")
     pairs = encoder.encode(_examples(config, prompts, encoder, notices))
@@ -106,9 +119,8 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     stops = stop_ids(*flags.record(stored, architecture), tokenizer)
     generator = Generator(decoding, architecture.vocab_size, stops, config.seed)
     layout, compute = settings.layout, settings.compute
-    facts = settings.facts() | {"the decoding": str(decoding), "the prompts": PairSamples(pairs, False).fingerprint()}
-    facts |= {"the model": str(architecture), "the weights": stored.weights.fingerprint()}
-    work = _Work(config, settings, model, stored, tokenizer, generator, pairs)
+    work = _Work(config, settings, architecture, model, stored, tokenizer, generator, pairs)
+    facts = work.facts() if world_size else {}
     return Task(partial(_generate, work), layout.world_size, str(compute.device), compute.timeout(layout), facts)
 
 
@@ -132,17 +144,26 @@ def _generate(work: _Work, world: World) -> None:
     trainer = Trainer(work.model, world, settings.layout, settings.compute, settings.optimizer, adapt=freeze)
     require_intact(work.stored, world.group)
     trainer.engine.load(FROZEN, work.stored.weights)
-    own = work.generator.generate(trainer, [pair.source for pair in work.pairs], config.micro_batch_size)
+    replicas, numbers = trainer.context.zero, range(len(work.pairs))
+    per_round = _BATCHES_PER_ROUND * config.micro_batch_size * replicas.size * settings.layout.pp
+    is_hidden = bool(world.rank or config.output is None) or None  # None: unless it would reach a terminal
+    with tqdm(total=len(numbers), unit=" prompts", leave=False, disable=is_hidden) as progress:
+        for first in numbers[::per_round]:
+            prompts = {number: work.pairs[number].source for number in numbers[first : first + per_round]}
+            tokens = replicas.merge_entries(work.generator.generate(trainer, prompts, config.micro_batch_size))
+            if world.rank == 0:
+                _write(work, tokens, is_first=first == 0)
+            progress.update(len(prompts))
     trainer.engine.wait()
-    tokens = {number: each for share in trainer.context.zero.gather_objects(own) for number, each in share.items()}
-    if world.rank:
-        return
-    texts = [answer_text(tokens[number], work.generator, work.tokenizer) for number in range(len(work.pairs))]
-    if config.output is None:
-        print(*texts, sep="\n", flush=True)
+
+
+def _write(work: _Work, tokens: Mapping[int, list[int]], is_first: bool) -> None:
+    texts = {number: answer_text(tokens[number], work.generator, work.tokenizer) for number in sorted(tokens)}
+    if work.config.output is None:
+        print(*texts.values(), sep="\n", flush=True)
         return
     rows = (
-        {"source": work.tokenizer.decode(pair.source.tolist()), "prediction": text, "ids": tokens[number]}
-        for number, (pair, text) in enumerate(zip(work.pairs, texts, strict=True))
+        {"source": work.tokenizer.decode(work.pairs[number].source.tolist()), "prediction": text, "ids": tokens[number]}
+        for number, text in texts.items()
     )
-    write_lines(Path(config.output).expanduser(), rows)
+    write_lines(Path(work.config.output).expanduser(), rows, keep=not is_first)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.config.options import Settings, idle_notices, option
 from megatron_lite.config.run import RunConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
@@ -44,9 +44,9 @@ GROUPS = (InspectConfig, DataConfig, RunConfig)
 def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "inspect_data.py", __doc__)
     config = InspectConfig.from_flags(given)
-    for name in dict.fromkeys(_LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)):
-        if name in given:
-            print(f"{flag_name(name)} has no effect on what is shown.")
+    idle = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
+    for notice in idle_notices(given, [(True, idle, "on what is shown")]):
+        print(notice)
     data = DataConfig.from_flags({name: value for name, value in given.items() if name not in _LOSS_OPTIONS})
     prefixes = [find_prefix(prefix, flag) for flag, prefix in data.prefixes()]
     require(prefixes, "There is nothing to inspect. Give --data-path PREFIX.")

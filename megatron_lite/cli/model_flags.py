@@ -42,27 +42,17 @@ class ModelFlags:
         self.names_sizes = bool(self._choice.model or {"num_layers", "hidden_size", "num_attention_heads"} & set(given))
         self.notices: list[str] = []
 
-    def open(self, name: str, flag: str = "--load") -> StoredModel:
-        def for_megatron_files() -> LlamaConfig:
-            require(
-                self.names_sizes and (self.tokenizer or "vocab_size" in self._given),
-                f"{flag} {name} holds Megatron-DeepSpeed's files, which record neither the architecture nor the true "
-                "vocabulary. Give --model or --num-layers and the other sizes, and --tokenizer.",
-            )
-            vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
-            return LlamaConfig.from_flags(PRESETS.get(self._choice.model or "", {}) | vocabulary | dict(self._given))
-
-        stored = open_model(name, flag, for_megatron_files, self._choice.base_model)
-        keep = self._choice.keep_tokens
-        return trimmed(stored, keep, self.tokenizer) if keep and flag != "--save" else stored
+    def open(self, name: str) -> StoredModel:
+        return self._trimmed(self._as_stored(name, "--load"))
 
     def start(self) -> Start:
-        config = CheckpointConfig.from_flags(self._given)
-        if self._given.get("train_iters") == 0 and config.load is not None:  # there is no run to continue
-            config = replace(config, finetune=True)
-        start = Start.find(config, self.open)
+        given = self._given
+        start = Start.find(CheckpointConfig.from_flags(given), RunConfig.from_flags(given), self._as_stored)
         require(start.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
-        return start
+        if start.stored is None or start.is_own:  # a run's own checkpoints are already trimmed
+            return start
+        stored = self._trimmed(start.stored)
+        return replace(start, stored=stored, resumes=start.resumes and stored.state is not None)
 
     def architecture(self, stored: StoredModel | None) -> Architecture:
         given, kind = dict(self._given), self._kind(stored)
@@ -126,6 +116,21 @@ class ModelFlags:
         record = stored.record if stored else ModelRecord(config.family, {})
         record = replace(record, config=asdict(config), adapter=None)
         return with_tokenizer(record, stored.companions if stored else {}, self.tokenizer)
+
+    def _as_stored(self, name: str, flag: str) -> StoredModel:
+        def for_megatron_files() -> LlamaConfig:
+            require(
+                self.names_sizes and (self.tokenizer or "vocab_size" in self._given),
+                f"{flag} {name} holds Megatron-DeepSpeed's files, which record neither the architecture nor the true "
+                "vocabulary. Give --model or --num-layers and the other sizes, and --tokenizer.",
+            )
+            vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
+            return LlamaConfig.from_flags(PRESETS.get(self._choice.model or "", {}) | vocabulary | dict(self._given))
+
+        return open_model(name, flag, for_megatron_files, self._choice.base_model)
+
+    def _trimmed(self, stored: StoredModel) -> StoredModel:
+        return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored
 
     def _kind(self, stored: StoredModel | None) -> type[Architecture]:
         claims = {f"{stored.folder} holds": stored.record.family} if stored else {}

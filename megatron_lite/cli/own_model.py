@@ -111,4 +111,4 @@ def _plan(
     fingerprint = " ".join(each.fingerprint() for each in (training, validation) if each)
     data = Datasets(training, validation, None, None, fingerprint, summary=[type(samples).__name__])
     record = ModelRecord(f"own:{type(model).__name__}", {})
-    return plan_job(settings, Start.find(settings.checkpoint), model, record, {}, partial(held, data))
+    return plan_job(settings, Start.find(settings.checkpoint, settings.run), model, record, {}, partial(held, data))

@@ -13,15 +13,15 @@ from megatron_lite.models.families import FAMILIES
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.settings import TrainingSettings
 
-_NO_DATA = "There is no data to train on. Give --data-path PREFIX, or try out --mock-data."
-
 
 class Pretraining:
     def __init__(self, given: Mapping[str, Any], family: str, scratch: Path, world_size: int | None) -> None:
         naming = ("model", "load", "pretrained_checkpoint", *FAMILIES[family].config.shape_options)
         names_model = any(name in given for name in naming)
         is_demo = not any(given.get(name) for name in (*DATA_OPTIONS, "train_data", "valid_data"))
-        require(not (is_demo and names_model), _NO_DATA)
+        or_text = " or --train-data FILE" * (family == "llama")
+        no_data = f"There is no data to train on. Give --data-path PREFIX{or_text}, or try out --mock-data."
+        require(not (is_demo and names_model), no_data)
         self.given = given = _with_sample(given, scratch) if is_demo else given
         self.settings, self.data = TrainingSettings.from_flags(given, world_size), DataConfig.from_flags(given)
         self._flags = flags = ModelFlags(given, family)
@@ -29,7 +29,7 @@ class Pretraining:
         start = self._start
         if is_demo and start.state:  # only the demo itself resumes on the sample
             sample = open_datasets(self.data, 1, SAMPLE_VOCAB_SIZE, 0).fingerprint
-            require(start.state["data"]["data"] == sample, f"{start.name} holds a run of yours. {_NO_DATA}")
+            require(start.state["data"]["data"] == sample, f"{start.name} holds a run of yours. {no_data}")
         elif is_demo:
             self.notices.append(
                 "No model or data was named, so this trains the tiny preset briefly on a built-in sample."

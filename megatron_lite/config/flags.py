@@ -114,7 +114,7 @@ class _Parser(argparse.ArgumentParser):
                 words.append(flag)
             elif isinstance(action, argparse.BooleanOptionalAction):
                 words.append("--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:])
-            else:
+            elif not isinstance(action, argparse._StoreTrueAction):
                 others = [k for k in settings if self._action(flag_name(k.lstrip("-"))).dest == action.dest]
                 is_decided = any(_is_true(other, settings[other]) for other in others)
                 require(is_decided, f"'{key}: {value}' does not say which {action.dest} to use. Set that one to true.")
@@ -140,7 +140,7 @@ def _add_option(section: argparse._ArgumentGroup, name: str, hint: Any, default:
     if typing.get_origin(hint) is tuple:
         hint, details["nargs"] = typing.get_args(hint)[0], "+"
     if hint is bool:
-        details["action"] = argparse.BooleanOptionalAction
+        details["action"] = "store_true" if "_no_" in name else argparse.BooleanOptionalAction  # no double negatives
     else:
         placeholder = "{" + ",".join(map(str, declared.choices)) + "}" if declared.choices else None
         details |= {"type": hint, "metavar": placeholder or {int: "N", float: "X"}.get(hint, "TEXT")}

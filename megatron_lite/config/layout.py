@@ -121,7 +121,7 @@ class ComputeConfig(Settings):
     )
     attention_backend: str | None = option(
         None,
-        "The GPU kernel for attention. Default: PyTorch's choice, which is cudnn from Hopper on.",
+        "The GPU kernel for attention without a window. Default: PyTorch's choice, which is cudnn from Hopper on.",
         choices=("cudnn", "flash"),
     )
     use_apex: bool = option(False, "Use NVIDIA Apex's FusedAdam and FusedRMSNorm, which you have built yourself.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -39,6 +39,16 @@ def option(default: Any, help: str, **details: Any) -> Any:
 
 def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
+
+
+def idle_notices(given: Collection[str], rules: Iterable[tuple[object, Iterable[str], str]]) -> list[str]:
+    """Each rule has whether it applies, how the names of the options that then do nothing begin, and when that is."""
+    return [
+        f"{flag_name(name)} has no effect {when}."
+        for applies, beginnings, when in rules
+        for name in sorted(given)
+        if applies and name.startswith(tuple(beginnings))
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,9 @@ class RunConfig(Settings):
     """Length and batches."""
 
     seq_length: int | None = option(
-        None, "Tokens in a sample. Default: a Llama's context up to 2048, or 512 in a T5's source.", at_least=1
+        None,
+        "Tokens in a pretraining sample. Default: a Llama's context up to 2048, or 512 in a T5's source.",
+        at_least=1,
     )
     micro_batch_size: int = option(1, "Samples in one forward pass.", at_least=1)
     global_batch_size: int | None = option(
@@ -33,7 +35,7 @@ class RunConfig(Settings):
     )
     train_iters: int | None = option(None, "The run's length in steps. Default: one epoch.", at_least=0)
     train_samples: int | None = option(None, "The run's length in samples.", at_least=1)
-    train_tokens: int | None = option(None, "The run's length in tokens.", at_least=1)
+    train_tokens: int | None = option(None, "A pretraining run's length in tokens.", at_least=1)
     train_epochs: float | None = option(None, "The run's length in passes over the training data.", above=0)
     seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
 

@@ -1,9 +1,9 @@
 """Process groups, and the one immutable context that holds a rank's groups."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron_lite.config.layout import LayoutConfig
 
 Ranks = tuple[int, ...]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Group:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self.handle)
         return values
+
+    def merge_entries(self, own: Mapping[int, Value]) -> dict[int, Value]:
+        """All members' entries, on every member."""
+        return {key: value for share in self.gather_objects(own) for key, value in share.items()}
 
 
 @dataclass(frozen=True)

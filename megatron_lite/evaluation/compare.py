@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.families import family_named
@@ -44,7 +43,7 @@ def logits(stored: StoredModel, tokens: Tensor, dtype: torch.dtype = torch.float
     batch = MicroBatch({k: v for k, v in labelled.tensors.items() if k != "labels"}, sequences=labelled.sequences)
     activations: tuple[Tensor, ...] = ()
     for index in range(len(model.blocks())):
-        block = model.build_block(index, TensorParallelGroup(), Group())
+        block = model.build_block(index, TensorParallelGroup())
         for module, attribute, sharding in list(declared_parameters(block)):
             weight = torch.cat([stored.weights.read(part.tensor.name) for part in sharding.slices])
             module.bind(attribute, nn.Parameter(weight.to(dtype).float()), GradientSink())

@@ -3,7 +3,7 @@
 All ranks of a replica get the same candidates and run the same search, so they agree without further messages.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -63,17 +63,20 @@ class Generator:
     stop_ids: frozenset[int]
     seed: int = 0
 
-    def generate(self, runner: ShardedModel, prompts: Sequence[np.ndarray], batch_size: int) -> dict[int, list[int]]:
+    def generate(
+        self, runner: ShardedModel, prompts: Mapping[int, np.ndarray], batch_size: int
+    ) -> dict[int, list[int]]:
         """The new tokens for this replica's share of the prompts, by their number. Every rank calls this."""
         context, results = runner.context, dict[int, list[int]]()
-        replicas, lengths = context.zero, [len(prompt) for prompt in prompts]  # ranks of a ring work apart here
-        shares = own_shares(range(len(prompts)), lengths, batch_size, replicas.index, replicas.size)
+        replicas, lengths = context.zero, [len(prompt) for prompt in prompts.values()]  # ranks of a ring work apart
+        idle_prompt = next(iter(prompts.values()))[-1:]
+        shares = own_shares(list(prompts), lengths, batch_size, replicas.index, replicas.size)
         for first in range(0, len(shares), context.pp.size):  # as many at a time as keep the pipeline's ranks busy
             batches = [
                 _Batch(
                     {number: Search(self.config, self.stop_ids) for number in share},
                     KVCache(
-                        [prompts[n] for n in share] or [prompts[0][-1:]], self.config.max_target_length, context.device
+                        [prompts[n] for n in share] or [idle_prompt], self.config.max_target_length, context.device
                     ),
                 )
                 for share in shares[first : first + context.pp.size]

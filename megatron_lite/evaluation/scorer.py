@@ -37,10 +37,11 @@ class Scorer:
             return {}
         assert isinstance(samples, PairSamples)
         pairs, own = [samples.at(position) for position in positions], {}
-        for number, tokens in self.generator.generate(runner, [pair.source for pair in pairs], batch_size).items():
+        prompts = {number: pair.source for number, pair in enumerate(pairs)}
+        for number, tokens in self.generator.generate(runner, prompts, batch_size).items():
             text = answer_text(tokens, self.generator, self.tokenizer).strip()
             own[number] = text, count(self.metrics, text, pairs[number].reference, pairs[number].task)
-        everyone = {number: each for share in runner.context.zero.gather_objects(own) for number, each in share.items()}
+        everyone = runner.context.zero.merge_entries(own)
         if self.folder and runner.context.world.rank == 0:
             rows = (
                 ({"task": pair.task, "dataset": pair.dataset} if pair.task else {})

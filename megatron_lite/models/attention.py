@@ -9,8 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from megatron_lite.models import short_attention
 
-_WINDOW_TILE = 1024
-
 
 def attention_kernel(name: str | None) -> AbstractContextManager[object]:
     """Meanwhile that kernel runs wherever it can. Left alone, PyTorch takes cuDNN where it is faster and sound."""
@@ -20,25 +18,11 @@ def attention_kernel(name: str | None) -> AbstractContextManager[object]:
     return sdpa_kernel([first, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
     """[batch, sequence, heads, head size] in and out. Keys and values may have fewer heads."""
-    length = query.shape[1]
-    reach = min(window or length, length)
-    if reach == length:
-        if short_attention.suits(query) and not dropout:
-            return short_attention.ShortAttention.apply(query, key, value)
-        return attend(query, key, value, None, dropout, is_causal=True)
-    tile = min(_WINDOW_TILE, length)
-    # One band serves every tile: row i sees the `reach` columns that end at column i + reach - 1.
-    band = torch.ones(tile, reach - 1 + tile, dtype=torch.bool, device=query.device).triu().tril(reach - 1)
-    mask = torch.zeros_like(band, dtype=query.dtype).masked_fill_(~band, -torch.inf)
-    tiles = []
-    for number, queries in enumerate(query.split(tile, dim=1)):
-        start, rows = number * tile - reach + 1, queries.shape[1]
-        seen = slice(max(start, 0), number * tile + rows)
-        tile_mask = mask[:rows, seen.start - start : seen.stop - start]
-        tiles.append(attend(queries, key[:, seen], value[:, seen], tile_mask, dropout))
-    return torch.cat(tiles, dim=1)
+    if short_attention.suits(query) and not dropout:
+        return short_attention.ShortAttention.apply(query, key, value)
+    return attend(query, key, value, None, dropout, is_causal=True)
 
 
 def attend(

@@ -109,12 +109,15 @@ class Model(ABC):
     def blocks(self) -> list[BlockInfo]: ...
 
     @abstractmethod
-    def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
-        """`ring` is the context-parallel group."""
+    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module: ...
 
     @abstractmethod
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         """What block `index` takes. Both sides of a stage boundary work this out, so they need no handshake."""
+
+    def across(self, ring: Group) -> "Model":
+        """The recipe for blocks whose samples are split over these ranks, if `check_layout` allows --cp."""
+        return self
 
     def flops_per_token(self) -> float | None:
         """For MFU, by PaLM's count: 6 for each weight in a matmul, plus attention without a discount for its mask."""
@@ -146,7 +149,7 @@ class Model(ABC):
     def unsplit(self) -> nn.ModuleList:
         """All blocks, without memory."""
         with torch.device("meta"):
-            return nn.ModuleList(self.build_block(i, TensorParallelGroup(), Group()) for i in range(len(self.blocks())))
+            return nn.ModuleList(self.build_block(i, TensorParallelGroup()) for i in range(len(self.blocks())))
 
     def logical_tensors(self) -> dict[str, LogicalTensor]:
         parts = (part for _, _, sharding in declared_parameters(self.unsplit()) for part in sharding.slices)

@@ -51,7 +51,8 @@ class Attention(nn.Module):
         output = Projection(f"{name}.o_proj", width, hidden, _output_std(config), config.attention_output_bias, rows)
         self.qkv = ColumnParallelLinear([query, key, value], group)
         self.output = RowParallelLinear(output, group)
-        self.in_tiles, self.is_split = RingAttention(ring, window), ring.size > 1
+        self.over_ring, self.in_window = RingAttention(ring, window), RingAttention(Group(), window)
+        self.is_split = ring.size > 1
         self.query_norm, self.key_norm = (
             RMSNorm(f"{name}.{norm}", size, config.norm_epsilon, group, per_head=True)
             if config.qk_norm
@@ -70,17 +71,20 @@ class Attention(nn.Module):
         if batch.cache is not None:
             mixed = self._with_cache(query, *batch.cache.extend(self, key, value), batch.tensors.get("distances"))
         elif self.is_split or "documents" in batch.tensors:
-            mixed = self.in_tiles(query, key, value, batch.tensors.get("documents"))
+            mixed = self.over_ring(query, key, value, batch.tensors.get("documents"))
         else:
-            mixed = causal_attention(
-                query, key, value, self.window, 0.0 if batch.dropout_keys is None else self.dropout
-            )
+            mixed = self._on_whole_samples(query, key, value, 0.0 if batch.dropout_keys is None else self.dropout)
         return self.output(mixed.reshape(samples * length, -1))
+
+    def _on_whole_samples(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        if self.window and self.window < query.shape[1]:
+            return self.in_window(query, key, value, None)
+        return causal_attention(query, key, value, dropout)
 
     def _with_cache(self, query: Tensor, key: Tensor, value: Tensor, distances: Tensor | None) -> Tensor:
         """`distances` is [rows, keys], from each key to the one new token, and negative for a prompt's padding."""
         if distances is None:  # the prompts themselves, which never see the padding to their right
-            return causal_attention(query, key, value, self.window, 0.0)
+            return self._on_whole_samples(query, key, value, 0.0)
         is_seen = (distances >= 0) & (distances < (self.window or key.shape[1]))
         # The queries of a KV head attend as the rows of one matrix, so that no kernel copies the cache for each.
         grouped = query.view(len(query), key.shape[2], -1, self.head_size).transpose(1, 2)
@@ -144,8 +148,8 @@ class Head(nn.Module):
 
 
 class Llama(Model):
-    def __init__(self, config: LlamaConfig, seq_length: int) -> None:
-        self.config, self.seq_length = config, seq_length
+    def __init__(self, config: LlamaConfig, seq_length: int, ring: Group | None = None) -> None:
+        self.config, self.seq_length, self._ring = config, seq_length, ring or Group()
         self.has_dropout = config.hidden_dropout > 0 or config.attention_dropout > 0
 
     def blocks(self) -> list[BlockInfo]:
@@ -159,12 +163,15 @@ class Llama(Model):
             BlockInfo("head", Cost.of_head(tokens, config.hidden_size, config.vocab_size)),
         ]
 
-    def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
+    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
         if index == 0:
             return Embedding(self.config, group)
-        return (
-            Layer(index - 1, self.config, group, ring) if index <= self.config.num_layers else Head(self.config, group)
-        )
+        if index > self.config.num_layers:
+            return Head(self.config, group)
+        return Layer(index - 1, self.config, group, self._ring)
+
+    def across(self, ring: Group) -> "Llama":
+        return Llama(self.config, self.seq_length, ring)
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.held_rows(batch["tokens"].numel()), self.config.hidden_size)]
@@ -234,12 +241,14 @@ class Llama(Model):
         return replace(self.micro_batch(arrays, cache.device), cache=cache)
 
     def check_layout(self, layout: LayoutConfig) -> None:
-        rate = self.config.attention_dropout
+        config = self.config
+        is_windowed = any((config.window(layer) or math.inf) < self.seq_length for layer in range(config.num_layers))
         require(
-            layout.cp == 1 or not rate,
-            f"Attention dropout ({rate}) does not work with --cp. Give --attention-dropout 0.",
+            not (config.attention_dropout and (layout.cp > 1 or is_windowed)),
+            f"Attention dropout ({config.attention_dropout}) does not work with "
+            f"{'--cp' if layout.cp > 1 else 'a sliding window'}. Give --attention-dropout 0.",
         )
-        self.config.require_divisible(layout.tp)
+        config.require_divisible(layout.tp)
 
     def _layer_weights(self) -> int:
         config = self.config

@@ -11,7 +11,6 @@ from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.t5 import T5Config
 from megatron_lite.data.samples import padded_rows
 from megatron_lite.distributed.device import to_device
-from megatron_lite.distributed.groups import Group
 from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.kv_cache import KVCache
 from megatron_lite.models.sequences import Sequences, real_cells
@@ -46,7 +45,7 @@ class T5(Model):
             BlockInfo("head", Cost.of_head(self.target_length, config.hidden_size, config.vocab_size)),
         ]
 
-    def build_block(self, index: int, group: TensorParallelGroup, ring: Group) -> nn.Module:
+    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
         if index == self._head:
             return Head(self.config, group)
         if index == self._decoder_start - 1:
@@ -161,6 +160,6 @@ class T5(Model):
         for side, (tokens, lengths) in sides.items():
             sequences[side] = Sequences.of(lengths.tolist(), device, varies)
             tensors[side] = to_device(tokens[real_cells(lengths, tokens.shape[1])], device)
-            buckets = distance_buckets(self.config, side, sequences[side].is_real.shape[1] + cached)
-            tensors[f"{side}_buckets"] = to_device(buckets.numpy(), device)
+            length = sequences[side].is_real.shape[1] + cached
+            tensors[f"{side}_buckets"] = distance_buckets(self.config, side, length, device)
         return MicroBatch(tensors, sequences=sequences)

@@ -1,12 +1,13 @@
 """T5's attention: unscaled, over samples of different lengths, with a learned bias for each distance."""
 
 import math
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor, nn
 
 from megatron_lite.config.t5 import T5Config
+from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.random import dropout, scramble
 from megatron_lite.models.attention import attend
 from megatron_lite.models.blocks import MicroBatch
@@ -20,7 +21,8 @@ from megatron_lite.tensor_parallel.splits import even_share, scaled
 ENCODER, DECODER = "encoder", "decoder"
 
 
-def distance_buckets(config: T5Config, side: str, length: int) -> Tensor:
+@lru_cache(maxsize=1024)
+def distance_buckets(config: T5Config, side: str, length: int, device: torch.device) -> Tensor:
     """[2 x length - 1]: the table's row for each distance from a key to its query, from 1 - length upwards."""
     distances, count = torch.arange(1 - length, length), config.relative_attention_num_buckets
     count //= 2 if side == ENCODER else 1  # its upper half is for keys that come after the query
@@ -28,7 +30,7 @@ def distance_buckets(config: T5Config, side: str, length: int) -> Tensor:
     # Far buckets grow logarithmically. Where their edges fall depends on fp32's rounding of just this expression.
     far = (gaps.clamp(min=exact) / exact).log() / math.log(config.relative_attention_max_distance / exact)
     buckets = torch.where(gaps < exact, gaps, (exact + (far * (count - exact)).long()).clamp(max=count - 1))
-    return buckets + count * (distances < 0) if side == ENCODER else buckets
+    return to_device((buckets + count * (distances < 0) if side == ENCODER else buckets).numpy(), device)
 
 
 class PositionBias(ShardedModule):

@@ -7,7 +7,6 @@ import torch
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.distributed.groups import Group
 from megatron_lite.models.blocks import BlockUsage, Footprint, Model
 from megatron_lite.pipeline.partition import Partition, partition_blocks
 from megatron_lite.pipeline.schedules import Schedule, training_schedule
@@ -98,5 +97,5 @@ def _partition(model: Model, layout: LayoutConfig) -> Partition:
 @lru_cache(maxsize=4096)
 def _parameters(model: Model, index: int, ranks: int) -> dict[str, int]:
     with torch.device("meta"):
-        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))), Group())
+        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))))
     return {sharding.name: sharding.numel for _, _, sharding in declared_parameters(block)}

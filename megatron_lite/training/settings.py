@@ -11,7 +11,7 @@ from megatron_lite.config.deepspeed_json import with_deepspeed_json
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
-from megatron_lite.config.options import Settings, flag_name
+from megatron_lite.config.options import Settings, flag_name, idle_notices
 from megatron_lite.config.run import OutputConfig, RunConfig
 from megatron_lite.errors import require
 from megatron_lite.machine import require_extra
@@ -94,13 +94,4 @@ class TrainingSettings:
             (self.layout.offload or self.optimizer.optimizer != "adam", ("use_apex",), "on this optimizer's update"),
             (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
         ]
-        return [
-            *self.remarks,
-            *self.legacy.notices(),
-            *(
-                f"{flag_name(name)} has no effect {where}."
-                for applies, beginnings, where in idle
-                for name in sorted(self.given)
-                if applies and name.startswith(beginnings)
-            ),
-        ]
+        return [*self.remarks, *self.legacy.notices(), *idle_notices(self.given, idle)]

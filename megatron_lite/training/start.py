@@ -11,6 +11,7 @@ from megatron_lite.checkpoint.megatron_reader import find_megatron_step
 from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.run import RunConfig
 from megatron_lite.errors import require
 from megatron_lite.training.progress import Progress
 
@@ -25,7 +26,9 @@ class Start:
     is_own: bool = False  # it lies in --save
 
     @staticmethod
-    def find(config: CheckpointConfig, open_stored: Callable[[str, str], StoredModel] = open_model) -> "Start":
+    def find(
+        config: CheckpointConfig, run: RunConfig, open_stored: Callable[[str, str], StoredModel] = open_model
+    ) -> "Start":
         """`open_stored` takes a name and the flag that gave it."""
         save = config.save_folder
         if save and saved_steps(save):
@@ -36,7 +39,8 @@ class Start:
         )
         if config.load is not None and not _may_be_empty(Path(config.load).expanduser(), config):
             stored = open_stored(config.load, "--load")
-            return Start(stored, config.load, resumes=stored.state is not None and not config.finetune)
+            takes_weights_only = config.finetune or run.train_iters == 0  # without steps there is no run to continue
+            return Start(stored, config.load, resumes=stored.state is not None and not takes_weights_only)
         if config.pretrained_checkpoint is not None:
             name = config.pretrained_checkpoint
             return Start(open_stored(name, "--pretrained-checkpoint"), name)

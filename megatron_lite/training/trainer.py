@@ -64,9 +64,8 @@ class Trainer:
         self._like = torch.empty(0, dtype=DTYPES[compute.precision or "fp32"], device=world.device)
         self.partition = partition = partition_blocks(model.blocks(), layout)
         own = {stage: partition.stages[stage] for stage in partition.stages_of(context.pp.index)}
-        modules: dict[int, nn.Module] = {
-            index: model.build_block(index, self._group, context.cp) for indices in own.values() for index in indices
-        }
+        build = model.across(context.cp).build_block
+        modules = {index: build(index, self._group) for indices in own.values() for index in indices}
         if adapt:
             for module in modules.values():
                 adapt(module)
