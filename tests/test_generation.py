@@ -123,6 +123,9 @@ def test_a_long_input_is_written_in_order_whatever_its_rounds(references, tmp_pa
         run("generate", f"{flags} {layout} --output {tmp_path}/out.jsonl")
         written.append(read_metrics(tmp_path / "out.jsonl", "source"))
     assert written[0] == written[1] and column(written[0], "source") == column(records(35), "source")
+    assert "would be overwritten" in refusal(
+        "generate", f"{flags} --input {tmp_path}/*.jsonl --output {tmp_path}/in.jsonl"
+    )
 
 
 def test_mistakes_are_named(references):

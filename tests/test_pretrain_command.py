@@ -74,12 +74,21 @@ def test_validation_counts_each_sample_once_whatever_the_batches(references, tmp
         ("--load /nowhere/model", "--load /nowhere/model"),
         ("--num-layer 2", "Did you mean --num-layers?"),
         ("--fp16 --bf16", "--fp16 and --bf16 exclude each other"),
+        ("--sliding-window 4 --full-attention-layers 3", "--full-attention-layers has 3"),
         ("--lr -1", "--lr is -1.0"),
         ("--train-iters 1 --train-tokens 1", "Give only one"),
     ],
 )
 def test_mistakes_are_named(corpus, flags, expected):
     assert expected in refusal("pretrain-llama", f"{SMALL} {corpus} {flags}")
+
+
+def test_no_steps_only_evaluate_and_leave_a_run_alone(corpus, tmp_path):
+    flags = f"{SMALL} {corpus} --save {tmp_path}/run --save-total-limit 1"
+    for steps in (0, 2, 0):
+        pretrain(f"{flags} --train-iters {steps}", tmp_path / "metrics")
+    untrained, trained, again = column(read_metrics(tmp_path / "metrics", "valid_loss"), "valid_loss")
+    assert untrained != trained == again and [each.name for each in tmp_path.glob("run/step-*")] == ["step-00000002"]
 
 
 def test_bad_data_is_named(corpus, tmp_path):

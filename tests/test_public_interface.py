@@ -108,6 +108,9 @@ class _Wrong(OwnModel):
     def activation_shapes(self, index, batch, group):
         return [(3, 3)] if self.fault == "shape" else super().activation_shapes(index, batch, group)
 
+    def check_layout(self, layout):
+        pass
+
 
 class _WrongLabels(Counting):
     def batch(self, positions):
@@ -121,6 +124,8 @@ def test_mistakes_in_a_users_model_are_caught():
         megatron_lite.verify(_Wrong("partial"), Counting(), argv=replicated)
     with pytest.raises(SystemExit, match="activation_shapes promise"):
         megatron_lite.train(_Wrong("shape"), Counting(), argv=["--device", "cpu", "--virtual-stages", "2"])
+    with pytest.raises(SystemExit, match="does not support context parallelism"):
+        megatron_lite.train(_Wrong(None), Counting(), argv=["--device", "cpu", "--cp", "2"])
     with pytest.raises(SystemExit, match=r"labels hold \[-1"):
         megatron_lite.train(OwnModel(), _WrongLabels(), argv=["--device", "cpu"])
 

@@ -88,6 +88,8 @@ def test_a_trimmed_model_keeps_its_rows_and_exports_with_its_tokenizer(tmp_path)
     short = "--mock-data --seq-length 8 --global-batch-size 1 --train-iters 1 --eval-iters 0 --lr 0 --device cpu --tp 2"
     for _ in range(2):  # the second finds its model trimmed already
         run("pretrain-t5", f"{flags} {short} --save {tmp_path}/run --no-save-optim")
+    run("pretrain-t5", f"--model t5-tiny --tokenizer {name} {short} --save {tmp_path}/untrimmed")
+    assert "was not trimmed" in refusal("pretrain-t5", f"{flags} {short} --save {tmp_path}/untrimmed")
     run("convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf")
     kept = json.loads((tmp_path / "new/keep_tokens.json").read_text())
     model, whole = load_model(tmp_path / "hf"), open_model(name).weights

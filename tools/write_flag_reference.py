@@ -11,7 +11,8 @@ _INTRODUCTION = """# Flags
 `python tools/write_flag_reference.py` makes this page from the code, as `--help` is made.
 
 In a flag's name, `_` and `-` are the same. `--config FILE.yaml` gives flags as `name: value` lines, and the command
-line wins. A repeated flag's last value counts. A flag that has no effect in a job is refused or noted.
+line wins, also with `--train-samples` over the file's `train-iters`. A repeated flag's last value counts, so only one
+file is read. A flag that has no effect in a job is refused or noted.
 """
 
 

@@ -50,8 +50,8 @@ def download(name: str, flag: str) -> Path:
     for patterns in (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin*",)):
         folder = resolve_folder(name, patterns, flag, beside=folder)
         if any(folder.glob(patterns[0])):
-            break
-    return folder
+            return folder
+    raise UserError(f"{flag} {name} has no weights, or the hub cannot be reached and they are not in {folder}.")
 
 
 def open_huggingface(folder: Path) -> StoredModel:

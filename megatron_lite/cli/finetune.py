@@ -14,7 +14,6 @@ from typing import Any
 
 from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.companions import stop_ids
-from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
@@ -36,7 +35,7 @@ from megatron_lite.machine import require_extra
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.start import Start
+from megatron_lite.training.start import SAVING_OPTIONS, Start, sparing_the_run
 
 GROUPS = (
     *(PairsConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig, TokenizerConfig),
@@ -97,12 +96,9 @@ def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _only_evaluating(given: Mapping[str, Any]) -> dict[str, Any]:
     """It takes the weights that a run would start from, and leaves the run's checkpoints and results alone."""
-    flags = {name: value for name, value in given.items() if not name.startswith(("save", "metric_for_best"))}
+    flags = {name: value for name, value in sparing_the_run(given).items() if not name.startswith(SAVING_OPTIONS)}
     if save := CheckpointConfig.from_flags(given).save_folder:
         flags.setdefault("output_dir", str(save / "evaluation" / "separate"))
-        if saved_steps(save):
-            flags = {name: value for name, value in flags.items() if not name.startswith(("lora_", "keep_tokens"))}
-            flags["load"] = str(save)
     return flags
 
 
@@ -122,6 +118,7 @@ def _idle_flags(given: Mapping[str, Any], splits: Collection[str]) -> list[str]:
         (not given.get("metrics"), set(DecodingConfig.options()) - {"max_target_length"}, "without --metrics"),
         ("data_dir" in given, {name for name in PairsConfig.options() if "_field" in name}, "with --data-dir"),
         ("train" not in splits, {"max_train_examples", "n_dataset_fractions"}, "without examples to train on"),
+        (set(splits) == {"train"}, {"eval_target_field", "max_eval_examples"}, "without examples to evaluate on"),
         (not given["eval_iters"], {"valid_data", "test_data"}, "with --eval-iters 0"),
     ]
     return idle_notices(given, idle)

@@ -1,5 +1,6 @@
 """Generate text with a T5 or a Llama, under any layout. No rank holds more of the model than its share."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass
@@ -24,11 +25,12 @@ from megatron_lite.data.chat import Chat
 from megatron_lite.data.examples import Example, read_examples
 from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import Pair, PairSamples
+from megatron_lite.data.readers.files import find_input_files
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.launch import is_first_rank, launch
 from megatron_lite.distributed.rank import Task
-from megatron_lite.errors import require
+from megatron_lite.errors import UserError, require
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.scorer import answer_text, write_lines
 from megatron_lite.models.blocks import Model
@@ -58,11 +60,6 @@ class GenerateConfig(Settings):
 
     def check(self) -> None:
         require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
-        inputs = [Path(name).expanduser().resolve() for name in self.input]
-        require(
-            not self.output or Path(self.output).expanduser().resolve() not in inputs,
-            "--output would overwrite --input.",
-        )
 
 
 GROUPS = (GenerateConfig, DecodingConfig, PromptConfig, TokenizerConfig, LayoutConfig, ComputeConfig, *MODEL_GROUPS)
@@ -101,7 +98,12 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     flags = ModelFlags(given | {"attention_dropout": 0.0})  # or layouts that cannot train with it would be refused
     require(world_size is None or "-" not in config.input, "Ranks of a launcher cannot share standard input.")
     stored, notices = flags.open(config.load), flags.notices
-    idle = [(True, _FOR_TRAINING, "on generation"), (config.prompt, _FOR_FILES, "without --input")]
+    idle = [
+        (True, _FOR_TRAINING, "on generation"),
+        (config.prompt, _FOR_FILES, "without --input"),
+        (not decoding.samples, ("seed",), "without sampling"),
+        *settings.layout.idle_rules(),
+    ]
     notices += idle_notices(given, idle)
     architecture, tokenizer = flags.architecture(stored), flags.required_tokenizer(stored)
     encoder = PairEncoder(tokenizer, prompts, decoding.max_target_length, has_encoder=architecture.family == "t5")
@@ -129,6 +131,9 @@ def _examples(
 ) -> list[Example | Chat]:
     examples: list[Example | Chat] = [Example(prompt, "") for prompt in config.prompt]
     if config.input:
+        files = {Path(file.path).resolve() for file in find_input_files(config.input, "--input", prompts.input_format)}
+        is_input = config.output and Path(config.output).expanduser().resolve() in files
+        require(not is_input, f"--output {config.output} is part of --input, and would be overwritten.")
         examples = read_examples(config.input, "--input", prompts, None, None, lambda: encoder.template, notices)
         require(examples, f"--input {' '.join(config.input)} holds no prompts.")
     if not config.chat:
@@ -160,7 +165,11 @@ def _generate(work: _Work, world: World) -> None:
 def _write(work: _Work, tokens: Mapping[int, list[int]], is_first: bool) -> None:
     texts = {number: answer_text(tokens[number], work.generator, work.tokenizer) for number in sorted(tokens)}
     if work.config.output is None:
-        print(*texts.values(), sep="\n", flush=True)
+        try:
+            print(*texts.values(), sep="\n", flush=True)
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+            raise UserError("Standard output was closed, so the other prompts go unanswered.") from None
         return
     rows = (
         {"source": work.tokenizer.decode(work.pairs[number].source.tolist()), "prediction": text, "ids": tokens[number]}

@@ -29,8 +29,9 @@ class InspectConfig(Settings):
     step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
     ids: bool = option(False, "Show those as token ids, not as text.")
 
+    rivals = (("document", "step"),)
+
     def check(self) -> None:
-        self.at_most_one("document", "step")
         require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
 
     @property

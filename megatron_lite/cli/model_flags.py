@@ -13,7 +13,7 @@ from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.options import flag_name
+from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.presets import PRESETS, T5_PRESETS, ModelChoice
 from megatron_lite.config.run import RunConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
@@ -49,9 +49,13 @@ class ModelFlags:
         given = self._given
         start = Start.find(CheckpointConfig.from_flags(given), RunConfig.from_flags(given), self._as_stored)
         require(start.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
-        if start.stored is None or start.is_own:  # a run's own checkpoints are already trimmed
+        if start.stored is None:
             return start
         stored = self._trimmed(start.stored)
+        require(
+            stored is start.stored or not start.is_own,
+            f"The run in {start.name} was not trimmed like that. For --keep-tokens, --load it with a new --save.",
+        )
         return replace(start, stored=stored, resumes=start.resumes and stored.state is not None)
 
     def architecture(self, stored: StoredModel | None) -> Architecture:
@@ -68,6 +72,14 @@ class ModelFlags:
             config = kind.from_stored(stored.record.config).overridden(shape | given, str(stored.folder))
         else:
             config = kind.from_flags(preset | self._from_tokenizer(kind, preset.get("vocab_size", 0)) | given)
+        idle = [(stored, ("init_method_std",), "on loaded weights"), *config.idle_rules()]
+        self.notices += idle_notices(given, idle)
+        if (
+            isinstance(config, LlamaConfig)
+            and given.get("rope_scaling", "none") != "none"
+            and config.rope_scaling_factor == 1
+        ):
+            self.notices.append("--rope-scaling stretches nothing without --rope-scaling-factor.")
         require(
             tokens <= config.vocab_size,
             f"--tokenizer {given.get('tokenizer')} has {tokens} tokens, but the model's vocabulary size is "

@@ -26,7 +26,7 @@ from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.start import Start
+from megatron_lite.training.start import Start, sparing_the_run
 
 GROUPS = tuple(TrainingSettings.groups().values())
 
@@ -94,6 +94,7 @@ class _CheckedSamples:
 def _settings(model: Model, argv: Sequence[str] | None, world_size: int | None) -> TrainingSettings:
     description = f"Train {model.describe()}, under any layout."
     given = parse_flags(sys.argv[1:] if argv is None else argv, GROUPS, Path(sys.argv[0]).name, description)
+    given = sparing_the_run(given)
     length, settings = given.get("seq_length", model.seq_length), TrainingSettings.from_flags(given, world_size)
     require(length == model.seq_length, f"--seq-length is {length}, but the model's seq_length is {model.seq_length}.")
     require(

@@ -12,6 +12,7 @@ from megatron_lite.errors import require
 from megatron_lite.models.families import FAMILIES
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.settings import TrainingSettings
+from megatron_lite.training.start import sparing_the_run
 
 
 class Pretraining:
@@ -22,7 +23,7 @@ class Pretraining:
         or_text = " or --train-data FILE" * (family == "llama")
         no_data = f"There is no data to train on. Give --data-path PREFIX{or_text}, or try out --mock-data."
         require(not (is_demo and names_model), no_data)
-        self.given = given = _with_sample(given, scratch) if is_demo else given
+        self.given = given = sparing_the_run(_with_sample(given, scratch) if is_demo else given)
         self.settings, self.data = TrainingSettings.from_flags(given, world_size), DataConfig.from_flags(given)
         self._flags = flags = ModelFlags(given, family)
         self._start, self.notices = flags.start(), flags.notices

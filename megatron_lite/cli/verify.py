@@ -71,8 +71,10 @@ def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, 
         "attention_dropout": 0.0,  # its masks follow the layout
     }
     if isinstance(model, Llama):
-        window = model.config.sliding_window and min(model.config.sliding_window, 9)
-        llama = replace(model.config, sliding_window=window, init_method_std=0.1, **sizes)
+        # It keeps the kinds of attention that the real job runs.
+        window = min(model.config.sliding_window or 0, 9, max(1, length - 1)) if model.is_windowed else None
+        full = (0,) if window and model.config.full_attention_layers else ()
+        llama = replace(model.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
         return Llama(llama, length), MockSamples(length, vocabulary, seed)
     t5 = replace(
         model.config,
@@ -96,10 +98,11 @@ def _verify(model: Model, samples: Samples, settings: TrainingSettings, batch: i
     layout = settings.layout
     say(f"{layout.describe()}, ZeRO {layout.zero_stage}, {layout.schedule}, on {world.device.type}")
     say(f"{model.describe()}; {batch} samples a step. Relative errors against one process in fp32:")
+    on_cpu = isinstance(model, Llama | T5)  # a user's own layers may need a GPU
     # fp32 shows a real fault, which half precision's rounding could hide.
     for precision in dict.fromkeys(("fp32", str(settings.compute.precision))):
         variant = replace(settings, compute=replace(settings.compute, precision=precision))
-        differences = compare_with_one_process(model, samples, variant, batch, world)
+        differences = compare_with_one_process(model, samples, variant, batch, world, on_cpu)
         for step, each in enumerate(differences, start=1):
             errors = f"loss {each.loss:.1e}, gradient norm {each.grad_norm:.1e}, worst gradient {each.gradient:.1e}"
             say(f"{precision} step {step}: {errors} ({each.worst_tensor})")

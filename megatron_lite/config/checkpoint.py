@@ -39,9 +39,10 @@ class CheckpointConfig(Settings):
         False, "On resume, follow the checkpoint's schedule.", aliases=("use_checkpoint_opt_param_scheduler",)
     )
 
+    rivals = (("save_interval", "save_interval_epochs"),)
+
     def check(self) -> None:
         require(self.save != "", "--save is empty. Give a folder.")
-        self.at_most_one("save_interval", "save_interval_epochs")
         for name in (
             "save_interval",
             "save_interval_epochs",

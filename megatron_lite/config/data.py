@@ -70,6 +70,8 @@ class DataConfig(TokenizerConfig):
         None, "The EOD token of those three flags. Default: the data's own, or the tokenizer's EOS.", at_least=0
     )
 
+    rivals = tuple(("data_path", "mock_data", f"{split}_data_path") for split in ("train", "valid", "test"))
+
     def check(self) -> None:
         super().check()
         given = [flag_name(name) for name in DATA_OPTIONS if getattr(self, name)]

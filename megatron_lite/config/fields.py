@@ -44,9 +44,10 @@ class FieldsConfig(Settings):
     subfield_separator: str = option(" ", "Joins the texts of KEY+KEY.")
     prepend_text: str = option("", "Goes before the first element, if that is text.")
 
+    rivals = (("fields", "fields_from_example"),)
+
     def check(self) -> None:
         super().check()
-        self.at_most_one("fields", "fields_from_example")
         if self.fields is not None:
             has_loss = self.add_eos_token or any(element.has_loss for element in parse_fields(self.fields))
             require(has_loss, f"--fields {self.fields} has no element with loss. Take one out of its brackets.")

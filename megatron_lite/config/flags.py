@@ -23,9 +23,12 @@ def parse_flags(
     given = parser.read(argv)
     if path := given.pop("config", None):
         try:
-            given = parser.read(parser.yaml_as_flags(Path(path))) | given
+            in_file = parser.read(parser.yaml_as_flags(Path(path)))
         except UserError as error:
             raise UserError(f"In {path}: {error}") from None
+        chosen = {name for name, value in given.items() if value is not False}
+        beaten = {name for group in groups for names in group.rivals if chosen & set(names) for name in names}
+        given = {name: value for name, value in in_file.items() if name not in beaten} | given
     given.pop("local_rank", None)
     return given
 
@@ -53,6 +56,13 @@ def documented_flags(groups: Sequence[type[Settings]]) -> Iterator[tuple[str, li
             for action in section._group_actions
         ]
         yield str(section.title), rows
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Scalars stay text, so that they mean what they mean on the command line: YAML reads 010 as eight."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value.lower() in ("", "~", "null") else node.value
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,7 +94,7 @@ class _Parser(argparse.ArgumentParser):
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         words = [_with_dashes(word) for word in argv]
         for word in words:
-            if word.startswith("--"):
+            if _is_flag(word):
                 self._action(word.partition("=")[0])
         chosen: dict[str, str] = {}
         for word in words:
@@ -96,26 +106,28 @@ class _Parser(argparse.ArgumentParser):
 
     def yaml_as_flags(self, path: Path) -> list[str]:
         try:
-            # Scalars stay text, so that they mean what they mean on the command line: YAML reads 010 as eight.
-            settings = yaml.load(path.read_bytes(), yaml.BaseLoader) or {}
+            settings = yaml.load(path.read_bytes(), _TextLoader) or {}
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"cannot read this file as YAML: {error}") from None
         require(isinstance(settings, dict), "expected lines of the form 'flag-name: value'.")
-        words = []
+        words: list[str] = []
         for key, value in settings.items():
-            flag = flag_name(key.lstrip("-"))
+            flag = flag_name(str(key).lstrip("-"))
             action = self._action(flag)
             require(flag != "--config", "a configuration file cannot name another one.")
             values = value if isinstance(value, list) else [value]
-            require(all(isinstance(item, str) and item for item in values), f"{key} needs a value or a list of them.")
+            require(
+                all(isinstance(item, str) for item in values),
+                f"{key} needs a value or a list of them. For its default, leave it out.",
+            )
             if action.nargs != 0:
-                words += [flag, *values]
+                words += [f"{flag}={values[0]}"] if len(values) == 1 else [flag, *values]  # it may begin with a dash
             elif _is_true(key, value):
                 words.append(flag)
             elif isinstance(action, argparse.BooleanOptionalAction):
                 words.append("--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:])
             elif not isinstance(action, argparse._StoreTrueAction):
-                others = [k for k in settings if self._action(flag_name(k.lstrip("-"))).dest == action.dest]
+                others = [k for k in settings if self._action(flag_name(str(k).lstrip("-"))).dest == action.dest]
                 is_decided = any(_is_true(other, settings[other]) for other in others)
                 require(is_decided, f"'{key}: {value}' does not say which {action.dest} to use. Set that one to true.")
         return words
@@ -152,9 +164,13 @@ def _add_option(section: argparse._ArgumentGroup, name: str, hint: Any, default:
     section.add_argument(*flags, dest=name, help=text.replace("%", "%%"), **details)
 
 
+def _is_flag(word: str) -> bool:
+    return word.startswith("--") and " " not in word.partition("=")[0]
+
+
 def _with_dashes(word: str) -> str:
     flag, equals, value = word.partition("=")
-    return flag.replace("_", "-") + equals + value if word.startswith("--") else word
+    return flag.replace("_", "-") + equals + value if _is_flag(word) else word
 
 
 def _is_true(key: str, value: Any) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Self
 
-from megatron_lite.config.options import Settings, option
+from megatron_lite.config.options import IdleRule, Settings, option
 from megatron_lite.errors import require
 
 SCHEDULES = ("1f1b", "interleaved", "zero-bubble", "zbv")
@@ -71,6 +71,9 @@ class LayoutConfig(Settings):
             len(self.pipeline_layers) in (0, self.stages),
             f"--pipeline-layers gives {len(self.pipeline_layers)} counts, but the pipeline has {self.stages} stages.",
         )
+
+    def idle_rules(self) -> list[IdleRule]:
+        return [(self.tp == 1, ("sequence_parallel",), "at TP 1")]
 
     def describe(self) -> str:
         return f"TP {self.tp} x PP {self.pp}{f' x CP {self.cp}' * (self.cp > 1)} x DP {self.replicas}"

@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass
 from typing import Any, Self
 
 from megatron_lite.config.architecture import Architecture
-from megatron_lite.config.options import option
+from megatron_lite.config.options import IdleRule, option
 from megatron_lite.errors import require
 
 
@@ -53,6 +53,8 @@ class LlamaConfig(Architecture):
         require(
             self.sliding_window or not self.full_attention_layers, "--full-attention-layers needs --sliding-window."
         )
+        last = max(self.full_attention_layers, default=0)
+        require(last < self.num_layers, f"--full-attention-layers has {last}, but {self.num_layers} count from 0.")
         require(
             self.rope_scaling != "none" or self.rope_scaling_factor == 1,
             f"--rope-scaling-factor {self.rope_scaling_factor} needs a kind of --rope-scaling.",
@@ -61,6 +63,13 @@ class LlamaConfig(Architecture):
             self.rope_scaling in ("none", "linear") or self.rope_original_length,
             f"--rope-scaling {self.rope_scaling} needs --rope-original-length, the context before stretching.",
         )
+
+    def idle_rules(self) -> list[IdleRule]:
+        kind = self.rope_scaling
+        return [
+            (kind in ("none", "linear"), ("rope_original", "rope_slow", "rope_fast"), f"with --rope-scaling {kind}"),
+            (kind != "yarn", ("rope_attention",), f"with --rope-scaling {kind}"),
+        ]
 
     @property
     def fast_turns(self) -> float:

@@ -59,15 +59,18 @@ class LearningRateConfig(Settings):
     lr_wsd_decay_iters: int | None = option(None, "WSD holds the peak, then decays over this many steps.", at_least=1)
     lr_wsd_decay_samples: int | None = option(None, "WSD's decay in samples.", at_least=1)
 
+    rivals = (
+        ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
+        ("lr_decay_iters", "lr_decay_samples"),
+        ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
+    )
+
     def check(self) -> None:
         require(self.min_lr <= self.lr, f"--min-lr {self.min_lr} is above --lr {self.lr}.")
         require(
             self.lr_warmup_type is None or self.lr_decay_style in DEEPSPEED_STYLES,
             f"--lr-warmup-type is for --lr-decay-style {' and '.join(DEEPSPEED_STYLES)}.",
         )
-        self.at_most_one("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
-        self.at_most_one("lr_decay_iters", "lr_decay_samples")
-        self.at_most_one("lr_wsd_decay_iters", "lr_wsd_decay_samples")
         require(
             (self.lr_decay_style == "WSD") == bool(self.lr_wsd_decay_iters or self.lr_wsd_decay_samples),
             "--lr-decay-style WSD and --lr-wsd-decay-iters (or --lr-wsd-decay-samples) need each other.",

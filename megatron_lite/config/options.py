@@ -4,9 +4,12 @@ import dataclasses
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from megatron_lite.errors import UserError, require
+
+# Whether it applies, how the names of the options that then do nothing begin, and when that is.
+IdleRule = tuple[object, Iterable[str], str]
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,7 @@ def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
-def idle_notices(given: Collection[str], rules: Iterable[tuple[object, Iterable[str], str]]) -> list[str]:
-    """Each rule has whether it applies, how the names of the options that then do nothing begin, and when that is."""
+def idle_notices(given: Collection[str], rules: Iterable[IdleRule]) -> list[str]:
     return [
         f"{flag_name(name)} has no effect {when}."
         for applies, beginnings, when in rules
@@ -55,6 +57,8 @@ def idle_notices(given: Collection[str], rules: Iterable[tuple[object, Iterable[
 class Settings:
     """A group of options. The first line of a subclass's docstring is its heading in --help."""
 
+    rivals: ClassVar[tuple[tuple[str, ...], ...]] = ()  # options that set the same thing
+
     def __post_init__(self) -> None:
         for name, declared in self.options().items():
             value = getattr(self, name)
@@ -62,13 +66,18 @@ class Settings:
                 if item is not None:
                     declared.check(name, item)
         self.check()
+        for names in self.rivals:
+            values = {name: getattr(self, name) for name in names}
+            given = [
+                f"{flag_name(name)} {value}" for name, value in values.items() if value != getattr(type(self), name)
+            ]
+            require(len(given) <= 1, f"{' and '.join(given)} set the same thing. Give only one of them.")
 
     def check(self) -> None:
         """Rules that involve several fields."""
 
-    def at_most_one(self, *names: str) -> None:
-        given = [f"{flag_name(name)} {getattr(self, name)}" for name in names if getattr(self, name) is not None]
-        require(len(given) <= 1, f"{' and '.join(given)} set the same thing. Give only one of them.")
+    def idle_rules(self) -> list[IdleRule]:
+        return []
 
     @classmethod
     def options(cls) -> dict[str, Option]:

@@ -17,7 +17,9 @@ class PromptConfig(ReadingConfig):
     )
     source_prefix: str = option("", "Goes before every source, as 'summarize: ' does for T5.")
     source_suffix: str = option("", "Goes after every source, and stays when the source is cut.")
-    max_source_length: int = option(512, "Tokens, at which a source is cut.", at_least=2)
+    max_source_length: int = option(
+        512, "Tokens, at which a source is cut. generate cuts only if this is given.", at_least=2
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

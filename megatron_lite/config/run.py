@@ -39,8 +39,9 @@ class RunConfig(Settings):
     train_epochs: float | None = option(None, "The run's length in passes over the training data.", above=0)
     seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
 
+    rivals = (("train_iters", "train_samples", "train_tokens", "train_epochs"),)
+
     def check(self) -> None:
-        self.at_most_one("train_iters", "train_samples", "train_tokens", "train_epochs")
         require(
             len(self.rampup_batch_size) in (0, 3), "--rampup-batch-size takes three numbers: FIRST INCREMENT SAMPLES."
         )
@@ -115,6 +116,8 @@ class OutputConfig(Settings):
     profile_step_end: int | None = option(None, "The last step in the trace. Default: the first.", at_least=1)
     profile_ranks: tuple[int, ...] = option((0,), "The ranks that write a trace.", at_least=0)
     profile_dir: str | None = option(None, "Where traces go. Default: --tensorboard-dir, or else ./profiles.")
+
+    rivals = (("eval_interval", "eval_interval_epochs"),)
 
     def check(self) -> None:
         require(self.profiled_steps, f"--profile-step-end {self.profile_step_end} comes before --profile-step-start.")

@@ -13,7 +13,9 @@ def scramble(values: Tensor) -> Tensor:
     values = values & _LOW_32
     for odd in (0x6B43A9B5, 0x52DCE729):
         values = ((values ^ (values >> 16)) * odd) & _LOW_32
-    return values ^ (values >> 15)
+    values = values ^ (values >> 15)
+    # Inductor stores what as_strided views. Inlined, nested hashes grow eightfold each, and compile for many minutes.
+    return values.as_strided(values.shape, values.stride())
 
 
 def dropout(hidden: Tensor, rate: float, row_keys: Tensor, first_column: int = 0) -> Tensor:

@@ -116,7 +116,8 @@ class Model(ABC):
         """What block `index` takes. Both sides of a stage boundary work this out, so they need no handshake."""
 
     def across(self, ring: Group) -> "Model":
-        """The recipe for blocks whose samples are split over these ranks, if `check_layout` allows --cp."""
+        """The recipe for blocks whose samples are split over these ranks."""
+        require(ring.size == 1, f"{type(self).__name__} does not support context parallelism. Drop --cp {ring.size}.")
         return self
 
     def flops_per_token(self) -> float | None:
@@ -144,7 +145,7 @@ class Model(ABC):
 
     def check_layout(self, layout: LayoutConfig) -> None:
         """Raises `UserError` if the model cannot be split like that."""
-        require(layout.cp == 1, f"{type(self).__name__} does not support context parallelism. Drop --cp {layout.cp}.")
+        self.across(Group(tuple(range(layout.cp))))  # the ranks would refuse too, but later
 
     def unsplit(self) -> nn.ModuleList:
         """All blocks, without memory."""

@@ -1,6 +1,6 @@
 """Dropout whose mask for a token is the same under every layout. `site` tells a block's uses apart."""
 
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.distributed.random import dropout, scramble
@@ -19,9 +19,7 @@ def keys_by_rank(batch: MicroBatch, side: str, site: int, group: TensorParallelG
     """[ranks that hold different rows, held rows]."""
     keys = token_keys(batch, side, site)
     held = group.held_rows(keys.shape[0])
-    # Padding repeats the last key. Inductor would copy the hash into each use of a padded tensor, for many minutes.
-    rows = torch.arange(group.gathered_rows(held), device=keys.device).clamp(max=keys.shape[0] - 1)
-    return keys[rows].view(-1, held)
+    return F.pad(keys, (0, group.gathered_rows(held) - keys.shape[0])).view(-1, held)
 
 
 def hidden_dropout(

@@ -152,6 +152,11 @@ class Llama(Model):
         self.config, self.seq_length, self._ring = config, seq_length, ring or Group()
         self.has_dropout = config.hidden_dropout > 0 or config.attention_dropout > 0
 
+    @property
+    def is_windowed(self) -> bool:
+        layers = range(self.config.num_layers)
+        return any((self.config.window(layer) or math.inf) < self.seq_length for layer in layers)
+
     def blocks(self) -> list[BlockInfo]:
         config, tokens = self.config, self.seq_length
         scores = 2 * tokens * tokens * config.attention_width  # two matmuls over the causal half
@@ -242,9 +247,8 @@ class Llama(Model):
 
     def check_layout(self, layout: LayoutConfig) -> None:
         config = self.config
-        is_windowed = any((config.window(layer) or math.inf) < self.seq_length for layer in range(config.num_layers))
         require(
-            not (config.attention_dropout and (layout.cp > 1 or is_windowed)),
+            not (config.attention_dropout and (layout.cp > 1 or self.is_windowed)),
             f"Attention dropout ({config.attention_dropout}) does not work with "
             f"{'--cp' if layout.cp > 1 else 'a sliding window'}. Give --attention-dropout 0.",
         )

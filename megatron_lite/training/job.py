@@ -167,7 +167,9 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
         f"{stored.folder} holds the state of --optimizer {'sgd' if is_sgd else 'adam'}. Keep that, or take only its "
         "weights, with --load, --finetune and a new --save.",
     )
-    schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), job.schedule, settings.checkpoint)
+    schedule = job.schedule
+    if job.start.progress.step:  # what --train-iters 0 saves has not begun one
+        schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), schedule, settings.checkpoint)
     if changed := [name for name, value in job.data_identity.items() if state["data"].get(name) != value]:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
     for name, before in state.get("settings", {}).items():

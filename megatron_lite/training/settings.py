@@ -12,11 +12,13 @@ from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import Settings, flag_name, idle_notices
-from megatron_lite.config.run import OutputConfig, RunConfig
+from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH, OutputConfig, RunConfig
 from megatron_lite.errors import require
 from megatron_lite.machine import require_extra
 from megatron_lite.optim.apex import require_apex
 from megatron_lite.zero.deepspeed_setup import require_deepspeed
+
+_DYNAMIC_SCALE = set(LossScaleConfig.options()) - {"loss_scale"}
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,13 @@ class TrainingSettings:
             (not self.checkpoint.save, ("save_optim", "async_save"), "without --save"),
             (self.layout.cp > 1 or "reset_attention_mask" in self.given, ("attention_backend",), "on tiled attention"),
             (self.layout.offload or self.optimizer.optimizer != "adam", ("use_apex",), "on this optimizer's update"),
-            (self.layout.tp == 1, ("sequence_parallel",), "at TP 1"),
+            (self.compute.precision == "fp16" and self.loss_scale.loss_scale, _DYNAMIC_SCALE, "with a fixed scale"),
+            *self.layout.idle_rules(),
         ]
-        return [*self.remarks, *self.legacy.notices(), *idle_notices(self.given, idle)]
+        notices = [*self.remarks, *self.legacy.notices(), *idle_notices(self.given, idle)]
+        batch = self.run.samples_per_step(self.layout.replicas)
+        if self.run.train_iters == 0:
+            notices.append("No step is trained, so the flags for training have no effect.")
+        elif self.run.global_batch_size is None and batch != DEFAULT_GLOBAL_BATCH:
+            notices.append(f"A step has {batch} samples, to fit this layout. --global-batch-size fixes it for all.")
+        return notices

@@ -15,6 +15,8 @@ from megatron_lite.config.run import RunConfig
 from megatron_lite.errors import require
 from megatron_lite.training.progress import Progress
 
+SAVING_OPTIONS = ("save", "async_save", "metric_for_best")  # how their names begin
+
 
 @dataclass(frozen=True)
 class Start:
@@ -56,6 +58,15 @@ class Start:
     @property
     def state(self) -> Mapping[str, Any] | None:
         return self.stored.state if self.stored and self.resumes else None
+
+
+def sparing_the_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags, changed so that --train-iters 0 evaluates a run that --save holds, and leaves it as it is."""
+    save = CheckpointConfig.from_flags(given).save_folder
+    if not (given.get("train_iters") == 0 and save and saved_steps(save)):
+        return dict(given)
+    settled = (*SAVING_OPTIONS, "lora_", "keep_tokens")
+    return {name: value for name, value in given.items() if not name.startswith(settled)} | {"load": str(save)}
 
 
 def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
@@ -45,14 +46,16 @@ class _LivelyWeights(RandomWeights):
 
 
 def compare_with_one_process(
-    model: Model, samples: Samples, settings: TrainingSettings, global_batch: int, world: World
+    model: Model, samples: Samples, settings: TrainingSettings, global_batch: int, world: World, on_cpu: bool
 ) -> list[Difference]:
+    """With the reference `on_cpu`, a fault in a GPU's kernels cannot cancel out."""
+    alone = World(torch.device("cpu") if on_cpu else world.device)
     # Adam's usual epsilon turns the rounding noise of a gradient near zero into a full-sized update.
     optimizer, seed = replace(settings.optimizer, adam_eps=1e-3), settings.run.seed
-    plain = ComputeConfig(device=world.device.type, precision="fp32", compile=False)
+    plain = ComputeConfig(device=alone.device.type, precision="fp32", compile=False)
     trainers = (
         Trainer(model, world, settings.layout, settings.compute, optimizer, seed),
-        Trainer(model, World(world.device), LayoutConfig(), plain, optimizer, seed),
+        Trainer(model, alone, LayoutConfig(), plain, optimizer, seed),
     )
     for trainer in trainers:
         trainer.engine.load(WEIGHT, _LivelyWeights(seed))
