@@ -33,6 +33,7 @@ from tests.tuning import finetune, read, records, with_tokenizer, write
         ),  # one stage trains nothing
         ("tied", ("v_proj",), "--pp 2 --pipeline-layers 0 5 --dp 2 --zero-stage 3 --deepspeed --micro-batch-size 3"),
         ("flan", (), "--tp 2 --pp 2 --pipeline-schedule zbv --micro-batch-size 3 --recompute-granularity selective"),
+        ("tied", ("v_proj", "down_proj"), "--compile --micro-batch-size 12"),
         ("t5", ("q", "v"), "--dp 2 --zero-stage 3 --offload --micro-batch-size 3"),
     ],
 )

@@ -6,7 +6,6 @@ other, so what the ranks exchange for an adapter is only as wide as its rank.
 
 from dataclasses import replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -74,8 +73,8 @@ class _AdaptedColumn(nn.Module):
     def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
         outputs = self.base(hidden, tokens)
         for number, down, up in zip(self.numbers, self.down, self.up, strict=True):
-            (change,) = up(down(self.dropout(hidden)), tokens)
-            outputs[number] = torch.add(outputs[number], change, alpha=self.config.scale)
+            (change,) = up(down(self.dropout(hidden)) * self.config.scale, tokens)
+            outputs[number] = outputs[number] + change
         return outputs
 
 
@@ -87,7 +86,8 @@ class _AdaptedRow(nn.Module):
         self.down, self.up = RowParallelLinear(down, base.group), _ReplicatedLinear(up, base.group)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.add(self.base(inputs), self.up(self.down(self.dropout(inputs))), alpha=self.config.scale)
+        # Not torch.add's alpha, which Inductor drops when it fuses the sum with the matmul.
+        return self.base(inputs) + self.up(self.down(self.dropout(inputs)) * self.config.scale)
 
 
 def _halves(projection: Projection, config: LoraConfig) -> tuple[Projection, Projection]:
