@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.pretrain_llama import GROUPS
+from megatron_lite.cli.verify import GROUPS, mock_samples
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.data.samples import MockSamples
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
@@ -79,22 +78,22 @@ def _compare_stages(flags: str) -> None:
         print(f"{f'--zero-stage {stage}{engine}':32}{held / parameters:6.2f}", flush=True)
 
 
-def _live_bytes(model: Llama, settings: TrainingSettings, batch: int, world: World) -> int:
+def _live_bytes(model: Llama | T5, settings: TrainingSettings, batch: int, world: World) -> int:
     """Counted from Python's side: the profiler misses what gloo's threads free for DeepSpeed."""
     trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
-    samples = MockSamples(model.seq_length, model.config.vocab_size, 0)
+    samples = mock_samples(model, 0)
     trainer.compute_gradients(deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp))
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
 
-def _measure(model: Llama, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
+def _measure(model: Llama | T5, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
     """Bytes of tensors at the peak, and those that stay from one step to the next."""
 
     def one_step() -> Trainer:
         trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
-        samples = MockSamples(model.seq_length, model.config.vocab_size, 0)
+        samples = mock_samples(model, 0)
         result = trainer.compute_gradients(
             deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp)
         )

@@ -11,6 +11,7 @@ from typing import Any
 from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.cli.plan import TRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.samples import MockSamples, Samples
 from megatron_lite.data.span_corruption import CorruptedSamples, sentinel_ids
@@ -38,7 +39,8 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     settings = TrainingSettings.from_flags(given, world_size)
     full_size = ModelFlags(given).named_model()
     full_size.check_layout(settings.layout)
-    return verification_task(*_scaled_down(full_size, settings), settings)
+    model = _scaled_down(full_size, settings.layout)
+    return verification_task(model, mock_samples(model, settings.run.seed), settings)
 
 
 def verification_task(model: Model, samples: Samples, settings: TrainingSettings) -> Task:
@@ -51,9 +53,18 @@ def verification_task(model: Model, samples: Samples, settings: TrainingSettings
     return Task(check, layout.world_size, str(compute.device), compute.timeout(layout), facts)
 
 
-def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, Samples]:
+def mock_samples(model: Llama | T5, seed: int) -> Samples:
+    vocabulary = model.config.vocab_size
+    if isinstance(model, Llama):
+        return MockSamples(model.seq_length, vocabulary, seed)
+    counts = SpanCorruptionConfig().counts(model.seq_length)
+    windows, sentinels = MockSamples(counts.window, vocabulary, seed), sentinel_ids(None, vocabulary, counts.spans)
+    return CorruptedSamples(windows, counts, sentinels, model.config.eos_id, seed)
+
+
+def _scaled_down(model: Llama | T5, layout: LayoutConfig) -> Llama | T5:
     """Keeps the heads, the options, and every size's remainder over TP."""
-    layout, config, seed = settings.layout, model.config, settings.run.seed
+    config = model.config
     length, vocabulary = (
         _shrunk(model.seq_length, 32, 2 * layout.tp * layout.cp),
         _shrunk(config.vocab_size, 256, layout.tp),
@@ -75,7 +86,7 @@ def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, 
         window = min(model.config.sliding_window or 0, 9, max(1, length - 1)) if model.is_windowed else None
         full = (0,) if window and model.config.full_attention_layers else ()
         llama = replace(model.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
-        return Llama(llama, length), MockSamples(length, vocabulary, seed)
+        return Llama(llama, length)
     t5 = replace(
         model.config,
         decoder_num_layers=layers(model.config.decoder_num_layers),
@@ -85,8 +96,7 @@ def _scaled_down(model: Llama | T5, settings: TrainingSettings) -> tuple[Model, 
         **sizes,
     )
     counts = SpanCorruptionConfig().counts(length)
-    windows, sentinels = MockSamples(counts.window, vocabulary, seed), sentinel_ids(None, vocabulary, counts.spans)
-    return T5(t5, counts.source_length, counts.target_length), CorruptedSamples(windows, counts, sentinels, 1, seed)
+    return T5(t5, counts.source_length, counts.target_length)
 
 
 def _shrunk(size: int, about: int, ranks: int) -> int:
