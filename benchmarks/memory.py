@@ -85,7 +85,8 @@ def _live_bytes(model: Llama | T5, settings: TrainingSettings, batch: int, world
     trainer.compute_gradients(deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp))
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
-    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+    storages = (each.untyped_storage() for each in tensors if not each.is_meta)
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
 def _measure(model: Llama | T5, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
