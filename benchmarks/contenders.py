@@ -24,7 +24,7 @@ from megatron_lite.distributed.device import peak_memory_mib
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
-from megatron_lite.tensor_parallel.matmul import multiply
+from megatron_lite.kernels.gemm import multiply
 
 SEED = 0
 

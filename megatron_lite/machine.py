@@ -1,7 +1,9 @@
-"""What this machine offers: its cores, and the optional packages."""
+"""What this machine offers: its processor, and the optional packages."""
 
 import importlib.util
 import os
+from functools import cache
+from pathlib import Path
 
 from megatron_lite.errors import require
 
@@ -9,6 +11,12 @@ from megatron_lite.errors import require
 def usable_cores() -> int:
     """A batch system may grant fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def has_amd_processor() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "AuthenticAMD" in description.read_text()
 
 
 def require_extra(extra: str, module: str, needed_by: str, otherwise: str = "") -> None:

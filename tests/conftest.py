@@ -10,9 +10,8 @@ torch.set_num_threads(1)
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        marker = item.get_closest_marker("gpu")
-        if marker and torch.cuda.device_count() < (needed := marker.kwargs.get("count", 1)):
-            item.add_marker(pytest.mark.skip(reason=f"needs {needed} CUDA device(s)"))
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():  # ranks share a card where they must
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,9 @@ DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --
 
 def on_ranks(count, function, *arguments, device="cpu"):
     """Each rank's result of function(*arguments, world)."""
-    return run_locally(Task(partial(function, *arguments), count, device), preload=["tests.preload"])
+    shares_gpus = device == "cuda" and count > torch.cuda.device_count()
+    task = Task(partial(function, *arguments), count, device, shares_gpus=shares_gpus)
+    return run_locally(task, preload=["tests.preload"])
 
 
 @dataclass(frozen=True)

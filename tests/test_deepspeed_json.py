@@ -156,7 +156,7 @@ def test_sgd_equals_torchs():
     optimizer = SGD([Master(ours, True, False)], OptimizerConfig(optimizer="sgd", weight_decay=0.1))
     reference = torch.optim.SGD([theirs], lr=0.3, momentum=0.9, weight_decay=0.1)
     for grad in torch.randn(4, 5):
-        optimizer.step([2 * grad], 0.3, 0.5)
+        optimizer.step(0, 2 * grad, 0.3, 0.5)
         theirs.grad = grad
         reference.step()
     torch.testing.assert_close(ours, theirs)

@@ -74,7 +74,7 @@ def _graphs_after_each_step(flags, world):
 
 def test_all_layers_share_one_graph_that_is_never_rebuilt(references):
     flags = f"--load {references.folder('tied')} --micro-batch-size 6 --compile --dp 2 --hidden-dropout 0.1"
-    assert on_ranks(2, _graphs_after_each_step, flags) == [([3, 3, 3], {})] * 2  # the layer, and the head's two passes
+    assert on_ranks(2, _graphs_after_each_step, flags) == [([1, 1, 1], {})] * 2
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_all_layers_share_one_graph_that_is_never_rebuilt(references):
         pytest.param("--no-compile", marks=pytest.mark.gpu),
         pytest.param("--compile", marks=pytest.mark.gpu),
         pytest.param("--compile --checkpoint-activations", marks=pytest.mark.gpu),
-        *(pytest.param(f"--{axis} 2", marks=pytest.mark.gpu(count=2)) for axis in ("tp", "pp", "dp")),
-        pytest.param("--pp 2 --pipeline-schedule zbv", marks=pytest.mark.gpu(count=2)),
-        pytest.param("--tp 2 --pp 2 --dp 2", marks=pytest.mark.gpu(count=8)),
+        *(pytest.param(f"--{axis} 2", marks=pytest.mark.gpu) for axis in ("tp", "pp", "dp")),
+        pytest.param("--pp 2 --pipeline-schedule zbv", marks=pytest.mark.gpu),
+        pytest.param("--tp 2 --pp 2 --dp 2", marks=pytest.mark.gpu),
     ],
 )
 def test_gpu_equals_transformers(references, layout):

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.config.data import DataConfig
-from megatron_lite.context_parallel.kernels import tile_backward, tile_forward
 from megatron_lite.context_parallel.ring import RingAttention
-from megatron_lite.context_parallel.tiles import Shape, held_chunks, local_tiles, padded_length
+from megatron_lite.context_parallel.tiles import held_chunks, local_tiles, padded_length
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.distributed.groups import Group
+from megatron_lite.kernels.attention_tiles import Shape, tile_backward, tile_forward
 from tests.commands import SMALL, assert_same_state, column, pretrain, read_metrics, refusal, run, stored_state
 from tests.ranks import train_on_ranks
 from tests.reference import load_model, mean_loss
@@ -54,7 +54,7 @@ def test_gradient_scale_with_ranks_that_hold_no_label(references, layout):
         ("mistral", "--cp 3"),
         ("untied", "--cp 2 --compile"),
         pytest.param("mistral", "--device cuda --fp32", marks=pytest.mark.gpu),
-        pytest.param("mistral", "--device cuda --fp32 --cp 2", marks=pytest.mark.gpu(count=2)),
+        pytest.param("mistral", "--device cuda --fp32 --cp 2", marks=pytest.mark.gpu),
     ],
 )
 def test_packed_documents_equal_separate_ones(references, model, layout):

@@ -65,7 +65,9 @@ def test_the_8_bit_optimizer_is_bitsandbytes():
     ours = AdamW8Bit(masters, OptimizerConfig(weight_decay=0.1))
     for _ in range(4):
         theirs.grad = torch.randn_like(theirs)
-        ours.step([4 * theirs.grad, 4 * theirs.grad], 1e-2, 0.25)
+        for number in range(2):
+            ours.step(number, 4 * theirs.grad, 1e-2, 0.25)
+        ours.updates += 1
         reference.step()
     torch.testing.assert_close(masters[0].values, theirs.detach())
     for kind, moments in ours.moments.items():

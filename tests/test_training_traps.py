@@ -8,7 +8,7 @@ import torch
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.context_parallel.ring import RingAttention
 from megatron_lite.distributed.groups import Group, ParallelContext
-from megatron_lite.models.attention import causal_attention
+from megatron_lite.kernels.attention import causal_attention
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.dropout import hidden_dropout
 from megatron_lite.models.rotary import rotary_tables, rotate

@@ -20,6 +20,7 @@ from megatron_lite.checkpoint.native import Manifest, write_index, write_share
 from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, saved_steps, step_folder, unfinished_folder
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.distributed.device import host_zeros
 from megatron_lite.distributed.groups import World
 from megatron_lite.errors import UserError, require
 from megatron_lite.json_files import read_json
@@ -83,7 +84,7 @@ class Saver:
     def _copy(self, values: Sequence[Tensor]) -> list[Tensor]:
         sizes, on_gpu = [tensor.numel() for tensor in values], self._world.device.type == "cuda"
         if self._snapshot is None or len(self._snapshot) != sum(sizes):
-            self._snapshot = torch.empty(sum(sizes), pin_memory=on_gpu)
+            self._snapshot = host_zeros(sum(sizes), torch.float32, self._world.device)
         copies = list(self._snapshot.split(sizes)) if sizes else []
         for copy, tensor in zip(copies, values, strict=True):
             copy.copy_(tensor.view(-1), non_blocking=True)

@@ -123,7 +123,8 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
     layout, compute = settings.layout, settings.compute
     work = _Work(config, settings, architecture, model, stored, tokenizer, generator, pairs)
     facts = work.facts() if world_size else {}
-    return Task(partial(_generate, work), layout.world_size, str(compute.device), compute.timeout(layout), facts)
+    task = partial(_generate, work)
+    return Task(task, layout.world_size, str(compute.device), compute.timeout(layout), facts, compute.share_gpus)
 
 
 def _examples(

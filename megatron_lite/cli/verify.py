@@ -50,7 +50,7 @@ def verification_task(model: Model, samples: Samples, settings: TrainingSettings
     batch = min(run.samples_per_step(layout.replicas), run.micro_batch_size * layout.replicas * (2 * layout.pp + 1))
     facts = settings.facts() | {"the model": model.describe()}
     check = partial(_verify, model, samples, settings, batch)
-    return Task(check, layout.world_size, str(compute.device), compute.timeout(layout), facts)
+    return Task(check, layout.world_size, str(compute.device), compute.timeout(layout), facts, compute.share_gpus)
 
 
 def mock_samples(model: Llama | T5, seed: int) -> Samples:

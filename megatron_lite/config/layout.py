@@ -21,6 +21,9 @@ class LayoutConfig(Settings):
         None, "Ranks that share each batch. Default: what remains of the launcher's world, or 1.", at_least=1
     )
     sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
+    tp_comm_overlap: bool = option(
+        True, "Pipeline tensor parallelism's transfers with the matmuls beside them, where those are large enough."
+    )
     zero_stage: int = option(
         1, "Data-parallel ranks shard 1: optimizer state, 2: also gradients, 3: also weights.", choices=(0, 1, 2, 3)
     )
@@ -73,7 +76,7 @@ class LayoutConfig(Settings):
         )
 
     def idle_rules(self) -> list[IdleRule]:
-        return [(self.tp == 1, ("sequence_parallel",), "at TP 1")]
+        return [(self.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "at TP 1")]
 
     def describe(self) -> str:
         return f"TP {self.tp} x PP {self.pp}{f' x CP {self.cp}' * (self.cp > 1)} x DP {self.replicas}"
@@ -111,7 +114,12 @@ class ComputeConfig(Settings):
         choices=("fp32", "bf16", "fp16"),
         switches=True,
     )
-    compile: bool | None = option(None, "Compile the layers with torch.compile. Default: on GPU only.")
+    grad_reduce_in_bf16: bool = option(
+        False, "Send gradients between replicas in bf16. That halves their traffic, and rounds them to 8 bits."
+    )
+    compile: bool | None = option(
+        None, "Compile the layers with torch.compile, and on a GPU use our Triton kernels. Default: on GPU only."
+    )
     checkpoint_activations: bool = option(False, "Keep only each layer's input, and recompute the rest in backward.")
     recompute_granularity: str | None = option(
         None,
@@ -124,10 +132,12 @@ class ComputeConfig(Settings):
     )
     attention_backend: str | None = option(
         None,
-        "The GPU kernel for attention without a window. Default: PyTorch's choice, which is cudnn from Hopper on.",
+        "The GPU kernel for attention without documents or a window. Default: flash if lengths vary, and otherwise "
+        "PyTorch's choice, which is cudnn from Hopper on.",
         choices=("cudnn", "flash"),
     )
     use_apex: bool = option(False, "Use NVIDIA Apex's FusedAdam and FusedRMSNorm, which you have built yourself.")
+    share_gpus: bool = option(False, "Let several ranks share a GPU. This tests NCCL on few cards, and is slow.")
     distributed_timeout_minutes: float | None = option(
         None, "How long a rank waits for another. Default: 10, and 3 more for each stage that compiles.", above=0
     )

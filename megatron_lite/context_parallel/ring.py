@@ -1,7 +1,7 @@
 """Exact causal attention, tile by tile, while keys and values pass round a ring of ranks. A ring of one is fine."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,34 +9,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.context_parallel.kernels import choose_kernel, tile_backward, tile_forward
-from megatron_lite.context_parallel.tiles import Shape, Tile, held_chunks, local_tiles
-from megatron_lite.distributed.collectives import Pending, pass_on
+from megatron_lite.context_parallel.tiles import Tile, held_chunks, local_tiles, segment_lengths
+from megatron_lite.distributed.collectives import pass_on
+from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.groups import Group
+from megatron_lite.distributed.pending import Pending
+from megatron_lite.kernels.attention_tiles import Shape, choose_kernel, tile_backward, tile_forward
+from megatron_lite.kernels.varlen_attention import Segments, varlen_backward, varlen_forward
 from megatron_lite.tensor_parallel.opaque import define_operator, issue_ticket, ticket_holder
 
 Index = tuple[slice, slice]  # samples and rows
+Edges = tuple[int, ...]  # where a sample's documents start, and where the last ends
 
 
 class RingAttention(torch.nn.Module):
+    """With FlashAttention, one variable-length call covers all that lies within a chunk, whatever its documents.
+
+    Only one document can reach from a chunk into another, so the tiles that remain are few.
+    """
+
     def __init__(self, ring: Group, window: int | None) -> None:
         super().__init__()
         self.ring, self.window, self.ticket = ring, window, issue_ticket(self)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None) -> Tensor:
         """[batch, this rank's rows, heads, head size]. `documents` numbers the whole sequence's tokens, on the host."""
-        return _Attention.apply(self.ticket, documents, query, torch.stack([key, value]))[0]
+        return _Attention.apply(self.ticket, documents, query, key, value)[0]
 
-    def attend(self, documents: Tensor | None, query: Tensor, pair: Tensor) -> tuple[Tensor, Tensor]:
-        """`pair` is keys and values, stacked to travel as one."""
-        kernel = choose_kernel(query)
-        out, lse = (
-            query.new_empty(query.shape, dtype=torch.float32),
-            query.new_empty(query.shape[:3], dtype=torch.float32),
-        )
-        for owner, visiting in self._visitors(pair):
-            for rows, columns, shape in self._tiles(documents, query.shape[1], owner):
-                part, part_lse = tile_forward(kernel, shape, query[rows], visiting[0][columns], visiting[1][columns])
+    def attend(self, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        kernel, segments = self._kernels(documents, query, key)
+        if segments and self.ring.size == 1:
+            return varlen_forward(segments, query, key, value)
+        out = query.new_empty(query.shape, dtype=torch.float32)
+        lse = query.new_empty(query.shape[:3], dtype=torch.float32)
+        for owner, (keys, values) in self._visitors(key, value):
+            if segments and owner == self.ring.index:
+                out[:], lse[:] = varlen_forward(segments, query, keys, values)
+            for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
+                part, part_lse = tile_forward(kernel, shape, query[rows], keys[columns], values[columns])
                 if shape is Shape.CAUSAL:  # each row's first tile
                     out[rows], lse[rows] = part, part_lse
                 else:
@@ -45,60 +55,98 @@ class RingAttention(torch.nn.Module):
         return out.to(query.dtype), lse
 
     def differentiate(
-        self, documents: Tensor | None, grad: Tensor, query: Tensor, pair: Tensor, out: Tensor, lse: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        self, documents: Tensor | None, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *results: Tensor
+    ) -> list[Tensor]:
         """The gradient of keys and values follows them round the ring, one step behind, and so ends at home."""
-        kernel, grad = choose_kernel(query), grad.contiguous()
+        (kernel, segments), (out, lse), grad = self._kernels(documents, query, key), results, grad.contiguous()
+        if segments and self.ring.size == 1:
+            return varlen_backward(segments, grad, query, key, value, out, lse)
         query_grad = query.new_zeros(query.shape, dtype=torch.float32)
         arriving: tuple[Tensor, Pending] | None = None
-        for owner, visiting in self._visitors(pair):
-            pair_grad = pair.new_zeros(pair.shape, dtype=torch.float32)
-            for rows, columns, shape in self._tiles(documents, query.shape[1], owner):
-                key, value = visiting[0][columns], visiting[1][columns]
-                terms = tile_backward(kernel, shape, grad[rows], query[rows], key, value, out[rows], lse[rows])
-                for total, term in zip(
-                    (query_grad[rows], pair_grad[0][columns], pair_grad[1][columns]), terms, strict=True
-                ):
-                    total.add_(term)
+        for owner, (keys, values) in self._visitors(key, value):
+            pair_grad = key.new_zeros(2, *key.shape, dtype=torch.float32)
+            if segments and owner == self.ring.index:
+                _add((query_grad, *pair_grad), varlen_backward(segments, grad, query, keys, values, out, lse))
+            for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
+                inputs = query[rows], keys[columns], values[columns]
+                terms = tile_backward(kernel, shape, grad[rows], *inputs, out[rows], lse[rows])
+                _add((query_grad[rows], pair_grad[0][columns], pair_grad[1][columns]), terms)
             if arriving:
                 arriving[1].wait()
                 pair_grad.add_(arriving[0])
             arriving = pass_on(pair_grad, self.ring)
         assert arriving is not None
         arriving[1].wait()
-        return query_grad.to(query.dtype), arriving[0].to(pair.dtype)
+        # An operator's results may not share memory.
+        return [query_grad.to(query.dtype), *(each.to(key.dtype, copy=True) for each in arriving[0])]
 
-    def _visitors(self, pair: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _kernels(self, documents: Tensor | None, query: Tensor, key: Tensor) -> tuple[str, Segments | None]:
+        """Returns the kernel for tiles, and the segments of the variable-length call if there is one."""
+        is_plain = documents is None and self.window is None
+        kernel = choose_kernel(query, key, has_few_shapes=is_plain)
+        if is_plain or kernel != "flash":
+            return kernel, None
+        length = query.shape[1] * self.ring.size
+        edges = ((0, length),) * len(query) if documents is None else _document_edges(documents)
+        return kernel, _segments(edges, self.ring.size, self.ring.index, self.window, query.device)
+
+    def _visitors(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Each rank's keys and values in turn, ours first. The next are on their way while these are used."""
+        if self.ring.size == 1:
+            yield 0, (key, value)
+            return
+        pair = torch.stack([key, value])  # to travel as one
         for step in range(self.ring.size):
             following, arrival = pass_on(pair, self.ring) if step + 1 < self.ring.size else (pair, Pending())
-            yield (self.ring.index - step) % self.ring.size, pair
+            yield (self.ring.index - step) % self.ring.size, pair.unbind()
             arrival.wait()
             pair = following
 
-    def _tiles(self, documents: Tensor | None, rows: int, owner: int) -> Iterator[tuple[Index, Index, Shape]]:
-        length = rows * self.ring.size
+    def _tiles(
+        self, documents: Tensor | None, rows: int, owner: int, within_chunks: bool
+    ) -> Iterator[tuple[Index, Index, Shape]]:
         # Without documents, all samples share their tiles.
-        groups: list[tuple[slice, tuple[int, ...]]] = [(slice(None), (0, length))]
+        groups: list[tuple[slice, Edges]] = [(slice(None), (0, rows * self.ring.size))]
         if documents is not None:
-            starts = (np.flatnonzero(np.diff(sample)) + 1 for sample in documents.numpy())
-            groups = [(slice(number, number + 1), (0, *own.tolist(), length)) for number, own in enumerate(starts)]
+            groups = [(slice(number, number + 1), edges) for number, edges in enumerate(_document_edges(documents))]
         for samples, edges in groups:
-            for queries, keys, shape in _plan(edges, self.ring.size, self.ring.index, owner, self.window):
+            for queries, keys, shape in _plan(
+                edges, self.ring.size, self.ring.index, owner, self.window, within_chunks
+            ):
                 yield (samples, slice(queries.start, queries.stop)), (samples, slice(keys.start, keys.stop)), shape
 
 
+def _add(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
+    for total, term in zip(totals, terms, strict=True):
+        total.add_(term)
+
+
+def _document_edges(documents: Tensor) -> tuple[Edges, ...]:
+    return tuple((0, *(np.flatnonzero(np.diff(sample)) + 1).tolist(), len(sample)) for sample in documents.numpy())
+
+
+def _documents(edges: Edges) -> list[range]:
+    return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+
 @lru_cache(maxsize=4096)  # every layer asks for the same, twice
-def _plan(edges: tuple[int, ...], ranks: int, rank: int, owner: int, window: int | None) -> list[Tile]:
-    documents = list(itertools.starmap(range, itertools.pairwise(edges)))
-    return local_tiles(held_chunks(edges[-1], ranks, rank), held_chunks(edges[-1], ranks, owner), documents, window)
+def _plan(edges: Edges, ranks: int, rank: int, owner: int, window: int | None, within_chunks: bool) -> list[Tile]:
+    queries, keys = held_chunks(edges[-1], ranks, rank), held_chunks(edges[-1], ranks, owner)
+    return local_tiles(queries, keys, _documents(edges), window, within_chunks)
+
+
+@lru_cache(maxsize=256)
+def _segments(samples: tuple[Edges, ...], ranks: int, rank: int, window: int | None, device: torch.device) -> Segments:
+    chunks = held_chunks(samples[0][-1], ranks, rank)
+    lengths = [length for edges in samples for length in segment_lengths(chunks, _documents(edges))]
+    return Segments(to_device(np.cumsum([0, *lengths], dtype=np.int32), device), max(lengths), window)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, documents: Tensor | None, query: Tensor, pair: Tensor) -> Any:
-        out, lse = torch.ops.megatron_lite.ring_attention(ticket, documents, query, pair)
-        ctx.save_for_backward(ticket, documents, query, pair, out, lse)
+    def forward(ctx: Any, ticket: Tensor, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Any:
+        out, lse = torch.ops.megatron_lite.ring_attention(ticket, documents, query, key, value)
+        ctx.save_for_backward(ticket, documents, query, key, value, out, lse)
         return (out,)
 
     @staticmethod
@@ -108,16 +156,16 @@ class _Attention(torch.autograd.Function):
 
 
 define_operator(
-    "ring_attention(Tensor ticket, Tensor? documents, Tensor query, Tensor pair) -> (Tensor, Tensor)",
+    "ring_attention(Tensor ticket, Tensor? documents, Tensor query, Tensor key, Tensor value) -> (Tensor, Tensor)",
     run=lambda ticket, *arguments: ticket_holder(ticket).attend(*arguments),
-    shapes=lambda ticket, documents, query, pair: (
+    shapes=lambda ticket, documents, query, key, value: (
         query.new_empty(query.shape),
         query.new_empty(query.shape[:3], dtype=torch.float32),
     ),
 )
 define_operator(
-    "ring_attention_backward(Tensor ticket, Tensor? documents, Tensor grad, Tensor query, Tensor pair, Tensor out, "
-    "Tensor lse) -> (Tensor, Tensor)",
+    "ring_attention_backward(Tensor ticket, Tensor? documents, Tensor grad, Tensor query, Tensor key, Tensor value, "
+    "Tensor out, Tensor lse) -> Tensor[]",
     run=lambda ticket, *arguments: ticket_holder(ticket).differentiate(*arguments),
-    shapes=lambda ticket, documents, grad, query, pair, *_: (query.new_empty(query.shape), pair.new_empty(pair.shape)),
+    shapes=lambda ticket, documents, grad, *saved: [heads.new_empty(heads.shape) for heads in saved[:3]],
 )

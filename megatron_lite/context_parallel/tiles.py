@@ -2,14 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from enum import Enum
 from typing import NamedTuple
 
-
-class Shape(Enum):
-    FULL = "full"
-    CAUSAL = "causal"  # a square in which row i sees the columns up to i
-    REVERSED = "reversed"  # a square in which row i sees the columns from i on: the far edge of a window
+from megatron_lite.kernels.attention_tiles import Shape
 
 
 class Tile(NamedTuple):
@@ -30,12 +25,24 @@ def padded_length(length: int, ranks: int) -> int:
     return length if ranks == 1 else -(-length // (2 * ranks)) * 2 * ranks
 
 
+def segment_lengths(chunks: Sequence[range], documents: Sequence[range]) -> list[int]:
+    """The lengths of the runs into which documents cut a rank's chunks, in order."""
+    runs = (_within(chunk, document) for chunk in chunks for document in documents)
+    return [len(run) for run in runs if run]
+
+
 def local_tiles(
-    queries: Sequence[range], keys: Sequence[range], documents: Sequence[range], window: int | None
+    queries: Sequence[range],
+    keys: Sequence[range],
+    documents: Sequence[range],
+    window: int | None,
+    within_chunks: bool = True,
 ) -> list[Tile]:
     """Tiles between two ranks' chunks, in rows of their tensors. Causal squares come first, and share no row."""
     tiles = []
     for (query_chunk, query_shift), (key_chunk, key_shift) in itertools.product(_shifted(queries), _shifted(keys)):
+        if query_chunk == key_chunk and not within_chunks:
+            continue
         for document in documents:
             for tile in _visible(_within(query_chunk, document), _within(key_chunk, document), window):
                 tiles.append(Tile(_moved(tile.queries, query_shift), _moved(tile.keys, key_shift), tile.shape))

@@ -1,10 +1,12 @@
 """Setting up a rank's device, moving data to it, and measuring its memory."""
 
 import ctypes
+import mmap
 import os
 import platform
 import re
 import resource
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +20,35 @@ from megatron_lite.machine import usable_cores
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def require_devices(kind: str, local_ranks: int) -> None:
+def require_devices(kind: str, local_ranks: int, shares_gpus: bool = False) -> None:
+    needed = 1 if shares_gpus else local_ranks
     require(
-        kind == "cpu" or torch.cuda.device_count() >= local_ranks,
-        f"This layout needs {local_ranks} GPUs on this machine, which has {torch.cuda.device_count()}. "
-        "Choose a smaller layout, or rehearse it with --device cpu.",
+        kind == "cpu" or torch.cuda.device_count() >= needed,
+        f"This layout needs {needed} GPUs on this machine, which has {torch.cuda.device_count()}. "
+        "Choose a smaller layout, or rehearse it with --device cpu or --dry-run.",
     )
 
 
 def claim_device(kind: str, local_rank: int, local_ranks: int) -> torch.device:
-    if kind == "cuda":
-        torch.cuda.set_device(local_rank)
-        return torch.device("cuda", local_rank)
-    if "OMP_NUM_THREADS" not in os.environ:
+    # torchrun sets one thread unless the user has chosen, which would leave an offloaded optimizer a single core.
+    is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
+    if "OMP_NUM_THREADS" not in os.environ or (kind == "cuda" and is_torchruns):
         torch.set_num_threads(max(1, usable_cores() // local_ranks))
-    threadpool_limits(torch.get_num_threads(), "blas")
-    keep_freed_memory()
-    return torch.device("cpu")
+    if kind == "cpu":
+        threadpool_limits(torch.get_num_threads(), "blas")
+        keep_freed_memory()
+        return torch.device("cpu")
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
+        # Segments that can grow do not fragment when shapes vary, or when ZeRO frees and gathers buckets.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def compute_capability(device: torch.device) -> int:
+    """A GPU's major version. A rehearsal's meta device takes the branches of an H100."""
+    return 9 if device.type == "meta" else torch.cuda.get_device_properties(device).major
 
 
 def keep_freed_memory() -> None:
@@ -49,7 +63,27 @@ def keep_freed_memory() -> None:
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Only a copy from pinned memory leaves the host free to run ahead."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A long-lived host buffer that `device` can copy to and from without blocking the host."""
+    if device.type == "cpu" or count == 0:
+        return torch.zeros(count, dtype=dtype)
+    if device.type == "meta":
+        return torch.zeros(count, dtype=dtype).pin_memory()
+    # PyTorch's own pinned allocator rounds up to a power of two, so we pin pages of our own.
+    pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    tensor, runtime = torch.frombuffer(pages, dtype=dtype), torch.cuda.cudart()
+    torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
+    weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages, device).atexit = False
+    return tensor
+
+
+def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
+    """`pages` stay mapped until this returns, as a copy may still be using them."""
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def peak_memory_mib(device: torch.device) -> float:

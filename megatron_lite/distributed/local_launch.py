@@ -29,7 +29,7 @@ def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
 
     Ranks are forked from a server that has imported `preload`, which is far quicker than importing torch in each.
     """
-    require_devices(task.device, task.world_size)
+    require_devices(task.device, task.world_size, task.shares_gpus)
     if task.world_size == 1:
         return [task.run(Seat(), None)]
     _start_fork_server(preload)

@@ -1,5 +1,6 @@
 """The life of one rank, however it was started."""
 
+import os
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_lite.distributed.backends import Backend, GlooBackend
 from megatron_lite.distributed.device import claim_device
 from megatron_lite.distributed.groups import Group, World
 from megatron_lite.errors import UserError
@@ -33,20 +35,32 @@ class Task:
     device: str = "cpu"
     timeout: timedelta = timedelta(minutes=10)
     facts: Mapping[str, str] = field(default_factory=dict)  # ranks that a launcher started must agree on these
+    shares_gpus: bool = False
 
     def run(self, seat: Seat, store: dist.Store | None) -> Any:
         device = claim_device(self.device, seat.local_rank, seat.local_size)
         if store is None:
             return self.function(World(device))
-        backend = "nccl" if device.type == "cuda" else "gloo"
+        name, backend = ("nccl", Backend()) if device.type == "cuda" else ("gloo", GlooBackend())
+        if device.type == "cuda":
+            os.environ.update(nccl_environment(seat.rank, device.index, self.shares_gpus))
         store.set_timeout(self.timeout)
-        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.world_size, timeout=self.timeout)
-        group = Group(tuple(range(seat.world_size)), seat.rank, dist.group.WORLD)
+        dist.init_process_group(name, store=store, rank=seat.rank, world_size=seat.world_size, timeout=self.timeout)
+        group = Group(tuple(range(seat.world_size)), seat.rank, dist.group.WORLD, backend=backend)
         result = self.function(World(device, group, self.timeout))
         # Not on failure: closing our connections would bury the cause under every other rank's errors.
         group.gather_objects(None)
         dist.destroy_process_group()
         return result
+
+
+def nccl_environment(rank: int, card: int, shares_gpus: bool) -> dict[str, str]:
+    # From PyTorch 2.15, NCCL's back end finds its card by this variable, which srun and mpirun do not set.
+    variables = {"LOCAL_RANK": str(card)}
+    if shares_gpus:
+        # NCCL refuses two ranks on one card unless it takes them for different hosts, which then talk through sockets.
+        variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    return variables
 
 
 def describe_failure(error: BaseException, rank: int) -> str:

@@ -69,6 +69,7 @@ class Generator:
         """The new tokens for this replica's share of the prompts, by their number. Every rank calls this."""
         context, results = runner.context, dict[int, list[int]]()
         replicas, lengths = context.zero, [len(prompt) for prompt in prompts.values()]  # ranks of a ring work apart
+        stages = context.world.join_groups([context.pp.ranks], "pp")[context.pp.ranks]
         idle_prompt = next(iter(prompts.values()))[-1:]
         shares = own_shares(list(prompts), lengths, batch_size, replicas.index, replicas.size)
         for first in range(0, len(shares), context.pp.size):  # as many at a time as keep the pipeline's ranks busy
@@ -82,11 +83,11 @@ class Generator:
                 for share in shares[first : first + context.pp.size]
             ]
             while _anyone_goes_on(runner, any(batch.is_live for batch in batches)):
-                self._step(runner, batches)
+                self._step(runner, batches, stages)
             results |= {number: search.best for batch in batches for number, search in batch.searches.items()}
         return results
 
-    def _step(self, runner: ShardedModel, batches: Sequence[_Batch]) -> None:
+    def _step(self, runner: ShardedModel, batches: Sequence[_Batch], stages: Group) -> None:
         context, rows = runner.context, [len(batch.row_owners()) for batch in batches]
         count = min(Search.candidates_needed(self.config, self.stop_ids), self.vocab_size)
         candidates = torch.zeros(sum(rows), count, 2, device=context.device)
@@ -98,7 +99,7 @@ class Generator:
                     drawn(logits, self.config, self._draws(batches)) if is_sampled else likeliest(logits, count)
                 )
             all_reduce(candidates, context.tp).wait()
-        all_reduce(candidates, context.pp).wait()
+        all_reduce(candidates, stages).wait()
         for batch, own in zip(batches, candidates.cpu().split(rows), strict=True):
             batch.advance(own.numpy())
 

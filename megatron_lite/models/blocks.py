@@ -1,7 +1,7 @@
 """What the rest of the library needs to know about a model: it is a list of blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
@@ -28,11 +28,18 @@ class MicroBatch:
     dropout_keys: Tensor | None = None  # [batch], new for each step, sample and block; None turns dropout off
     kernel_seed: int = 0  # for the dropout inside fused attention
     sequences: Mapping[str, Sequences] = field(default_factory=dict)  # which rows of the activations are whose
+    lengths_vary: bool = False  # other micro-batches of the run have other shapes
     cache: KVCache | None = None  # while generating
     first_block: int = 0  # earlier ones are passed over, as an encoder is after the first generated token
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
+
+    def length_dims(self) -> Iterator[tuple[Tensor, int]]:
+        """Each tensor with the dimension that follows the samples' lengths: 1 in [batch, length], and otherwise 0."""
+        of_sequences = [each for rows in self.sequences.values() for each in (rows.samples, rows.places, rows.is_real)]
+        for tensor in (*self.tensors.values(), *of_sequences):
+            yield tensor, 1 if tensor.ndim == 2 else 0
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from megatron_lite.data.samples import padded_rows
 from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
-from megatron_lite.models import short_attention
-from megatron_lite.models.attention import attend, causal_attention
+from megatron_lite.kernels import short_attention
+from megatron_lite.kernels.attention import attend, causal_attention
 from megatron_lite.models.blocks import BlockInfo, BlockUsage, Cost, Footprint, MicroBatch, Model
 from megatron_lite.models.dropout import hidden_dropout
 from megatron_lite.models.kv_cache import KVCache

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.distributed.device import to_device
 
 
 @lru_cache(maxsize=4)
@@ -14,7 +15,7 @@ def rotary_tables(config: LlamaConfig, length: int, device: torch.device) -> tup
     """cos and sin, [length, 1, head size / 2]. They stay fp32 in any precision: bf16 cannot count past 256."""
     frequencies, scale = _frequencies(config)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)[:, None]
-    return (angles.cos() * scale).to(device), (angles.sin() * scale).to(device)
+    return to_device((angles.cos() * scale).numpy(), device), to_device((angles.sin() * scale).numpy(), device)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from megatron_lite.config.t5 import T5Config
 from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.random import dropout, scramble
-from megatron_lite.models.attention import attend
+from megatron_lite.kernels.attention import attend
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.models.dropout import token_keys
 from megatron_lite.models.sequences import Sequences

@@ -1,6 +1,6 @@
 """bitsandbytes' AdamW with 8-bit moments (Dettmers et al., 2022), on each rank's own shard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -45,31 +45,32 @@ class AdamW8Bit(AdamW):
             self._scales[kind][number] = state.absmax
         super().set_moment(kind, number, values)
 
-    def step_some(self, grads: Mapping[int, Tensor], lr: float, grad_scale: float) -> None:
-        config, (mean, variance) = self.config, self.kinds
-        if wide := {number: grad for number, grad in grads.items() if number not in self._scales[mean]}:
-            super().step_some(wide, lr, grad_scale)
-        for number in grads.keys() - wide.keys():
-            self._kernels.optimizer_update_8bit_blockwise(
-                "adam",
-                grads[number],
-                self._masters[number].values,
-                state1=self.moments[mean][number],
-                state2=self.moments[variance][number],
-                beta1=config.adam_beta1,
-                beta2=config.adam_beta2,
-                beta3=0.0,
-                alpha=0.0,
-                eps=config.adam_eps,
-                step=self.updates + 1,
-                lr=lr,
-                qmap1=self._codes[mean],
-                qmap2=self._codes[variance],
-                absmax1=self._scales[mean][number],
-                absmax2=self._scales[variance][number],
-                weight_decay=config.weight_decay,
-                gnorm_scale=grad_scale,
-            )
+    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
+        config, master, (mean, variance) = self.config, self._masters[number], self.kinds
+        if number not in self._scales[mean]:
+            super().step(number, grad, lr, grad_scale)
+            return
+        self._kernels.optimizer_update_8bit_blockwise(
+            "adam",
+            grad,
+            master.values,
+            state1=self.moments[mean][number],
+            state2=self.moments[variance][number],
+            beta1=config.adam_beta1,
+            beta2=config.adam_beta2,
+            beta3=0.0,
+            alpha=0.0,
+            eps=config.adam_eps,
+            step=self.updates + 1,
+            lr=lr,
+            qmap1=self._codes[mean],
+            qmap2=self._codes[variance],
+            absmax1=self._scales[mean][number],
+            absmax2=self._scales[variance][number],
+            weight_decay=config.weight_decay,
+            gnorm_scale=grad_scale,
+        )
+        master.update_weights()
 
 
 def _is_quantised(master: Master) -> bool:

@@ -23,24 +23,18 @@ def require_apex(device: str | None) -> None:
 
 
 class ApexAdamW(AdamW):
-    def apply(
-        self,
-        masters: list[Tensor],
-        grads: list[Tensor],
-        moments: list[list[Tensor]],
-        lr: float,
-        decay: float,
-        scale: float,
-    ) -> None:
+    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
         from apex.optimizers import FusedAdam
 
         # The state is ours, so this object is only a way to call the kernel.
-        betas = (self.config.adam_beta1, self.config.adam_beta2)
-        optimizer = FusedAdam(masters, lr=lr, betas=betas, eps=self.config.adam_eps, weight_decay=decay)
+        config, master = self.config, self._masters[number]
+        betas = (config.adam_beta1, config.adam_beta2)
+        optimizer = FusedAdam([master.values], lr, betas=betas, eps=config.adam_eps, weight_decay=self._decay(number))
         optimizer.param_groups[0]["step"] = self.updates
-        for master, grad, *own in zip(masters, grads, *moments, strict=True):
-            master.grad, optimizer.state[master] = grad.mul_(scale), dict(zip(self.kinds, own, strict=True))
+        optimizer.state[master.values] = {kind: self.moments[kind][number] for kind in self.kinds}
+        master.values.grad = grad.mul_(grad_scale)
         optimizer.step()
+        master.update_weights()
 
 
 def apex_rms_norm(

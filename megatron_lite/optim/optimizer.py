@@ -1,7 +1,7 @@
 """What an engine needs of an optimizer: it updates flat fp32 tensors, and its state is laid out like them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,11 @@ class Master:
     values: Tensor
     holds_matrices: bool  # only those decay
     holds_tables: bool  # embeddings, most of whose rows get no gradient in a step
+    weights: Tensor | None = None  # a copy in the compute precision, which each step brings up to date
+
+    def update_weights(self) -> None:
+        if self.weights is not None:
+            self.weights.copy_(self.values)
 
 
 class Optimizer(ABC):
@@ -35,30 +40,12 @@ class Optimizer(ABC):
     def set_moment(self, kind: str, number: int, values: Tensor) -> None:
         self.moments[kind][number] = values
 
-    def step(self, grads: Sequence[Tensor], lr: float, grad_scale: float) -> None:
-        """May overwrite the gradients."""
-        for decays in (True, False):
-            if chosen := {n: grad for n, grad in enumerate(grads) if self._masters[n].holds_matrices == decays}:
-                self.step_some(chosen, lr, grad_scale)
-        self.updates += 1
-
-    def step_some(self, grads: Mapping[int, Tensor], lr: float, grad_scale: float) -> None:
-        """Part of a step, for tensors that decay alike, by their number."""
-        masters = [self._masters[number].values for number in grads]
-        moments = [[each[number] for number in grads] for each in self.moments.values()]
-        decay = self.config.weight_decay * self._masters[min(grads)].holds_matrices
-        self.apply(masters, list(grads.values()), moments, lr, decay, grad_scale)
-
     @abstractmethod
-    def apply(
-        self,
-        masters: list[Tensor],
-        grads: list[Tensor],
-        moments: list[list[Tensor]],
-        lr: float,
-        decay: float,
-        scale: float,
-    ) -> None: ...
+    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
+        """Updates one master and its weights, and may overwrite `grad`. The caller then counts `updates`."""
+
+    def _decay(self, number: int) -> float:
+        return self.config.weight_decay if self._masters[number].holds_matrices else 0.0
 
 
 NewOptimizer = Callable[[Sequence[Master]], Optimizer]

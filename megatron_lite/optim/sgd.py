@@ -8,15 +8,8 @@ from megatron_lite.optim.optimizer import Optimizer
 class SGD(Optimizer):
     kinds = ("momentum",)
 
-    def apply(
-        self,
-        masters: list[Tensor],
-        grads: list[Tensor],
-        moments: list[list[Tensor]],
-        lr: float,
-        decay: float,
-        scale: float,
-    ) -> None:
-        for master, grad, momentum in zip(masters, grads, moments[0], strict=True):
-            momentum.mul_(self.config.sgd_momentum).add_(grad, alpha=scale).add_(master, alpha=decay)
-            master.sub_(momentum, alpha=lr)
+    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
+        master, momentum = self._masters[number], self.moments["momentum"][number]
+        momentum.mul_(self.config.sgd_momentum).add_(grad, alpha=grad_scale)
+        master.values.sub_(momentum.add_(master.values, alpha=self._decay(number)), alpha=lr)
+        master.update_weights()

@@ -5,14 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from megatron_lite.distributed.collectives import Pending, receive, send
-from megatron_lite.distributed.groups import Group
+from megatron_lite.distributed.collectives import receive, send
+from megatron_lite.distributed.groups import ParallelContext
+from megatron_lite.distributed.pending import Pending
 from megatron_lite.errors import UserError
 from megatron_lite.models.blocks import MicroBatch
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
 from megatron_lite.pipeline.simulator import Program, Transfer, check_transfers, simulate
-from megatron_lite.pipeline.stage import Activations, Stage
+from megatron_lite.pipeline.stage import Activations, BlockHooks, Stage
 
 # Waiting for a send frees its tensors. Waiting for the newest one would stall us until the neighbour is ready.
 _SENDS_IN_FLIGHT = 2
@@ -23,13 +24,14 @@ class Executor:
         self,
         stages: Mapping[int, Stage],
         partition: Partition,
-        group: Group,
+        context: ParallelContext,
+        hooks: BlockHooks,
         expected: Callable[[int, MicroBatch], list[tuple[tuple[int, ...], torch.dtype]]],
-        device: torch.device,
     ) -> None:
         """`expected(block, batch)` gives the shapes and types of the activations that a block takes."""
-        self._stages, self._partition, self._group = stages, partition, group
-        self._expected, self._device = expected, device
+        self._stages, self._partition, self._hooks = stages, partition, hooks
+        self._expected, self._device, self._rank = expected, context.device, context.pp.index
+        self._links = context.connect_stages(partition.neighbours_of(self._rank))
         self._programs: dict[Schedule, Program] = {}
 
     def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
@@ -38,10 +40,16 @@ class Executor:
         inbox: dict[Action, tuple[Activations, Pending]] = {}
         sends: dict[int, deque[Pending]] = defaultdict(deque)
         results: list[Activations] = []
+        self._hooks.expect(
+            (block, kind is B)
+            for kind, stage, micro_batch in schedule.actions[self._rank]
+            if kind is not W
+            for block in self._stages[stage].order(batches[micro_batch], backward=kind is B)
+        )
         for step in self._program(schedule):
             if isinstance(step, Action):
                 self._compute(step, schedule, batches[step.micro_batch], inbox, results)
-            elif step.source == self._group.index:
+            elif step.source == self._rank:
                 sends[step.target].append(self._send(step, inbox))
                 if len(sends[step.target]) > _SENDS_IN_FLIGHT:
                     sends[step.target].popleft().wait()
@@ -85,17 +93,19 @@ class Executor:
 
     def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, Pending]]) -> Pending:
         tensors, _ = inbox.pop(transfer.consumer)
-        return send([tensor.contiguous() for tensor in tensors], transfer.target, self._group)
+        link = self._links[transfer.target]
+        return send([tensor.contiguous() for tensor in tensors], 1 - link.index, link)
 
     def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, Pending]:
         later_stage = max(transfer.producer.stage, transfer.consumer.stage)
         expected = self._expected(self._partition.stages[later_stage].start, batch)
         tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in expected]
-        return tuple(tensors), receive(tensors, transfer.source, self._group)
+        link = self._links[transfer.source]
+        return tuple(tensors), receive(tensors, 1 - link.index, link)
 
     def _program(self, schedule: Schedule) -> Program:
         if schedule not in self._programs:
             programs = simulate(schedule, self._partition.costs()).programs()
             check_transfers(programs)
-            self._programs[schedule] = programs[self._group.index]
+            self._programs[schedule] = programs[self._rank]
         return self._programs[schedule]

@@ -20,6 +20,13 @@ class Partition:
     def stages_of(self, rank: int) -> list[int]:
         return [stage for stage, holder in enumerate(self.placement) if holder == rank]
 
+    def blocks_of(self, rank: int) -> list[int]:
+        return [index for stage in self.stages_of(rank) for index in self.stages[stage]]
+
+    def neighbours_of(self, rank: int) -> set[int]:
+        """The other pipeline ranks that this one exchanges activations with."""
+        return {other for pair in itertools.pairwise(self.placement) if rank in pair for other in pair} - {rank}
+
     def costs(self) -> list[Cost]:
         return [sum((self.blocks[index].cost for index in stage), Cost()) for stage in self.stages]
 

@@ -1,6 +1,6 @@
 """Runs consecutive blocks. Each block has an autograd graph of its own, so the engine can act between any two."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -22,8 +22,11 @@ class BlockHooks(Protocol):
 
     backlog: Backlog
 
-    def running(self, block: int, following: int | None, backward: bool) -> AbstractContextManager[None]:
-        """The block's weights are whole inside this. `following` is the block that comes next, if that is known."""
+    def expect(self, passes: Iterable[tuple[int, bool]]) -> None:
+        """Announces the arguments of all coming calls of `running`, in order."""
+
+    def running(self, block: int, backward: bool) -> AbstractContextManager[None]:
+        """The block's weights are whole inside this."""
 
     def gradients_ready(self, block: int, is_last: bool) -> None:
         """One micro-batch's weight gradients are complete. `is_last`: the step has no more for this block."""
@@ -43,14 +46,16 @@ class Stage:
         self.blocks, self._hooks = blocks, hooks
         self._tapes: dict[int, dict[int, _Tape]] = {}
 
+    def order(self, batch: MicroBatch, backward: bool) -> list[int]:
+        """The blocks that a pass goes through."""
+        return sorted((index for index in self.blocks if index >= batch.first_block), reverse=backward)
+
     def forward(self, micro_batch: int, batch: MicroBatch, activations: Activations) -> Activations:
         recording = torch.is_grad_enabled()
-        for index, block in self.blocks.items():
-            if index < batch.first_block:
-                continue
+        for index in self.order(batch, backward=False):
             inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
-            with self._hooks.running(index, self._own(index + 1), backward=False):
-                activations = block(_for_block(batch, index), *inputs)
+            with self._hooks.running(index, backward=False):
+                activations = self.blocks[index](_for_block(batch, index), *inputs)
             if recording:
                 edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in activations]
                 self._tapes.setdefault(micro_batch, {})[index] = _Tape(inputs, edges)
@@ -61,7 +66,7 @@ class Stage:
         tapes = self._tapes[micro_batch] if defer_weights else self._tapes.pop(micro_batch)
         for index, tape in reversed(tapes.items()):
             with (
-                self._hooks.running(index, self._own(index - 1), backward=True),
+                self._hooks.running(index, backward=True),
                 self._hooks.backlog.collect(tape.deferred if defer_weights else None),
             ):
                 _backpropagate(tape.outputs, grads)
@@ -76,9 +81,6 @@ class Stage:
             while tape.deferred:
                 tape.deferred.pop()()
             self._hooks.gradients_ready(index, is_last)
-
-    def _own(self, index: int) -> int | None:
-        return index if index in self.blocks else None
 
 
 def _backpropagate(edges: Sequence[GradientEdge | None], grads: Activations) -> None:

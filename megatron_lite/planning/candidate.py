@@ -62,7 +62,7 @@ class Candidate:
         return [self.model.usage(index, mode, bool(self.compute.compile)) for index, mode in enumerate(modes)]
 
     def blocks_of(self, rank: int) -> list[int]:
-        return [index for stage in self.partition.stages_of(rank) for index in self.partition.stages[stage]]
+        return self.partition.blocks_of(rank)
 
     def block_parameters(self, index: int) -> dict[str, int]:
         """On the first tensor-parallel rank, whose shares are the largest."""

@@ -43,15 +43,21 @@ class _Lookup(torch.autograd.Function):
         rows, is_here = layer.locate(ids)
         ctx.layer = layer
         ctx.save_for_backward(rows, is_here)
-        term = layer.group.new_term(weight, len(ids), weight.shape[1])
-        torch.mul(weight.index_select(0, rows), is_here[:, None], out=term[: len(ids)])
-        hidden, reducing = layer.group.reduce(term)
+
+        def look_up(run: slice, out: Tensor) -> None:
+            torch.index_select(weight, 0, rows[run], out=out)
+            out.mul_(is_here[run, None])
+
+        hidden, reducing = layer.group.pipelined_reduce(look_up, weight, len(ids), weight.shape[1])
         reducing.wait()
         return hidden
 
     @staticmethod
     def backward(ctx: Any, hidden_grad: Tensor) -> Any:
         layer, (rows, is_here) = ctx.layer, ctx.saved_tensors
-        grad, gathering = layer.group.gather(hidden_grad, len(rows))
-        gathering.wait()
-        return None, None, layer.sinks["weight"].add_rows(rows, grad * is_here[:, None], len(layer.ids))
+        grad, arrivals = layer.group.pipelined_gather(hidden_grad, len(rows), hidden_grad.shape[1])
+        values = grad.new_empty(grad.shape, dtype=torch.float32)
+        for run in arrivals:
+            torch.mul(grad[run], is_here[run, None], out=values[run])
+        weight_grad = layer.sinks["weight"].add_rows(rows, values, len(layer.ids))
+        return None, None, None if weight_grad is None else weight_grad.to(grad.dtype)

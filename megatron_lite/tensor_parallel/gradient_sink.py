@@ -4,10 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
 from torch import Tensor
 
+from megatron_lite.kernels.gemm import aligned_runs, multiply, multiply_add
+
 Work = list[Callable[[], None]]
+# Gives a weight's fp32 gradient, and whether it is still unwritten. The caller must then overwrite all of it.
+MainGrad = Callable[[], tuple[Tensor, bool]]
 
 
 class Backlog:
@@ -40,10 +43,8 @@ class Backlog:
 class GradientSink:
     """With no buffer, each method returns the gradient for autograd to accumulate. With one, it returns None."""
 
-    def __init__(
-        self, buffer: Callable[[], Tensor] | None = None, backlog: Backlog | None = None, is_frozen: bool = False
-    ) -> None:
-        """`buffer()` is fp32, of the weight's shape. It is asked for at each use, as ZeRO-2 keeps it only briefly."""
+    def __init__(self, buffer: MainGrad | None = None, backlog: Backlog | None = None, is_frozen: bool = False) -> None:
+        """The buffer is asked for at each use, as ZeRO-2 keeps it only briefly."""
         self._buffer, self._backlog, self.is_frozen = buffer, backlog, is_frozen
         self.returns_gradient = buffer is None and not is_frozen
 
@@ -58,19 +59,20 @@ class GradientSink:
         return None
 
     def add_rows(self, rows: Tensor, values: Tensor, height: int) -> Tensor | None:
-        """Adds values[i] to row rows[i]."""
-        target = self._buffer() if self._buffer else values.new_zeros(height, values.shape[1], dtype=torch.float32)
-        if target.is_cuda:
-            # Unlike index_add_, this sorts instead of using atomics, so a run repeats bit for bit.
-            target.index_put_((rows,), values.float(), accumulate=True)
+        """Adds values[i], which are fp32, to row rows[i]."""
+        target, is_unwritten = self._buffer() if self._buffer else (values.new_empty(height, values.shape[1]), True)
+        if is_unwritten:
+            target.zero_()
+        if target.is_cpu:
+            target.index_add_(0, rows, values)
         else:
-            target.index_add_(0, rows, values.float())
-        return target.to(values.dtype) if self.returns_gradient else None
+            # Unlike index_add_, this sorts instead of using atomics, so a run repeats bit for bit.
+            target.index_put_((rows,), values, accumulate=True)
+        return target if self.returns_gradient else None
 
     def _accumulate_product(self, output_grad: Tensor, inputs: Tensor) -> None:
+        """The first product overwrites the buffer, so gradients need no clearing."""
         assert self._buffer is not None
-        buffer = self._buffer()
-        if buffer.is_cuda and inputs.dtype != buffer.dtype:
-            torch.addmm(buffer, output_grad.t(), inputs, out_dtype=buffer.dtype, out=buffer)
-        else:
-            buffer.addmm_(output_grad.t().float(), inputs.float())
+        buffer, is_unwritten = self._buffer()
+        for rows in aligned_runs(len(buffer)):
+            (multiply if is_unwritten else multiply_add)(output_grad[:, rows].t(), inputs, buffer[rows])

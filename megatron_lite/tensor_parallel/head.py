@@ -1,5 +1,6 @@
 """The output layer fused with cross-entropy. Logits exist only a chunk of tokens by a slice of vocabulary at a time."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,14 +8,16 @@ from torch import Tensor
 
 from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.collectives import gather_rows
+from megatron_lite.distributed.pending import Pending
+from megatron_lite.kernels.cross_entropy import choose_softmax
+from megatron_lite.kernels.gemm import ALIGNMENT, aligned_runs, multiply, multiply_add
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
 from megatron_lite.tensor_parallel.splits import aligned_share
 
 # Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
-LOGITS_PER_CHUNK = {"cpu": 2**24, "cuda": 2**29}
+_CPU_LOGITS_PER_CHUNK, _GPU_LOGITS_PER_CHUNK = 2**24, 2**29
 
 
 class VocabParallelHead(VocabParallelTable):
@@ -24,12 +27,7 @@ class VocabParallelHead(VocabParallelTable):
         super().__init__(table, group)
         self._widest_share = len(aligned_share(table.shape[0], group.size, 0))
         self._logits_per_chunk = logits_per_chunk
-        self._compiled: _Softmax | None = None
-
-    def compile_kernels(self) -> None:
-        self._compiled = _Softmax()
-        for name in ("log_sum_exp", "overwrite_with_gradient"):
-            setattr(self._compiled, name, torch.compile(getattr(_Softmax, name), fullgraph=True))
+        self.uses_triton = False
 
     def forward(self, hidden: Tensor, labels: Tensor, token_weight: float) -> tuple[Tensor, Tensor]:
         """[held rows, hidden] and [batch, sequence] -> token_weight x the summed loss, and the labels predicted.
@@ -51,35 +49,46 @@ class VocabParallelHead(VocabParallelTable):
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         tokens, weight = len(labels), self.weight.detach()
-        whole, gathering = self.group.gather(hidden.detach(), tokens)
+        whole, arrivals = self.group.pipelined_gather(hidden.detach(), tokens, self._widest_share * self.group.size)
         columns, is_here = self.locate(labels)
-        weights = (labels != IGNORED_LABEL).float() * token_weight
-        losses, predicted = torch.empty_like(weights), labels != IGNORED_LABEL
-        term = self.group.new_term(hidden, tokens, hidden.shape[1])
-        weight_grad = None
-        softmax = self._compiled or (_InPlaceSoftmax() if weight.dtype == torch.float32 else _Softmax())
-        gathering.wait()
+        predicted = labels != IGNORED_LABEL
+        weights = predicted.float() * token_weight
+        losses, softmax = torch.empty_like(weights), choose_softmax(weight, self.uses_triton)
+        term = self.group.new_term(hidden, tokens, hidden.shape[1]) if differentiate else None
+        hidden_grad, reducing, weight_grad = None, Pending(), None
         for chunk in self._chunks(tokens):
-            logits = multiply(whole[chunk], weight.t())  # [chunk, this rank's vocabulary]
+            logits = self._padded_logits(whole, chunk, [chunk] if chunk.start else arrivals)
             column, here = columns[chunk, None], is_here[chunk, None]
             label_logit = logits.gather(1, column).float() * here
             log_sum, largest = softmax.log_sum_exp(logits)
             shares = gather_rows(torch.cat([log_sum, label_logit, largest], dim=1), self.group)
-            log_total = shares[:, :, 0].logsumexp(0)
-            losses[chunk] = log_total - shares[:, :, 1].sum(0)
-            predicted[chunk] &= shares[:, :, 1].sum(0) >= shares[:, :, 2].amax(0)
-            if differentiate:
+            log_total, label_logit = shares[:, :, 0].logsumexp(0), shares[:, :, 1].sum(0)
+            torch.sub(log_total, label_logit, out=losses[chunk])
+            predicted[chunk].logical_and_(label_logit >= shares[:, :, 2].amax(0))
+            if term is not None:
                 softmax.overwrite_with_gradient(logits, largest, log_total[:, None], weights[chunk, None], column, here)
-                multiply(logits, weight, out=term[chunk])
-                if (returned := self.sinks["weight"].add_product(logits, whole[chunk])) is not None:
+                for run in aligned_runs(len(weight)):
+                    (multiply_add if run.start else multiply)(logits[:, run], weight[run], term[chunk])
+                if chunk.stop == tokens:  # the sum hides behind the last wgrad
+                    hidden_grad, reducing = self.group.reduce(term)
+                if (returned := self.sinks["weight"].add_product(logits[:, : len(weight)], whole[chunk])) is not None:
                     weight_grad = returned if weight_grad is None else weight_grad.float().add_(returned)
             del logits  # before the next chunk's are allocated
-        loss = (losses * weights).sum()
-        if not differentiate:
-            return loss, predicted.sum(), None, None
-        hidden_grad, reducing = self.group.reduce(term)
         reducing.wait()
-        return loss, predicted.sum(), hidden_grad, weight_grad
+        return (losses * weights).sum(), predicted.sum(), hidden_grad, weight_grad
+
+    def _padded_logits(self, whole: Tensor, chunk: slice, arrivals: Iterable[slice]) -> Tensor:
+        """[chunk, this rank's vocabulary], with columns of -inf up to an aligned width."""
+        weight = self.weight.detach()
+        logits = whole.new_empty(chunk.stop - chunk.start, -(-len(weight) // ALIGNMENT) * ALIGNMENT)
+        if logits.shape[1] > len(weight):
+            logits[:, len(weight) :].fill_(-torch.inf)
+        for arrived in arrivals:
+            start, stop = max(arrived.start, chunk.start), min(arrived.stop, chunk.stop)
+            if start < stop:
+                for run in aligned_runs(len(weight)):
+                    multiply(whole[start:stop], weight[run].t(), logits[start - chunk.start : stop - chunk.start, run])
+        return logits
 
     def _chunks(self, tokens: int) -> list[slice]:
         """The same on every rank, as each chunk has a collective."""
@@ -88,40 +97,9 @@ class VocabParallelHead(VocabParallelTable):
 
 
 def tokens_per_chunk(tokens: int, width: int, device: str, budget: int | None = None) -> int:
-    count = -(-tokens // max(1, (budget or LOGITS_PER_CHUNK[device]) // width))
+    budget = budget or (_CPU_LOGITS_PER_CHUNK if device == "cpu" else _GPU_LOGITS_PER_CHUNK)
+    count = -(-tokens // max(1, budget // width))
     return -(-tokens // count)
-
-
-class _Softmax:
-    """The two passes over a chunk of logits. Compiled, each is one kernel that computes in fp32."""
-
-    @staticmethod
-    def log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Of each row, and the row's largest logit."""
-        return logits.float().logsumexp(1, keepdim=True), logits.amax(1, keepdim=True).float()
-
-    @staticmethod
-    def overwrite_with_gradient(
-        logits: Tensor, largest: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
-    ) -> None:
-        """weights x (softmax - one-hot)."""
-        is_label = (torch.arange(logits.shape[1], device=logits.device) == column) & here
-        logits.copy_(((logits.float() - log_total).exp() - is_label.float()) * weights)
-
-
-class _InPlaceSoftmax(_Softmax):
-    """fp32 logits can hold their own exponentials, which spares uncompiled code a copy and a second exp."""
-
-    @staticmethod
-    def log_sum_exp(logits: Tensor) -> tuple[Tensor, Tensor]:
-        largest = logits.amax(1, keepdim=True)
-        return logits.sub_(largest).exp_().sum(1, keepdim=True).log_() + largest, largest
-
-    @staticmethod
-    def overwrite_with_gradient(
-        logits: Tensor, largest: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
-    ) -> None:
-        logits.mul_((largest - log_total).exp_() * weights).scatter_add_(1, column, -weights * here)
 
 
 class _FusedLoss(torch.autograd.Function):

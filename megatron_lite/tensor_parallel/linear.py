@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.collectives import Pending
+from megatron_lite.distributed.pending import Pending
 from megatron_lite.errors import require
+from megatron_lite.kernels.gemm import multiply, multiply_add
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
-from megatron_lite.tensor_parallel.matmul import multiply
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
 from megatron_lite.tensor_parallel.splits import aligned_share
 
@@ -53,6 +53,7 @@ class ColumnParallelLinear(OpaqueLinear):
     def __init__(self, projections: Sequence[Projection], group: TensorParallelGroup) -> None:
         super().__init__()
         self.group, self.projections = group, projections
+        self._channels = sum(each.out_features for each in projections)
         self.widths: list[list[int]] = []
         runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
@@ -74,22 +75,26 @@ class ColumnParallelLinear(OpaqueLinear):
         return outputs
 
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
-        whole, gathering = self.group.gather(inputs, rows)
-        gathering.wait()
-        return [multiply(whole, weight.t()) for weight in weights]
+        whole, arrivals = self.group.pipelined_gather(inputs, rows, self._channels)
+        products = [inputs.new_empty(rows, len(weight)) for weight in weights]
+        for run in arrivals:
+            for weight, product in zip(weights, products, strict=True):
+                multiply(whole[run], weight.t(), out=product[run])
+        return products
 
     def differentiate(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        # Only our own rows were kept. Each collective hides behind one of the two matmuls.
+        def compute_dgrad(rows: slice, out: Tensor) -> None:
+            multiply(output_grads[0][rows], weights[0], out)
+            for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
+                multiply_add(grad[rows], weight, out)
+
+        # Only our own rows were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
         tokens, sinks = output_grads[0].shape[0], [self.sinks[name] for name in self.weight_names]
         is_frozen = all(sink.is_frozen for sink in sinks)
         whole, gathering = (inputs, Pending()) if is_frozen else self.group.gather(inputs, tokens)
-        term = self.group.new_term(inputs, tokens, inputs.shape[1])
-        multiply(output_grads[0], weights[0], out=term[:tokens])
-        for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
-            term[:tokens].addmm_(grad, weight)
-        input_grad, reducing = self.group.reduce(term)
+        input_grad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, inputs.shape[1])
         gathering.wait()
         own = None if whole is inputs else whole
         weight_grads = [sink.add_product(grad, whole, own) for sink, grad in zip(sinks, output_grads, strict=True)]
@@ -123,25 +128,29 @@ class RowParallelLinear(OpaqueLinear):
         return product if self.bias is None else product + self.bias
 
     def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
-        tokens = inputs.shape[0]
-        term = self.group.new_term(inputs, tokens, weights[0].shape[0])
-        if inputs.dtype == weights[0].dtype:
-            multiply(inputs, weights[0].t(), out=term[:tokens])
-        else:
-            narrow, scale = _narrowed(inputs, weights[0].dtype)
-            multiply(narrow, weights[0].t(), out=term[:tokens]).mul_(scale)
-        product, reducing = self.group.reduce(term)
+        def compute(run: slice, out: Tensor) -> None:
+            if inputs.dtype == weights[0].dtype:
+                multiply(inputs[run], weights[0].t(), out)
+            else:
+                narrow, scale = _narrowed(inputs[run], weights[0].dtype)
+                multiply(narrow, weights[0].t(), out).mul_(scale)
+
+        product, reducing = self.group.pipelined_reduce(compute, inputs, len(inputs), len(weights[0]))
         reducing.wait()
         return [product]
 
     def differentiate(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        grad, gathering = self.group.gather(output_grads[0], inputs.shape[0])
-        gathering.wait()
         if inputs.dtype == weights[0].dtype:
+            grad, arrivals = self.group.pipelined_gather(output_grads[0], len(inputs), self.projection.in_features)
+            input_grad = inputs.new_empty(inputs.shape)
+            for run in arrivals:
+                multiply(grad[run], weights[0], out=input_grad[run])
             own = None if grad is output_grads[0] else grad
-            return [multiply(grad, weights[0]), self.sinks["weight"].add_product(grad, inputs, own)]
+            return [input_grad, self.sinks["weight"].add_product(grad, inputs, own)]
+        grad, gathering = self.group.gather(output_grads[0], len(inputs))
+        gathering.wait()
         narrow, scale = _narrowed(inputs, weights[0].dtype)
         grad = (grad * scale).to(narrow.dtype)  # an overflow here is the loss scale's to mend
         input_grad = multiply(grad, weights[0], out=inputs.new_empty(inputs.shape)).div_(scale)

@@ -17,6 +17,7 @@ class HostBatch:
 
     positions: Sequence[int]  # of its samples in the run; they seed dropout
     arrays: dict[str, np.ndarray]
+    lengths_vary: bool = False  # from one micro-batch of the run to another
 
     @property
     def label_count(self) -> int:
@@ -31,7 +32,7 @@ def deal(samples: Samples, positions: range, micro_batch_size: int, group: Group
         filled = [*real, *[positions[0]] * (micro_batch_size - len(real))]
         arrays = samples.batch(filled)
         arrays["labels"][len(real) :] = IGNORED_LABEL
-        batches.append(HostBatch(filled, arrays))
+        batches.append(HostBatch(filled, arrays, sizes is not None))
     return batches
 
 

@@ -41,7 +41,7 @@ def prepare_block(
 ) -> Block:
     for part in module.modules():
         if compute.compile and isinstance(part, VocabParallelHead):
-            part.compile_kernels()
+            part.uses_triton = True
         if compute.use_apex and isinstance(part, RMSNorm):
             part.kernel = apex_rms_norm
     if not partition.blocks[index].is_layer:
@@ -54,16 +54,38 @@ def prepare_block(
             setattr(module, name, _Recomputed(child))
     if mode in ("full", "selective"):
         module = _Recomputed(module, selective=mode == "selective")
-    if not compute.compile:
-        return module
+    return (
+        _compiled(module, is_in_parts=bool(compute.mlp_chunk_size) or mode in ("attention", "mlp"))
+        if compute.compile
+        else module
+    )
+
+
+def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     # The module is an argument, so all layers of one kind share a graph. Kinds and modes make more than the usual 8.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
+    # Or a graph that recomputes dropout gets generators of its own, which --seed does not reach.
+    torch._functorch.config.graphsafe_rng_functionalization = False
     # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
-    is_in_parts = compute.mlp_chunk_size or mode in ("attention", "mlp")
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
-    # Generation changes its shapes and its cache with every token.
-    return lambda batch, *activations: (compiled if batch.cache is None else _call)(module, batch, *activations)
+
+    def run(batch: MicroBatch, *activations: Tensor) -> Activations:
+        if batch.cache is not None:  # generation changes its shapes and its cache with every token
+            return module(batch, *activations)
+        if batch.lengths_vary:
+            _mark_lengths_dynamic(batch, activations)
+        return compiled(module, batch, *activations)
+
+    return run
+
+
+def _mark_lengths_dynamic(batch: MicroBatch, activations: Activations) -> None:
+    """The first graph then serves every length, and no later step stalls to compile another."""
+    for tensor in activations:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    for tensor, dim in batch.length_dims():
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:

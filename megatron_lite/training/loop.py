@@ -36,7 +36,8 @@ def launch_training(plan: Callable[[int | None], Job]) -> None:
         compute = job.settings.compute
         timeout = compute.timeout(job.settings.layout)
         ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
-        return Task(partial(train, job), ranks, compute.device or "cpu", timeout, job.facts() if world_size else {})
+        facts = job.facts() if world_size else {}
+        return Task(partial(train, job), ranks, compute.device or "cpu", timeout, facts, compute.share_gpus)
 
     # Autograd imports the second on its first call, which takes each rank a second or two.
     launch(prepare, [__name__, "torch.fx.experimental.symbolic_shapes"])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from megatron_lite.data.samples import derive_seed
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.groups import ParallelContext, World
-from megatron_lite.models.attention import attention_kernel
+from megatron_lite.kernels.attention import attention_kernel
 from megatron_lite.models.blocks import MicroBatch, Model
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_blocks
@@ -60,26 +61,23 @@ class Trainer:
         """`adapt` may freeze a block's weights and add new ones, before any has memory."""
         self.model, self.layout, self._clip, self._seed = model, layout, optimizer.clip_grad, seed
         self.context = context = ParallelContext.create(world, layout)
-        self._group = TensorParallelGroup.of(context.tp, layout.sequence_parallel)
+        self._group = TensorParallelGroup.of(context.tp, layout.sequence_parallel, layout.tp_comm_overlap)
         self._like = torch.empty(0, dtype=DTYPES[compute.precision or "fp32"], device=world.device)
         self.partition = partition = partition_blocks(model.blocks(), layout)
         own = {stage: partition.stages[stage] for stage in partition.stages_of(context.pp.index)}
-        build = model.across(context.cp).build_block
-        modules = {index: build(index, self._group) for indices in own.values() for index in indices}
-        if adapt:
-            for module in modules.values():
-                adapt(module)
+        blocks_by_stage = [self._build_blocks(rank, adapt) for rank in range(layout.pp)]
+        modules = blocks_by_stage[context.pp.index]
         self._modules = nn.ModuleList(modules.values())
         for module in self._modules.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(world.device))
-        self.engine = build_engine(modules, context, self._like, layout, compute, optimizer)
+        self.engine = build_engine(blocks_by_stage, context, self._like, layout, compute, optimizer)
         blocks = {
             index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()
         }
         stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
         self._attention_backend = compute.attention_backend
-        self._executor = Executor(stages, partition, context.pp, self._expected_inputs, world.device)
+        self._executor = Executor(stages, partition, context, self.engine, self._expected_inputs)
 
     def compute_gradients(
         self,
@@ -124,17 +122,28 @@ class Trainer:
         loss, _, total_labels = self._share(self._own_sums(results), [self._own(labels)]).sum(0).tolist()
         return loss / max(total_labels, 1)
 
+    def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
+        """Another rank's blocks are only looked at, so not even their buffers get memory."""
+        build = self.model.across(self.context.cp).build_block
+        with nullcontext() if pipeline_rank == self.context.pp.index else torch.device("meta"):
+            modules = {index: build(index, self._group) for index in self.partition.blocks_of(pipeline_rank)}
+            if adapt:
+                for module in modules.values():
+                    adapt(module)
+        return modules
+
     def _run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
         if self._modules.training != torch.is_grad_enabled():
             self._modules.train(torch.is_grad_enabled())
-        with attention_kernel(self._attention_backend):
+        # cuDNN plans anew for each shape, which takes far longer than the call.
+        shapes_vary = any(batch.lengths_vary or batch.cache is not None for batch in batches)
+        with attention_kernel(self._attention_backend or ("flash" if shapes_vary else None)):
             return self._executor.run(schedule, batches)
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
         device = self.context.device
-        moved = replace(
-            self.model.micro_batch(own_tokens(batch.arrays, self.context.cp), device), token_weight=token_weight
-        )
+        moved = self.model.micro_batch(own_tokens(batch.arrays, self.context.cp), device)
+        moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary)
         if not (training and self.model.has_dropout):
             return moved
         keys = [derive_seed(self._seed, "dropout", position) % 2**32 for position in batch.positions]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.collectives import Pending
 from megatron_lite.distributed.groups import Group
+from megatron_lite.distributed.pending import Pending
 from megatron_lite.optim.optimizer import NewOptimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.zero.bucket import Bucket
@@ -50,11 +50,10 @@ class DeepSpeedBucket(Bucket):
             parameter.data = self._like.new_empty(0)
 
     def reduce(self) -> Pending:
-        assert self._grads is not None
         self._before_reducing(self)
         # DeepSpeed averages where we sum. Making up for that afterwards would lose fp16's small values.
-        grads, self._grads = self._grads.mul_(self._group.size).to(self.parts[0].dtype).chunk(len(self.parts)), None
-        for part, grad in zip(self.parts, grads, strict=True):
+        grads, self._grads = self._take_new_gradients().mul_(self._group.size).to(self.parts[0].dtype), None
+        for part, grad in zip(self.parts, grads.chunk(len(self.parts)), strict=True):
             held = part.data
             part.data = grad  # autograd wants the whole shape, which a sharded parameter does not have
             part.backward(grad)
@@ -75,6 +74,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         backlog: Backlog,
         new_optimizer: NewOptimizer,
         zero: Mapping[str, Any],
+        reduce_in_bf16: bool,
     ) -> None:
         """`zero` is DeepSpeed's zero_optimization section."""
         self._stage = zero["stage"]
@@ -90,6 +90,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
             group,
             like if self._stage else like.float(),  # without ZeRO, its parameters are the masters
             zero,
+            reduce_in_bf16,
             lambda groups: _Relay(groups, self._step_group),
         )
         self._zero = self._deepspeed.optimizer
@@ -136,7 +137,7 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
 
     def _step_group(self, number: int) -> None:
         if self._step:
-            self.optimizer.step_some({number: self.shards[number].grad}, *self._step)
+            self.optimizer.step(number, self.shards[number].grad, *self._step)
 
     def _before_reducing(self, bucket: Bucket) -> None:
         """DeepSpeed takes one gradient for each parameter in a pass."""

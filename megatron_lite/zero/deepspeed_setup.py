@@ -31,7 +31,12 @@ def require_deepspeed(compute: ComputeConfig) -> None:
 
 
 def start_deepspeed(
-    shapes: Sequence[Sequence[int]], group: Group, like: Tensor, zero: Mapping[str, Any], new_optimizer: Any
+    shapes: Sequence[Sequence[int]],
+    group: Group,
+    like: Tensor,
+    zero: Mapping[str, Any],
+    reduce_in_bf16: bool,
+    new_optimizer: Any,
 ) -> tuple[Any, list[list[Any]]]:
     """`shapes` lists the sizes of each parameter group's parameters. Returns the engine and those parameters."""
     deepspeed = _import_deepspeed(like.device.type)
@@ -47,7 +52,7 @@ def start_deepspeed(
         "gradient_clipping": 0.0,  # the norm, clipping and loss scaling are ours
         "fp16": {"enabled": like.dtype == torch.float16, "loss_scale": 1.0},
         "bf16": {"enabled": like.dtype == torch.bfloat16},
-        "communication_data_type": "fp32",
+        "communication_data_type": "bf16" if reduce_in_bf16 else "fp32",
         # Below stage 2 our own fp32 buffers accumulate, and DeepSpeed gets the step's sum.
         "data_types": {"grad_accum_dtype": "fp32"} if zero["stage"] >= 2 else {},
         "zero_optimization": dict(zero),

@@ -2,24 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.collectives import Pending, all_reduce
+from megatron_lite.distributed.collectives import all_reduce
+from megatron_lite.distributed.device import to_device
+from megatron_lite.distributed.pending import Pending
 from megatron_lite.optim.optimizer import Master, NewOptimizer
 from megatron_lite.tensor_parallel.gradient_sink import Backlog
 from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice, TensorSource
 from megatron_lite.zero.bucket import Bucket
 from megatron_lite.zero.grouping import ALIGNMENT
 from megatron_lite.zero.native_bucket import NativeBucket
+from megatron_lite.zero.prefetch import Prefetcher
 
 GRADIENT, FROZEN = "gradient", "frozen"
-# A reduction in flight holds memory, and waiting for the newest would undo the overlap.
-_REDUCTIONS_IN_FLIGHT = 2
 
 AnyBucket = TypeVar("AnyBucket", bound=Bucket)
 
@@ -38,18 +39,18 @@ class Engine(ABC, Generic[AnyBucket]):
         self.buckets, self.frozen, self.device, self.backlog = buckets, frozen, device, backlog
         self.shards = [bucket.shard for bucket in buckets]
         self.optimizer = new_optimizer(
-            [Master(s.master, s.plan.holds_matrices, s.plan.holds_tables) for s in self.shards]
+            [Master(s.master, s.plan.holds_matrices, s.plan.holds_tables, s.weights) for s in self.shards]
         )
-        self._used_by: dict[int | None, list[Bucket]] = defaultdict(list)
-        self._read_in_backward_by: dict[int | None, list[Bucket]] = defaultdict(list)
         self._all: list[Bucket] = [*buckets, *frozen]
+        self._used_by: dict[int, list[Bucket]] = defaultdict(list)
         for bucket in self._all:
-            is_read = any(module.backward_reads_weights for each in bucket.plan.weights for module, _ in each.users)
             for block in bucket.plan.blocks:
                 self._used_by[block].append(bucket)
-                self._read_in_backward_by[block] += [bucket] if is_read else []
+        self._prefetcher = Prefetcher(self._used_by)
         self._unfinished: dict[Bucket, set[int]] = {}
-        self._reductions: deque[Pending] = deque()
+        self._reductions: deque[tuple[int, Pending]] = deque()  # each with its size
+        # A reduction in flight holds memory, and waiting for the newest would undo the overlap.
+        self._most_in_flight = sum(sorted(bucket.plan.size for bucket in buckets)[-2:])
 
     @abstractmethod
     def update(self, lr: float, grad_scale: float) -> None:
@@ -62,17 +63,11 @@ class Engine(ABC, Generic[AnyBucket]):
     def publish(self) -> None:
         """Makes the weights that blocks compute with follow the masters."""
 
-    @contextmanager
-    def running(self, block: int, following: int | None, backward: bool) -> Iterator[None]:
-        needs = self._read_in_backward_by if backward else self._used_by
-        for bucket in (*needs[block], *needs[following]):
-            bucket.prefetch()
-        for bucket in needs[block]:
-            bucket.wait_for_weights()
-        yield
-        for bucket in needs[block]:
-            if bucket not in needs[following]:
-                bucket.release()
+    def expect(self, passes: Iterable[tuple[int, bool]]) -> None:
+        self._prefetcher.expect(passes)
+
+    def running(self, block: int, backward: bool) -> AbstractContextManager[None]:
+        return self._prefetcher.running(block, backward)
 
     def gradients_ready(self, block: int, is_last: bool) -> None:
         for bucket in self._used_by[block]:
@@ -92,7 +87,7 @@ class Engine(ABC, Generic[AnyBucket]):
     def wait(self) -> None:
         """Ends all transfers in flight."""
         while self._reductions:
-            self._reductions.popleft().wait()
+            self._reductions.popleft()[1].wait()
         for bucket in self._all:
             bucket.wait_for_weights()
 
@@ -102,11 +97,11 @@ class Engine(ABC, Generic[AnyBucket]):
         # Groups overlap, so all ranks go through them in one order.
         for shard in sorted(self.shards, key=lambda shard: (shard.plan.copies.ranks, shard.plan.name)):
             if shard.plan.copies.size > 1:
-                total = shard.grad.to(self.device)
+                total = shard.grad.to(self.device, non_blocking=True)
                 all_reduce(total, shard.plan.copies).wait()
                 # Copies that should be identical are averaged too, so that no kernel's rounding can part them.
                 copies = shard.plan.identical_copies
-                shard.grad.copy_(total if copies == 1 else total.div_(copies))
+                shard.grad.copy_(total if copies == 1 else total.div_(copies), non_blocking=True)
         return self._sum_of_squares(GRADIENT)
 
     def squared_weights(self) -> Tensor:
@@ -141,10 +136,9 @@ class Engine(ABC, Generic[AnyBucket]):
     def _reduce(self, bucket: Bucket) -> None:
         self._unfinished.pop(bucket, None)
         if bucket.has_new_gradients:
-            while len(self._reductions) >= _REDUCTIONS_IN_FLIGHT:
-                self._reductions.popleft().wait()
-            self._reductions.append(bucket.reduce())
-            bucket.has_new_gradients = False
+            while bucket.plan.size + sum(size for size, _ in self._reductions) > self._most_in_flight:
+                self._reductions.popleft()[1].wait()
+            self._reductions.append((bucket.plan.size, bucket.reduce()))
 
     def _flat(self, kind: str, number: int) -> Tensor:
         if kind in (WEIGHT, GRADIENT):
@@ -154,7 +148,10 @@ class Engine(ABC, Generic[AnyBucket]):
     def _sum_of_squares(self, kind: str) -> Tensor:
         """Short rows in fp32, then their sum in fp64: the error of one long fp32 sum would follow the layout."""
         flats = (shard.unique_part(self._flat(kind, number)) for number, shard in enumerate(self.shards))
+        if kind == GRADIENT:  # an offloaded one may still be on its way to the host, which must not wait for it
+            flats = (flat.to(self.device, non_blocking=True) for flat in flats)
         norms = (torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1) for flat in flats)
         if sums := [rows.square_().sum(dtype=torch.float64) for rows in norms]:
-            return torch.stack(sums).sum().to(self.device)
+            total = torch.stack(sums).sum()
+            return to_device(total.numpy(), self.device) if total.is_cpu else total
         return torch.zeros((), dtype=torch.float64, device=self.device)  # all that this rank holds is frozen

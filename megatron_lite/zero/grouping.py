@@ -1,7 +1,7 @@
 """Finds a rank's distinct weights and who holds copies of them, and groups them into flat buckets."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -53,6 +53,10 @@ class BucketPlan:
         return any(isinstance(module, VocabParallelTable) for weight in self.weights for module, _ in weight.users)
 
     @property
+    def is_read_in_backward(self) -> bool:
+        return any(module.backward_reads_weights for weight in self.weights for module, _ in weight.users)
+
+    @property
     def is_frozen(self) -> bool:
         return self.weights[0].sharding.is_frozen
 
@@ -71,10 +75,13 @@ class BucketPlan:
                 position += part.box.numel
 
 
-def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> list[BucketPlan]:
-    """A bucket for each block's matrices, and one for all norms and biases. That comes first, as all need it."""
-    weights = _distinct_weights(blocks)
-    names_by_stage = context.pp.gather_objects({weight.sharding.name for weight in weights})
+def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], context: ParallelContext) -> list[BucketPlan]:
+    """A bucket for each block's matrices, and one for all norms and biases. That comes first, as all need it.
+
+    The other pipeline ranks' blocks only tell which weights those ranks share with this one.
+    """
+    weights = _distinct_weights(blocks_by_stage[context.pp.index])
+    names_by_stage = [{weight.sharding.name for weight in _distinct_weights(blocks)} for blocks in blocks_by_stage]
     alike = defaultdict(list)
     for weight in weights:
         sharding = weight.sharding
@@ -86,7 +93,7 @@ def plan_buckets(blocks: Mapping[int, nn.Module], context: ParallelContext) -> l
         is_partial = sharding.partial or len(sharding.holders) == 1  # with one holder, both mean the same
         # Stages have different neighbours for a weight that they share, so it stays alone.
         alike[users, holders, is_partial, sharding.is_frozen, sharding.name if len(stages) > 1 else ""].append(weight)
-    groups = context.world.join_groups(key[1] for key in alike)
+    groups = context.world.join_groups([key[1] for key in alike], "copies")
     return [_laid_out(alike[key], groups[key[1]], context.zero.size) for key in sorted(alike)]
 
 

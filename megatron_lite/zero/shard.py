@@ -16,6 +16,7 @@ class Shard:
     unique: range  # those that this rank answers for in the gradient norm and in checkpoints; no other rank does
     master: Tensor
     grad: Tensor
+    weights: Tensor | None = None  # the masters in the compute precision, where the optimizer is to write them
 
     def unique_part(self, flat: Tensor) -> Tensor:
         """`flat` is laid out like `master`."""

@@ -4,30 +4,49 @@ Heads are [batch, rows, heads, head size], and a log-sum-exp is [batch, rows, he
 """
 
 from collections.abc import Sequence
+from enum import Enum
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
-from megatron_lite.context_parallel.tiles import Shape
+from megatron_lite.distributed.device import compute_capability
 
 aten = torch.ops.aten
 
 
-def choose_kernel(query: Tensor) -> str:
+class Shape(Enum):
+    FULL = "full"
+    CAUSAL = "causal"  # a square in which row i sees the columns up to i
+    REVERSED = "reversed"  # a square in which row i sees the columns from i on: the far edge of a window
+
+
+def choose_kernel(query: Tensor, key: Tensor, has_few_shapes: bool) -> str:
+    """cuDNN plans anew for each shape, which takes far longer than the call, so it gets only tiles that recur."""
     if query.is_cpu:
         return "cpu"
-    suits_flash = query.dtype != torch.float32 and query.shape[-1] <= 256
-    return "flash" if suits_flash and torch.cuda.get_device_capability(query.device) >= (8, 0) else "efficient"
+    if query.dtype == torch.float32 or query.shape[-1] > 256 or compute_capability(query.device) < 8:
+        return "efficient"
+    if has_few_shapes and query.shape[-1] in (64, 128) and query.shape[1] % 128 == 0:
+        heads = (each.transpose(1, 2) for each in (query, key, key))
+        if aten._fused_sdp_choice(*heads, enable_gqa=True) == SDPBackend.CUDNN_ATTENTION.value:
+            return "cudnn"
+    return "flash"
 
 
 def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     """The output and the log-sum-exp."""
     size = query.shape[-1]
-    query, key, value = _for_kernel(shape, *_aligned(query, key, value))
+    query, key, value = _for_kernel(shape, *aligned_heads(query, key, value))
     is_causal = shape is not Shape.FULL
     if kernel == "cpu":
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=size**-0.5)
+    elif kernel == "cudnn":
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            query, key, value, None, True, 0.0, is_causal, scale=size**-0.5
+        )
+        lse = lse.flatten(2)
     elif kernel == "flash":
         out, lse, *_ = aten._scaled_dot_product_flash_attention(query, key, value, 0.0, is_causal, scale=size**-0.5)
     else:
@@ -44,12 +63,18 @@ def tile_backward(
 ) -> list[Tensor]:
     """Given `out` and `lse` of the whole rows, this tile's terms of the gradients of query, key and value."""
     size = query.shape[-1]
-    *inputs, lse = _for_kernel(shape, *_aligned(grad, query, key, value, out), lse)
+    *inputs, lse = _for_kernel(shape, *aligned_heads(grad, query, key, value, out), lse)
     grad, query, key, value, out = inputs
     is_causal = shape is not Shape.FULL
     if kernel == "cpu":
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *inputs, lse, 0.0, is_causal, scale=size**-0.5
+        )
+    elif kernel == "cudnn":
+        sizes, no_seed = (query.shape[2], key.shape[2]), query.new_empty((), dtype=torch.int64)
+        lse = lse.contiguous()[..., None]
+        grads = aten._scaled_dot_product_cudnn_attention_backward(
+            *inputs, lse, no_seed, no_seed, None, None, None, *sizes, 0.0, is_causal, scale=size**-0.5
         )
     elif kernel == "flash":
         sizes, no_seed = (query.shape[2], key.shape[2]), query.new_empty(2, dtype=torch.uint64)
@@ -78,7 +103,7 @@ def tile_backward(
     return _from_kernel(shape, *(grad[..., :size] for grad in grads))
 
 
-def _aligned(*tensors: Tensor) -> Sequence[Tensor]:
+def aligned_heads(*tensors: Tensor) -> Sequence[Tensor]:
     """GPU kernels need a head size that is a multiple of 8. Zeros change no score."""
     missing = -tensors[0].shape[-1] % 8
     return [F.pad(tensor, (0, missing)) for tensor in tensors] if missing else tensors

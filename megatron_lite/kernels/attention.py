@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megatron_lite.models import short_attention
+from megatron_lite.distributed.device import compute_capability
+from megatron_lite.kernels import short_attention
 
 
 def attention_kernel(name: str | None) -> AbstractContextManager[object]:
@@ -36,7 +37,7 @@ def attend(
 ) -> Tensor:
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
     is_plain = mask is None and query.dtype != torch.float32
-    if query.is_cpu or (is_plain and torch.cuda.get_device_properties(query.device).major >= 8):
+    if query.is_cpu or (is_plain and compute_capability(query.device) >= 8):
         grouped = key.shape[1] != query.shape[1]
         mixed = F.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped

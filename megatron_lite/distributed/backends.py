@@ -1,0 +1,79 @@
+"""The calls to torch.distributed that carry out each transfer, among two or more ranks."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_lite.distributed.pending import Pending
+
+if TYPE_CHECKING:
+    from megatron_lite.distributed.groups import Group
+
+# PyTorch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Backend:
+    """The calls that NCCL gets. The functions of collectives.py say what each does."""
+
+    def all_reduce(self, tensor: Tensor, group: "Group") -> Pending:
+        return Pending([dist.all_reduce(tensor, group=group.handle, async_op=True)], keep=tensor)
+
+    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> Pending:
+        return Pending([_all_gather(whole, part, group=group.handle, async_op=True)], keep=(whole, part))
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> Pending:
+        return Pending([_reduce_scatter(part, whole, group=group.handle, async_op=True)], keep=(whole, part))
+
+    def send(self, tensor: Tensor, member: int, group: "Group") -> Pending:
+        return Pending([dist.isend(tensor, group.ranks[member], group=group.handle)], keep=tensor)
+
+    def receive(self, tensor: Tensor, member: int, group: "Group") -> Pending:
+        return Pending([dist.irecv(tensor, group.ranks[member], group=group.handle)], keep=tensor)
+
+    def shift(self, received: Tensor, sent: Tensor, distance: int, group: "Group") -> Pending:
+        """As one batch, or NCCL's sends would all block."""
+        target, source = (group.ranks[(group.index + step) % group.size] for step in (distance, -distance))
+        pair = [
+            dist.P2POp(dist.irecv, received, source, group.handle),
+            dist.P2POp(dist.isend, sent, target, group.handle),
+        ]
+        return Pending(dist.batch_isend_irecv(pair), keep=pair)
+
+    def gather_objects(self, value: Any, group: "Group") -> list[Any]:
+        values = [value] * group.size
+        dist.all_gather_object(values, value, group=group.handle)
+        return values
+
+
+class GlooBackend(Backend):
+    """gloo's own all-gather and reduce-scatter are several times slower than its sends, so these are made of sends."""
+
+    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> Pending:
+        parts = whole.view(group.size, *part.shape).unbind()
+        exchange = self._all_to_all(parts, [part] * group.size, group)
+        if parts[group.index].data_ptr() != part.data_ptr():
+            parts[group.index].copy_(part)
+        return exchange
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> Pending:
+        parts = whole.view(group.size, *part.shape).unbind()
+        terms = [piece if member == group.index else torch.empty_like(part) for member, piece in enumerate(parts)]
+
+        def add_up() -> None:
+            own = terms.pop(group.index)
+            torch.add(own, terms.pop(), out=part)
+            for term in terms:
+                part.add_(term)
+
+        return self._all_to_all(terms, parts, group).followed_by(add_up)
+
+    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> Pending:
+        """gloo's sends never block, so they need no batch."""
+        others = [member for member in range(group.size) if member != group.index]
+        receives = [self.receive(incoming[member], member, group) for member in others]
+        return Pending(receives + [self.send(outgoing[member], member, group) for member in others])

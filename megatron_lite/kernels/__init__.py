@@ -1,0 +1,1 @@
+"""Computation on one device: matmuls, attention, the loss and the optimizer's step."""

@@ -1,0 +1,24 @@
+"""Our Triton kernels as PyTorch operators, so that a profile names them and a rehearsal can count them."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+NAMESPACE = "megatron_lite_kernels"
+_library = torch.library.Library(NAMESPACE, "DEF")
+
+
+def define_kernel(schema: str, module: str) -> Callable[..., None]:
+    """The operator writes into its arguments. Its launcher has its name, in `module` of this package."""
+    name = _library.define(schema)
+
+    def launch(*arguments: Any) -> None:
+        # Imported here, as PyTorch's CPU builds come without Triton.
+        getattr(importlib.import_module(f"megatron_lite.kernels.{module}"), name)(*arguments)
+
+    for device in ("CUDA", "CPU"):  # on the CPU it needs Triton's interpreter
+        _library.impl(name, launch, device)
+    _library.impl(name, lambda *arguments: None, "Meta")
+    return getattr(getattr(torch.ops, NAMESPACE), name)
