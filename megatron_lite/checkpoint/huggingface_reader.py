@@ -43,10 +43,12 @@ _DTYPES = {
 }
 
 
-def download(name: str, flag: str) -> Path:
+def download(name: str, flag: str, needs_weights: bool = True) -> Path:
     """Fetches the configuration first, so that an unsupported model is refused before its weights are."""
     folder = resolve_folder(name, ("config.json", *COMPANIONS), flag)
     _read_record(folder)
+    if not needs_weights:
+        return folder
     for patterns in (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin*",)):
         folder = resolve_folder(name, patterns, flag, beside=folder)
         if any(folder.glob(patterns[0])):
@@ -54,8 +56,12 @@ def download(name: str, flag: str) -> Path:
     raise UserError(f"{flag} {name} has no weights, or the hub cannot be reached and they are not in {folder}.")
 
 
-def open_huggingface(folder: Path) -> StoredModel:
+def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
+    """Unless it `needs_weights`, a folder that has none gives a model without tensors."""
     record = _read_record(folder)
+    companions = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
+    if not (needs_weights or any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))):
+        return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, companions)
     family, tensors, dtypes = FAMILIES[record.family], {}, Counter[str]()
     for file in _weight_files(folder):
         for name, shape, dtype in _list_tensors(file):
@@ -72,7 +78,6 @@ def open_huggingface(folder: Path) -> StoredModel:
     if is_tied and family.output_layer in tensors:
         tensors.setdefault(family.embedding, tensors.pop(family.output_layer))
     record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtypes.most_common(1)[0][0])
-    companions = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
     return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, companions)
 
 

@@ -15,16 +15,20 @@ from megatron_lite.errors import UserError, require
 
 
 def open_model(
-    name: str, flag: str = "--load", architecture: Callable[[], LlamaConfig] | None = None, base: str | None = None
+    name: str,
+    flag: str = "--load",
+    architecture: Callable[[], LlamaConfig] | None = None,
+    base: str | None = None,
+    needs_weights: bool = True,
 ) -> StoredModel:
     """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name.
 
     Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record. `base` is where the
-    model of LoRA adapters is, if it has moved.
+    model of LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
     """
     folder = Path(name).expanduser()
     if not (name and folder.is_dir()):
-        return open_huggingface(download(name, flag))
+        return open_huggingface(download(name, flag, needs_weights), needs_weights)
     if steps := saved_steps(folder):
         return _open_checkpoint(step_folder(folder, steps[-1]), base)
     if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
@@ -35,7 +39,7 @@ def open_model(
         (folder / "config.json").exists(),
         f"{flag} {name} holds no model: it has no step-N folder, no {INDEX} and no Hugging Face config.json.",
     )
-    return open_huggingface(folder)
+    return open_huggingface(folder, needs_weights)
 
 
 def require_intact(stored: StoredModel, group: Group) -> None:

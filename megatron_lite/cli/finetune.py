@@ -14,6 +14,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.companions import stop_ids
+from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
@@ -33,7 +34,6 @@ from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.scorer import Scorer, write_lines
 from megatron_lite.machine import require_extra
 from megatron_lite.training.job import Job, plan_job
-from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.start import SAVING_OPTIONS, Start, sparing_the_run
 
@@ -77,7 +77,7 @@ def plan(argv: Sequence[str], world_size: int | None) -> Job:
     generator = Generator(decoding, config.vocab_size, stop_ids(record, companions, tokenizer), settings.run.seed)
     examples = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
     scorer = Scorer(scoring.metrics, generator, tokenizer, _output_folder(scoring, settings), examples)
-    if scoring.input_record_file and is_first_rank():
+    if scoring.input_record_file and is_first_rank() and not settings.cluster.dry_run:
         _record_inputs(Path(scoring.input_record_file).expanduser(), splits, tokenizer)
     open_data = partial(held, as_datasets(splits))
     return plan_job(settings, start, model, record, companions, open_data, tokenizer, notices, scorer)
@@ -149,6 +149,8 @@ def _adapter(given: Mapping[str, Any], start: Start, settings: TrainingSettings)
 
 
 def _output_folder(scoring: ScoringConfig, settings: TrainingSettings) -> Path | None:
+    if settings.cluster.dry_run:
+        return None
     if scoring.output_dir is None:
         return settings.checkpoint.save_folder and settings.checkpoint.save_folder / "evaluation"
     folder = Path(scoring.output_dir).expanduser()

@@ -139,7 +139,8 @@ class ModelFlags:
             vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
             return LlamaConfig.from_flags(PRESETS.get(self._choice.model or "", {}) | vocabulary | dict(self._given))
 
-        return open_model(name, flag, for_megatron_files, self._choice.base_model)
+        needs_weights = not self._given.get("dry_run") or bool(self._choice.keep_tokens)
+        return open_model(name, flag, for_megatron_files, self._choice.base_model, needs_weights)
 
     def _trimmed(self, stored: StoredModel) -> StoredModel:
         return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.cli.commands import exiting_on_mistakes
+from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.verify import verification_task
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.data.datasets import Datasets, held
@@ -24,7 +25,6 @@ from megatron_lite.models.blocks import Model
 from megatron_lite.tensor_parallel.embedding import VocabParallelEmbedding
 from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.training.job import Job, plan_job
-from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.start import Start, sparing_the_run
 

@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple
-from pathlib import Path
 from typing import Any
 
 from megatron_lite.cli import pretrain_llama, pretrain_t5
@@ -13,12 +12,12 @@ from megatron_lite.config.data import DATA_OPTIONS
 from megatron_lite.config.flags import as_flags, parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import RunConfig
-from megatron_lite.errors import UserError, require
-from megatron_lite.planning.picture import draw_timeline
+from megatron_lite.errors import require
+from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 
 TRAINING_GROUPS = tuple(dict.fromkeys((*pretrain_llama.GROUPS, *pretrain_t5.GROUPS)))
-GROUPS = (ClusterConfig, *TRAINING_GROUPS)
+GROUPS = tuple(dict.fromkeys((ClusterConfig, *TRAINING_GROUPS)))
 _HEADER = (
     f"{'step':>67}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
     " TP  PP  CP   DP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
@@ -29,6 +28,7 @@ _HEADER = (
 def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "plan.py", __doc__)
     cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
+    require(not cluster.dry_run, "The planner starts no job. Add --dry-run to the command that it prints.")
     for group in (LayoutConfig, ComputeConfig):
         group.from_flags(given)
     require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
@@ -41,12 +41,7 @@ def main(argv: Sequence[str]) -> None:
         print(_row(plan, tokens / cluster.gpus / plan.time.seconds, model.flops_per_token() / cluster.card.flops))
     print(f"\n{_command(plans[0], given, cluster, model.config.family)}")
     if cluster.timeline:
-        layout, timeline = plans[0].candidate.layout, plans[0].time.timeline
-        title = f"{layout.schedule}, PP {layout.pp}, {timeline.schedule.micro_batches} micro-batches"
-        try:
-            Path(cluster.timeline).write_text(draw_timeline(timeline, f"{title}: {timeline.bubble:.1%} idle"))
-        except OSError as error:
-            raise UserError(f"Cannot write --timeline {cluster.timeline}: {error.strerror}.") from None
+        write_timeline(cluster.timeline, plans[0].time.timeline, plans[0].candidate.layout)
 
 
 def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:

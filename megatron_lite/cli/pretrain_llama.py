@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.pretraining import Pretraining
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import parse_flags
@@ -19,7 +20,6 @@ from megatron_lite.data.text_cache import with_tokenized
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
 from megatron_lite.training.job import Job
-from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
 
 GROUPS = (ModelChoice, LlamaConfig, DataConfig, TextDataConfig, *TrainingSettings.groups().values())

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.pretraining import Pretraining
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import parse_flags
@@ -18,7 +19,6 @@ from megatron_lite.data.span_corruption import CorruptedSamples, sentinel_ids
 from megatron_lite.errors import UserError
 from megatron_lite.models.t5 import T5
 from megatron_lite.training.job import Job
-from megatron_lite.training.loop import launch_training
 from megatron_lite.training.settings import TrainingSettings
 
 GROUPS = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TrainingSettings.groups().values())

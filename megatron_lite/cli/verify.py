@@ -45,6 +45,7 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
 
 def verification_task(model: Model, samples: Samples, settings: TrainingSettings) -> Task:
     layout, run, compute = settings.layout, settings.run, settings.compute
+    require(not settings.cluster.dry_run, "verify compares real numbers, so it has no --dry-run. Try --device cpu.")
     model.check_layout(layout)
     partition_blocks(model.blocks(), layout)
     batch = min(run.samples_per_step(layout.replicas), run.micro_batch_size * layout.replicas * (2 * layout.pp + 1))

@@ -8,9 +8,17 @@ from megatron_lite.config.options import Settings, option
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(Settings):
-    """Cluster."""
+    """Cluster (for the planner and --dry-run)."""
 
-    gpus: int = option(MISSING, "GPUs in all.", aliases=("world_size",), at_least=1)
+    dry_run: bool = option(
+        False, "Rehearse the job without a GPU, ranks or weights, and report its memory, FLOPs and traffic."
+    )
+    gpus: int = option(
+        MISSING,
+        "GPUs in all. Default for --dry-run: those of the launcher or the layout.",
+        aliases=("world_size",),
+        at_least=1,
+    )
     gpus_per_node: int = option(8, "GPUs in each machine.", at_least=1)
     gpu: str = option("h100", "The card.", choices=tuple(CARDS))
     gpu_memory_gib: float | None = option(None, "Default: the card's.", above=0)

@@ -44,9 +44,12 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         task = prepare(seat.world_size)
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
             seat = Seat(seat.rank, seat.world_size)  # srun can show each task its own GPU alone
-        require_devices(task.device, max(seat.local_size, seat.local_rank + 1), task.shares_gpus)
-        _require_agreement(task, seat, store)
-        task.run(seat, dist.PrefixStore("groups", store))
+        if task.world_size > 1:
+            require_devices(task.device, max(seat.local_size, seat.local_rank + 1), task.shares_gpus)
+            _require_agreement(task, seat, store)
+            task.run(seat, dist.PrefixStore("groups", store))
+        elif seat.rank == 0:  # a dry run needs only one of the launcher's processes
+            task.run(Seat(), None)
         has_finished.set()
         watcher.join()  # a thread that is inside the store's C++ as Python exits aborts the process
     except Exception as error:

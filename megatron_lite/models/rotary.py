@@ -12,16 +12,18 @@ from megatron_lite.distributed.device import to_device
 
 @lru_cache(maxsize=4)
 def rotary_tables(config: LlamaConfig, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """cos and sin, [length, 1, head size / 2]. They stay fp32 in any precision: bf16 cannot count past 256."""
+    """cos and sin, [length, 1, head size]. They stay fp32 in any precision: bf16 cannot count past 256."""
     frequencies, scale = _frequencies(config)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)[:, None]
-    return to_device((angles.cos() * scale).numpy(), device), to_device((angles.sin() * scale).numpy(), device)
+    cos, sin = angles.cos() * scale, angles.sin() * scale
+    cos, sin = torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)  # the first half turns the other way
+    return to_device(cos.numpy(), device), to_device(sin.numpy(), device)
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """[batch, sequence, heads, head size]."""
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+    """[batch, sequence, heads, head size]. A flip fuses with its neighbours, where joining two halves would not."""
+    partners = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return (heads * cos + partners * sin).to(heads.dtype)
 
 
 def _frequencies(config: LlamaConfig) -> tuple[Tensor, float]:

@@ -1,11 +1,23 @@
 """Draws a schedule's timeline as SVG."""
 
+from pathlib import Path
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.errors import UserError
 from megatron_lite.pipeline.schedules import B, F, W
 from megatron_lite.pipeline.simulator import Timeline
 
 _WIDTH, _MARGIN, _ROW = 1000, 56, 26
 # For a rank's first stage, its second, and so on in turn.
 _COLOURS = {F: ("#8ec1ee", "#2f6fb3"), B: ("#9ad9a6", "#2f8a4c"), W: ("#f6cf82", "#b97a12")}
+
+
+def write_timeline(path: str, timeline: Timeline, layout: LayoutConfig) -> None:
+    title = f"{layout.schedule}, PP {layout.pp}, {timeline.schedule.micro_batches} micro-batches"
+    try:
+        Path(path).write_text(draw_timeline(timeline, f"{title}: {timeline.bubble:.1%} idle"))
+    except OSError as error:
+        raise UserError(f"Cannot write --timeline {path}: {error.strerror}.") from None
 
 
 def draw_timeline(timeline: Timeline, title: str) -> str:

@@ -87,7 +87,7 @@ class TensorParallelGroup(Group):
     def pipelined_reduce(
         self, compute: Callable[[slice, Tensor], object], like: Tensor, tokens: int, width: int
     ) -> tuple[Tensor, Pending]:
-        """A `reduce` of the term whose rows `compute(rows, out)` writes. Each run is sent while the next is computed."""
+        """A `reduce` of the term whose rows `compute(rows, out)` writes. Each run travels during the next."""
         held_rows = self.held_rows(tokens)
         if not self._is_worth_pipelining(like, (held_rows if self.sequence_parallel else tokens // 2) * width):
             term = self.new_term(like, tokens, width)

@@ -24,7 +24,7 @@ class HostBatch:
         return int(np.count_nonzero(self.arrays["labels"] != IGNORED_LABEL))
 
 
-def deal(samples: Samples, positions: range, micro_batch_size: int, group: Group) -> list[HostBatch]:
+def deal(samples: Samples, positions: Sequence[int], micro_batch_size: int, group: Group) -> list[HostBatch]:
     """This rank's micro-batches. Ranks must keep in step, so a short last round is filled with unlabelled copies."""
     sizes = samples.sizes(positions) if isinstance(samples, SizedSamples) else None
     batches = []

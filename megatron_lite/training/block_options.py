@@ -54,11 +54,9 @@ def prepare_block(
             setattr(module, name, _Recomputed(child))
     if mode in ("full", "selective"):
         module = _Recomputed(module, selective=mode == "selective")
-    return (
-        _compiled(module, is_in_parts=bool(compute.mlp_chunk_size) or mode in ("attention", "mlp"))
-        if compute.compile
-        else module
-    )
+    if not compute.compile:
+        return module
+    return _compiled(module, is_in_parts=bool(compute.mlp_chunk_size) or mode in ("attention", "mlp"))
 
 
 def _compiled(module: nn.Module, is_in_parts: bool) -> Block:

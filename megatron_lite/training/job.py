@@ -145,7 +145,7 @@ def plan_job(
 
 def _require_matching_tensors(start: Start, model: Model, lora: LoraConfig | None) -> None:
     adapters = adapter_tensors(model, lora) if lora else None
-    if start.stored is None:
+    if start.stored is None or not start.stored.weights.tensors:  # a dry run needs no weights
         return
     start.stored.weights.require_match(whole := model.logical_tensors())
     if start.resumes:

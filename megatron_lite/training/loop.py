@@ -3,18 +3,15 @@
 import itertools
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from functools import partial
 
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.groups import World
-from megatron_lite.distributed.launch import launch
-from megatron_lite.distributed.rank import Task
 from megatron_lite.distributed.signals import on_stop_signals
 from megatron_lite.errors import require
 from megatron_lite.training.banner import describe_job
@@ -26,21 +23,6 @@ from megatron_lite.training.profiling import StepProfiler
 from megatron_lite.training.reporting import Reporter
 from megatron_lite.training.step_log import StepLog
 from megatron_lite.training.trainer import StepResult, Trainer
-
-
-def launch_training(plan: Callable[[int | None], Job]) -> None:
-    """`plan` makes the job, given the launcher's world size, or None if we are to start the ranks."""
-
-    def prepare(world_size: int | None) -> Task:
-        job = plan(world_size)
-        compute = job.settings.compute
-        timeout = compute.timeout(job.settings.layout)
-        ranks = 1 if world_size is None and job.reason_not_to_run() else job.settings.layout.world_size
-        facts = job.facts() if world_size else {}
-        return Task(partial(train, job), ranks, compute.device or "cpu", timeout, facts, compute.share_gpus)
-
-    # Autograd imports the second on its first call, which takes each rank a second or two.
-    launch(prepare, [__name__, "torch.fx.experimental.symbolic_shapes"])
 
 
 def train(job: Job, world: World) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
+from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.deepspeed_json import with_deepspeed_json
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig
@@ -33,6 +34,7 @@ class TrainingSettings:
     control: ControlConfig
     output: OutputConfig
     legacy: LegacyConfig
+    cluster: ClusterConfig
     given: frozenset[str] = frozenset()  # the options that the user named
     remarks: tuple[str, ...] = ()  # on a DeepSpeed JSON
 
@@ -44,17 +46,20 @@ class TrainingSettings:
     def from_flags(cls, given: Mapping[str, Any], world_size: int | None = None) -> Self:
         """`world_size` is the launcher's, if there is one."""
         remarks: list[str] = []
+        if is_dry_run := given.get("dry_run", False):
+            world_size, given = given.get("gpus", world_size), _on_gpus(given, remarks)
         if "deepspeed_config" in given:
             grid = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "cp", "dp") if name in given})
             given = with_deepspeed_json(given, grid.in_world(world_size).replicas, remarks)
-        groups: dict[str, Any] = {name: group.from_flags(given) for name, group in cls.groups().items()}
-        groups["layout"] = groups["layout"].in_world(world_size)
-        groups["compute"] = groups["compute"].on_machine(torch.cuda.is_available())
+        groups: dict[str, Any] = {"layout": LayoutConfig.from_flags(given).in_world(world_size)}
+        flags = {"gpus": groups["layout"].world_size, **given}
+        groups |= {name: group.from_flags(flags) for name, group in cls.groups().items() if name != "layout"}
+        groups["compute"] = groups["compute"].on_machine(is_dry_run or torch.cuda.is_available())
         return cls(**groups, given=frozenset(given), remarks=tuple(remarks))
 
     def __post_init__(self) -> None:
         """Rules that span groups."""
-        if self.compute.use_apex:
+        if self.compute.use_apex and not self.cluster.dry_run:
             require_apex(self.compute.device)
         if self.layout.deepspeed:
             require_deepspeed(self.compute)
@@ -97,6 +102,8 @@ class TrainingSettings:
             (self.compute.device == "cpu", ("share_gpus",), "on the CPU"),
             (self.layout.offload or self.optimizer.optimizer != "adam", ("use_apex",), "on this optimizer's update"),
             (self.compute.precision == "fp16" and self.loss_scale.loss_scale, _DYNAMIC_SCALE, "with a fixed scale"),
+            (not self.cluster.dry_run, set(ClusterConfig.options()) - {"dry_run", "top"}, "without --dry-run"),
+            ("top" in self.given, ("top",), "outside the planner"),
             *self.layout.idle_rules(),
         ]
         notices = [*self.remarks, *self.legacy.notices(), *idle_notices(self.given, idle)]
@@ -106,3 +113,12 @@ class TrainingSettings:
         elif self.run.global_batch_size is None and batch != DEFAULT_GLOBAL_BATCH:
             notices.append(f"A step has {batch} samples, to fit this layout. --global-batch-size fixes it for all.")
         return notices
+
+
+def _on_gpus(given: Mapping[str, Any], remarks: list[str]) -> dict[str, Any]:
+    """The flags without those that choose the CPU."""
+    for_cpu = [name for name in ("device", "distributed_backend") if given.get(name) in ("cpu", "gloo")]
+    remarks += [
+        f"{flag_name(name)} {given[name]} has no effect on a dry run, which rehearses GPUs." for name in for_cpu
+    ]
+    return {name: value for name, value in given.items() if name not in for_cpu}

@@ -1,0 +1,147 @@
+"""Rehearses a job on one process without a GPU, and reports what a step would cost on its cluster."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.data.samples import Samples, SizedSamples
+from megatron_lite.distributed.groups import Group, World
+from megatron_lite.errors import require
+from megatron_lite.models.blocks import Cost, Model
+from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.planning.candidate import Candidate
+from megatron_lite.planning.memory import peak_memory
+from megatron_lite.planning.picture import write_timeline
+from megatron_lite.planning.search import USABLE_MEMORY
+from megatron_lite.planning.step_time import step_time
+from megatron_lite.rehearsal.steps import rehearse_steps
+from megatron_lite.training.banner import describe_job
+from megatron_lite.training.batches import HostBatch, deal
+from megatron_lite.training.job import Job
+from megatron_lite.training.trainer import Trainer
+
+_AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "dp": "DP", "copies": "copies", "host": "host"}
+_SAMPLES_SEARCHED = 100_000  # for the longest
+
+
+@dataclass(frozen=True)
+class RankCost:
+    """One step on the first GPU of a pipeline rank, which has the largest shares."""
+
+    peak_memory: int
+    flops: float
+    sent: dict[str, float]  # bytes, by axis
+    waits: Counter[str]
+
+
+def dry_run(job: Job) -> None:
+    """Raises `UserError` if the job would not start or not fit. It writes nothing but a --timeline."""
+    settings, data = job.settings, job.open_data()
+    partition = partition_blocks(job.model.blocks(), settings.layout)
+    print(describe_job(job, partition, data), flush=True)
+    _require_usable_save(job)
+    if reason := job.reason_not_to_run() or ("No step is trained, so none is rehearsed." if not job.steps else None):
+        print(reason)
+        return
+    layout, compute = _rehearsable(settings.layout, settings.compute)
+    count = job.batch_sizes.full // (settings.run.micro_batch_size * layout.replicas)
+    batch = _largest_micro_batch(data.train, settings.run.micro_batch_size)
+    cluster = settings.cluster
+    print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
+    print(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}", flush=True)
+    costs = []
+    for rank in _distinct_ranks(partition):
+        costs.append(cost := _rehearse_rank(job, layout, compute, batch, count, rank))
+        traffic = "".join(f"{cost.sent[axis] / 1e9:9,.2f}" for axis in _AXES)
+        figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits.total():7}"
+        print(f"{rank:4}{figures}{'':10}{traffic}", flush=True)
+    peak, usable = max(cost.peak_memory for cost in costs), USABLE_MEMORY * cluster.memory_bytes
+    memory = f"{peak / 2**30:,.2f} GiB on the fullest GPU, of which {usable / 2**30:,.1f} are usable"
+    print(f"\nPeak memory: {memory}.")
+    print(*_remarks(job, data.train, max(cost.flops for cost in costs)), sep="\n")
+    require(
+        peak <= usable,
+        f"This job would not fit: it needs {memory}. Lower --micro-batch-size, or add --recompute-granularity, "
+        "a higher --zero-stage, --tp or --pp. The planner lists layouts that fit.",
+    )
+    print("The job would start and fit.")
+
+
+def _distinct_ranks(partition: Partition) -> list[int]:
+    """Of pipeline ranks with blocks of the same costs the first stands for all, as it holds the most activations."""
+    first: dict[tuple[Cost, ...], int] = {}
+    for rank in sorted(set(partition.placement)):
+        first.setdefault(tuple(partition.blocks[index].cost for index in partition.blocks_of(rank)), rank)
+    return list(first.values())
+
+
+def _rehearse_rank(
+    job: Job, layout: LayoutConfig, compute: ComputeConfig, batch: HostBatch, count: int, pipeline_rank: int
+) -> RankCost:
+    """Memory peaks once the pipeline is full, and further micro-batches each add the same, so few are rehearsed."""
+
+    def new_trainer(world: World) -> Trainer:
+        return Trainer(job.model, world, layout, compute, job.settings.optimizer, job.settings.run.seed, job.adapt)
+
+    few, enough = 1, min(count, _micro_batches_to_fill(layout, count, pipeline_rank))
+    rank = pipeline_rank * layout.world_size // layout.pp
+    first, second = (
+        step.counts for step in rehearse_steps(new_trainer, [[batch] * few, [batch] * enough], rank, layout.world_size)
+    )
+    further = (count - enough) / (enough - few) if count > enough else 0
+
+    def extrapolated(of_few: float, of_enough: float) -> float:
+        return of_enough + further * max(0, of_enough - of_few)
+
+    sent = {axis: extrapolated(first.sent[axis], second.sent[axis]) for axis in _AXES}
+    return RankCost(second.peak_memory, extrapolated(first.flops, second.flops), sent, second.waits)
+
+
+def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int) -> int:
+    if layout.schedule == "1f1b":
+        return layout.pp - pipeline_rank + 1
+    if layout.schedule == "interleaved":  # its rounds are larger where the ranks do not divide the micro-batches
+        return 2 * -(-count // max(1, count // layout.pp))
+    return 2 * layout.pp
+
+
+def _largest_micro_batch(samples: Samples, size: int) -> HostBatch:
+    positions: Sequence[int] = range(size)
+    if isinstance(samples, SizedSamples):
+        searched = range(min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
+        positions = [position for _, position in sorted(zip(samples.sizes(searched), searched, strict=True))[-size:]]
+    return deal(samples, positions, size, Group())[0]
+
+
+def _rehearsable(layout: LayoutConfig, compute: ComputeConfig) -> tuple[LayoutConfig, ComputeConfig]:
+    if layout.deepspeed:
+        print(
+            "note     DeepSpeed cannot run without a device, so the native engine stands in for it at the same stage."
+        )
+    if compute.use_apex:
+        print("note     Apex cannot run without a device, so the default kernels stand in for it.")
+    return replace(layout, deepspeed=False), replace(compute, use_apex=False)
+
+
+def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
+    settings, cluster = job.settings, job.settings.cluster
+    if isinstance(samples, SizedSamples):
+        yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
+    yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.card.flops:,.2f} s."
+    if type(job.model).usage is Model.usage or job.lora or isinstance(samples, SizedSamples):  # beyond the planner
+        require(not cluster.timeline, "--timeline needs the planner, which knows only pretraining of our own models.")
+        return
+    candidate = Candidate(
+        job.model, settings.layout, settings.compute, settings.run.micro_batch_size, job.batch_sizes.full
+    )
+    time = step_time(candidate, cluster)
+    yield f"The planner predicts {peak_memory(candidate).total / 2**30:,.2f} GiB, and {time.seconds:,.2f} s a step."
+    if cluster.timeline:
+        write_timeline(cluster.timeline, time.timeline, settings.layout)
+
+
+def _require_usable_save(job: Job) -> None:
+    if save := job.settings.checkpoint.save_folder:
+        nearest = next(folder for folder in (save, *save.absolute().parents) if folder.exists())
+        require(nearest.is_dir(), f"Cannot save to {save}, as {nearest} is a file.")
