@@ -14,6 +14,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.architecture import Architecture
+from megatron_lite.models.families import FAMILIES
+
 Step = Callable[[Tensor, Tensor], Tensor]
 LR, WEIGHT_DECAY, CLIP = 3e-4, 0.1, 1.0
 
@@ -50,6 +53,13 @@ def model_class(config: Any) -> Any:
     import transformers
 
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def huggingface_config(config: Architecture) -> Any:
+    import transformers
+
+    stored = FAMILIES[config.family].export_config(config, None)
+    return transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
 
 
 def new_optimizer(module: nn.Module) -> torch.optim.Optimizer:

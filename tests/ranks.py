@@ -145,7 +145,7 @@ def step_batches(trainer, settings, step, **sample_options):
     return deal(samples, range(step * size, (step + 1) * size), settings.run.micro_batch_size, trainer.context.dp)
 
 
-def _train(flags, steps, loss_scale, sample_options, world):
+def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
     with allow_deepspeed_fp16():
         trainer, settings = build_trainer(flags, world)
     history = []
@@ -188,15 +188,18 @@ def _approx(expected, tolerance):
 
 def train_on_ranks(flags, steps=3, loss_scale=1.0, **sample_options):
     settings = read_flags(flags)[1]
-    ranks = on_ranks(
-        settings.layout.world_size, _train, flags, steps, loss_scale, sample_options, device=settings.compute.device
-    )
+    arguments = (train_on_this_rank, flags, steps, loss_scale, sample_options)
+    return joined(on_ranks(settings.layout.world_size, *arguments, device=settings.compute.device))
+
+
+def joined(ranks):
+    """The outcome of all ranks' `train_on_this_rank`."""
     histories, weights, valid_losses = zip(*ranks, strict=True)
     assert len({tuple(step[:2] for step in history) for history in histories}) == 1, "ranks disagree on loss or norm"
     return Outcome(
         losses=[loss for loss, _, _ in histories[0]],
         norms=[norm for _, norm, _ in histories[0]],
-        gradients=[assemble(history[step][2] for history in histories) for step in range(steps)],
+        gradients=[assemble(history[step][2] for history in histories) for step in range(len(histories[0]))],
         weights=assemble(weights),
         valid_loss=valid_losses[0],
     )

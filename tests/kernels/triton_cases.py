@@ -1,0 +1,57 @@
+"""Compares each Triton kernel with its PyTorch twin, on the device that the first argument names.
+
+It is a program of its own, as Triton chooses between its interpreter and its compiler when it is imported.
+"""
+
+import sys
+
+import torch
+
+from megatron_lite.kernels.adamw import AdamWStep
+from megatron_lite.kernels.cross_entropy import Softmax, TritonSoftmax
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def assert_same(ours, twins):
+    """To the last place of a half-precision number, as the interpreter's casts to bf16 truncate."""
+    tolerance = 1e-5 if twins.dtype == torch.float32 else torch.finfo(twins.dtype).eps
+    torch.testing.assert_close(ours, twins, rtol=tolerance, atol=2e-7)
+
+
+def check_cross_entropy(device, dtype, width):
+    logits = (8 * torch.randn(5, width, device=device)).to(dtype)
+    logits[:, width - 3 :] = -torch.inf  # as padding is
+    logits[1] += 200  # beyond the range of exp
+    logits[2, : width - 4] = -torch.inf  # whole blocks without a finite logit
+    column = torch.tensor([[0], [width - 4], [width - 4], [7], [width // 2]], device=device)
+    here = torch.tensor([[True], [True], [False], [True], [True]], device=device)
+    weights = torch.tensor([[0.5], [1.0], [0.25], [0.0], [1.0]], device=device)
+    log_sum, largest = Softmax().log_sum_exp(logits)
+    for ours, twins in zip(TritonSoftmax().log_sum_exp(logits), (log_sum, largest), strict=True):
+        assert_same(ours, twins)
+    gradients = [logits.clone(), logits.clone()]
+    for softmax, gradient in zip((TritonSoftmax(), Softmax()), gradients, strict=True):
+        softmax.overwrite_with_gradient(gradient, largest, log_sum + 0.5, weights, column, here)
+    assert_same(*gradients)
+
+
+def check_adamw(device, dtype, count):
+    first = torch.randn(count, device=device)
+    ours, twins = ([first.clone(), torch.zeros_like(first), torch.zeros_like(first)] for _ in range(2))
+    weights = [None if dtype == torch.float32 else torch.empty_like(first, dtype=dtype) for _ in range(2)]
+    for number in range(1, 5):
+        step, grad = AdamWStep(1e-2, 0.9, 0.95, 1e-3, 0.1, number, grad_scale=0.25), torch.randn_like(first)
+        grad[::7] = 0
+        step.in_triton(ours[0], grad.clone(), *ours[1:], weights[0])
+        step.in_pytorch(twins[0], grad.clone(), *twins[1:], weights[1])
+    for pair in (*zip(ours, twins, strict=True), *([weights] if dtype != torch.float32 else [])):
+        assert_same(*pair)
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for each in DTYPES:
+        for size in (64, 4096, 9003):
+            check_cross_entropy(sys.argv[1], each, size)
+            check_adamw(sys.argv[1], each, size)

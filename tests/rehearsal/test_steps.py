@@ -1,0 +1,163 @@
+"""Real bf16 steps of full-sized models take the GPU's branches soundly, on tensors without storage."""
+
+import shlex
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from benchmarks import counts
+from megatron_lite.cli.model_flags import ModelFlags
+from megatron_lite.cli.plan import TRAINING_GROUPS
+from megatron_lite.cli.verify import mock_samples
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.lora import LoraConfig
+from megatron_lite.data.pairs import Pair, PairSamples
+from megatron_lite.distributed.groups import Group
+from megatron_lite.models import llama
+from megatron_lite.models.lora import add_adapters
+from megatron_lite.rehearsal.device import RehearsalError
+from megatron_lite.rehearsal.steps import rehearse_steps
+from megatron_lite.training import block_options
+from megatron_lite.training.batches import deal
+from megatron_lite.training.settings import TrainingSettings
+from megatron_lite.training.trainer import Trainer
+from megatron_lite.zero import native_bucket
+from tests.ranks import RaggedSamples
+
+EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
+ONE_LAYER = f"{EIGHT_B} --num-layers 1"
+
+
+def rehearse(flags, samples=None, steps=2, micro_batches=2, rank=0):
+    torch._dynamo.reset()
+    given = parse_flags(["--dry-run", *shlex.split(flags)], (*TRAINING_GROUPS, LoraConfig), "", "")
+    model, settings = ModelFlags(given).named_model(), TrainingSettings.from_flags(given)
+    adapt = partial(add_adapters, LoraConfig.from_flags(given)) if "lora_rank" in given else None
+    samples, size = samples or mock_samples(model, 0), settings.run.micro_batch_size
+    per_step = size * micro_batches
+    batches = [deal(samples, range(step * per_step, (step + 1) * per_step), size, Group()) for step in range(steps)]
+    new_trainer = partial(Trainer, model, layout=settings.layout, compute=settings.compute, optimizer=settings.optimizer)
+    return rehearse_steps(partial(new_trainer, adapt=adapt), batches, rank, settings.layout.world_size)
+
+
+def assert_sound(steps, graphs=1, dtype="bfloat16"):
+    """A tensor on the wrong device, a matmul of mixed dtypes and a graph break have raised by now."""
+    assert [step.new_graphs for step in steps] == [graphs] + [0] * (len(steps) - 1), "it compiles too often"
+    for step in steps:
+        assert step.counts.waits == {"a copy to the host": 1}, "the host waits more than once"
+        assert set(step.counts.matmul_flops) == {dtype}, "a matmul has the wrong dtype"
+        assert step.counts.misaligned_flops <= 1e-3 * step.counts.flops, "a large matmul is misaligned"
+
+
+def varying_pairs(has_encoder):
+    lengths = np.random.default_rng(0).integers(2, 500, size=(64, 2))
+    return PairSamples([Pair(np.ones(s, int), np.ones(t, int), False, False, "") for s, t in lengths], has_encoder)
+
+
+@pytest.mark.parametrize(
+    ("flags", "rank"),
+    [
+        pytest.param(f"{QWEN} --dp 8 --zero-stage 0", 0, marks=pytest.mark.quick),
+        (f"{EIGHT_B} --tp 2 --dp 4 --vocab-size 32001", 7),
+        (f"{EIGHT_B} --tp 2 --no-sequence-parallel --dp 4 --zero-stage 2 --grad-reduce-in-bf16", 3),
+        (f"{EIGHT_B} --dp 8 --zero-stage 3 --recompute-granularity selective --hidden-dropout 0.1", 0),
+        (f"{QWEN} --tp 4 --pp 2 --dp 2 --pipeline-schedule zbv --zero-stage 3 --offload", 1),
+        (f"{QWEN} --pp 4 --virtual-stages 2 --dp 2 --offload --checkpoint-activations --attention-dropout 0.1", 7),
+        (f"{EIGHT_B} --cp 4 --pp 4 --pipeline-schedule zero-bubble --zero-stage 2 --offload", 5),
+        (f"{QWEN} --cp 2 --sliding-window 300 --mlp-chunk-size 2048 --optimizer sgd", 1),
+    ],
+)
+def test_a_full_sized_step_is_sound(flags, rank):
+    assert_sound(rehearse(flags, rank=rank))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_deepspeed_takes_the_gpus_branches(stage):
+    """It waits for the device at places of its own, so those are not counted."""
+    for step in rehearse(f"{QWEN} --dp 4 --deepspeed --zero-stage {stage} --no-compile", micro_batches=1):
+        assert set(step.counts.matmul_flops) == {"bfloat16"}
+
+
+def test_t5_is_sound():
+    assert_sound(rehearse("--model flan-t5-xl --tp 2 --pp 2 --micro-batch-size 8 --hidden-dropout 0", rank=2), graphs=2)
+
+
+def test_fp16_without_compilation_is_sound():
+    assert_sound(rehearse(f"{QWEN} --tp 2 --fp16 --no-compile", micro_batches=1), graphs=0, dtype="float16")
+
+
+@pytest.mark.parametrize("flags", ["", "--tp 2 --lora-rank 16 --hidden-dropout 0.1", "--cp 2"])
+def test_one_graph_and_no_cudnn_plan_serve_all_lengths(flags):
+    steps = rehearse(f"{QWEN} --num-layers 2 --micro-batch-size 3 {flags}", varying_pairs(False), steps=6)
+    assert_sound(steps)
+    assert not [kernel for step in steps for kernel in step.counts.launches if "cudnn" in kernel]
+
+
+def test_t5_compiles_once_for_all_lengths():
+    flags = "--model flan-t5-xl --num-layers 1 --decoder-num-layers 1 --micro-batch-size 3 --hidden-dropout 0"
+    assert_sound(rehearse(flags, varying_pairs(True), steps=6), graphs=2)
+
+
+def attention_calls(flags, samples=None):
+    (step,) = rehearse(f"{ONE_LAYER} --no-compile {flags}", samples, steps=1, micro_batches=1)
+    assert step.counts.waits.total() == 1
+    return {kernel: count for kernel, count in step.counts.launches.items() if "attention" in kernel}
+
+
+@pytest.mark.quick
+def test_attention_takes_the_kernel_for_its_case():
+    one_call = {"_flash_attention_forward": 1, "_flash_attention_backward": 1}
+    documents = RaggedSamples(1000, 8192, packed=True)  # some two thousand in a sample
+    assert attention_calls("--micro-batch-size 2", documents) == attention_calls("--sliding-window 1024") == one_call
+    assert sum(attention_calls("--cp 4", documents).values()) <= 2 * (1 + 2)  # and tiles for the edges of two chunks
+    for layout in ("", "--cp 2"):
+        assert all("cudnn" in kernel for kernel in attention_calls(layout))
+        assert all("flash" in kernel for kernel in attention_calls(f"{layout} --attention-backend flash"))
+
+
+def test_a_step_is_near_the_least_that_it_needs():
+    step = counts.Step("qwen2.5-1.5b", seq_length=1024, micro_batch=8, micro_batches=4)
+    found = counts.count_ours(step)
+    assert found.matmul_flops == {"bfloat16": counts.least_matmul_flops(step)}
+    assert counts.least_bytes(step) <= found.moved.total() <= 1.3 * counts.least_bytes(step)
+    logits = 2 * step.tokens * step.model.config.vocab_size
+    assert found.moved["log_sum_exp"] + found.moved["softmax_gradient"] == pytest.approx(3 * logits, rel=1e-3)
+
+
+FAULTS = {
+    "both the GPU and the host": lambda hidden: hidden * torch.ones(hidden.shape[1], dtype=hidden.dtype),
+    "which a GPU refuses": lambda hidden: torch.mm(hidden, hidden.new_empty(4096, 4096).float()),
+    "wrong dtype": lambda hidden: (hidden.float() @ hidden.new_empty(4096, 4096).float()).bfloat16(),
+    "misaligned": lambda hidden: F.pad(hidden @ hidden.new_empty(4096, 4095), (0, 1)),
+    "waits more than once": lambda hidden: hidden * hidden.max().item(),
+    "depends on values": lambda hidden: hidden * len(hidden.nonzero()),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, message):
+    forward = llama.MLP.forward
+    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: FAULTS[message](forward(mlp, hidden)))
+    with pytest.raises((RehearsalError, AssertionError), match=message):
+        assert_sound(rehearse(f"{ONE_LAYER} --no-compile"), graphs=0)
+
+
+def test_offload_through_unpinned_memory_is_caught(monkeypatch):
+    monkeypatch.setattr(native_bucket, "host_zeros", lambda count, dtype, device: torch.zeros(count, dtype=dtype))
+    with pytest.raises(AssertionError, match="waits more than once"):
+        assert_sound(rehearse(f"{ONE_LAYER} --no-compile --dp 8 --offload"), graphs=0)
+
+
+def test_a_graph_break_is_caught(monkeypatch):
+    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: print("hello") or hidden)
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        rehearse(ONE_LAYER)
+
+
+def test_a_recompilation_is_caught(monkeypatch):
+    monkeypatch.setattr(block_options, "_mark_lengths_dynamic", lambda *arguments: None)
+    with pytest.raises(AssertionError, match="compiles too often"):
+        assert_sound(rehearse(ONE_LAYER, varying_pairs(False), micro_batches=1))
