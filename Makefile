@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
+.PHONY: demo test test-quick test-gpu test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
 
 test: .venv/dev-installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+# The empty cache proves that these tests need no download.
+test-quick: .venv/dev-installed
+	HF_HUB_OFFLINE=1 HF_HOME=$$(mktemp -d) $(BIN)/python -m pytest -n 2 --dist worksteal -m quick $(ARGS)
 
 test-gpu: .venv/dev-installed
 	$(BIN)/python -m pytest -m gpu

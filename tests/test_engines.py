@@ -93,6 +93,7 @@ def _whole_matrices(flags, world):
 
 
 @pytest.mark.parametrize("engine", ["", "--deepspeed"])
+@pytest.mark.quick
 def test_zero_3_keeps_no_matrix_whole(engine):
     assert on_layout(f"{SMALL} --dp 2 --zero-stage 3 {engine}", _whole_matrices) == [[0, 0], [0, 0]]
 

@@ -38,7 +38,7 @@ def mean_loss(model, rows):
                 "--dp 3 --zero-stage 3 --micro-batch-size 2",
             )
         ),
-        ("tied", "--cp 2 --micro-batch-size 6"),
+        pytest.param("tied", "--cp 2 --micro-batch-size 6", marks=pytest.mark.quick),
         ("t5", "--dp 2 --zero-stage 3 --offload --fp32 --micro-batch-size 3"),
     ],
 )

@@ -25,11 +25,13 @@ def read(tmp_path, text, *words, command=pretrain_llama):
         ("save: 'null'", "", {"save": "null"}),
     ],
 )
+@pytest.mark.quick
 def test_the_command_line_wins_over_the_file(tmp_path, text, flags, expected):
     assert read(tmp_path, text, *flags.split()) == expected
 
 
 @pytest.mark.parametrize("text", ["save: null", "save: ~", "save:", "save: {a: b}"])
+@pytest.mark.quick
 def test_a_missing_value_is_not_taken_for_text(tmp_path, text):
     with pytest.raises(UserError, match=r"flags\.yaml: save needs a value"):
         read(tmp_path, text)

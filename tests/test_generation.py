@@ -70,7 +70,7 @@ def expected(folder):
             )
         ),
         ("t5", "--dp 2 --zero-stage 3 --deepspeed --micro-batch-size 4"),
-        ("mistral", "--cp 2 --micro-batch-size 4"),
+        pytest.param("mistral", "--cp 2 --micro-batch-size 4", marks=pytest.mark.quick),
         ("qwen3", "--tp 2 --no-sequence-parallel --compile --micro-batch-size 7"),
         *(pytest.param(model, "--device cuda --fp32", marks=pytest.mark.gpu) for model in ("untied", "flan")),
     ],

@@ -5,13 +5,15 @@ import pytest
 from tests.ranks import build_trainer, on_ranks, step_batches, train_on_ranks
 
 LAYOUTS = [
-    ("untied", ""),
+    pytest.param("untied", "", marks=pytest.mark.quick),
     ("untied", "--micro-batch-size 12"),
     ("untied", "--dp 2 --zero-stage 0"),
     ("untied", "--dp 3 --micro-batch-size 2"),
     ("untied", "--tp 2 --micro-batch-size 3"),
-    ("untied", "--tp 2 --no-sequence-parallel --micro-batch-size 3"),
-    ("untied", "--tp 3 --micro-batch-size 4"),  # two KV heads: two ranks copy one, the third has the other
+    pytest.param("untied", "--tp 2 --no-sequence-parallel --micro-batch-size 3", marks=pytest.mark.quick),
+    pytest.param(
+        "untied", "--tp 3 --micro-batch-size 4", marks=pytest.mark.quick
+    ),  # two KV heads: two ranks copy one, the third has the other
     ("untied", "--tp 2 --pp 2 --dp 2 --micro-batch-size 2"),
     ("untied", "--pp 5 --micro-batch-size 6"),  # fewer micro-batches than stages, and stages without layers
     ("untied", "--pp 2 --pipeline-layers 0 3 --checkpoint-activations"),
@@ -22,13 +24,19 @@ LAYOUTS = [
     ("one kv head", "--tp 2 --dp 2 --micro-batch-size 3"),
     ("one kv head", "--tp 2 --no-sequence-parallel --micro-batch-size 6"),
     ("tied", "--dp 2 --micro-batch-size 3"),
-    ("tied", "--pp 2 --dp 2 --micro-batch-size 2"),
+    pytest.param("tied", "--pp 2 --dp 2 --micro-batch-size 2", marks=pytest.mark.quick),
     ("tied", "--tp 2 --pp 2 --dp 2 --micro-batch-size 3 --checkpoint-activations"),
     ("tied", "--pp 3 --dp 2 --zero-stage 0"),
-    ("tied", "--pp 2 --pipeline-schedule interleaved --micro-batch-size 4"),  # both neighbours are one rank
+    pytest.param(
+        "tied", "--pp 2 --pipeline-schedule interleaved --micro-batch-size 4", marks=pytest.mark.quick
+    ),  # both neighbours are one rank
     ("tied", "--pp 2 --virtual-stages 3 --dp 2 --micro-batch-size 2"),
     ("tied", "--pp 3 --pipeline-schedule zero-bubble --dp 2 --recompute-granularity mlp"),
-    ("tied", "--pp 2 --pipeline-schedule zero-bubble --tp 2 --micro-batch-size 3 --recompute-num-layers 1"),
+    pytest.param(
+        "tied",
+        "--pp 2 --pipeline-schedule zero-bubble --tp 2 --micro-batch-size 3 --recompute-num-layers 1",
+        marks=pytest.mark.quick,
+    ),
     ("tied", "--pp 3 --pipeline-schedule zbv --micro-batch-size 6 --recompute-granularity attention"),
     ("tied", "--pp 2 --pipeline-schedule zbv --tp 2 --dp 2 --micro-batch-size 2 --recompute-granularity selective"),
     ("untied", "--pipeline-schedule zbv --micro-batch-size 4"),

@@ -23,7 +23,7 @@ from tests.reference import load_model, mean_loss
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("untied", "--cp 2"),
+        pytest.param("untied", "--cp 2", marks=pytest.mark.quick),
         ("untied", "--cp 3 --zero-stage 0"),
         ("mistral", "--cp 4 --zero-stage 2"),
         ("qwen2", "--cp 3 --tp 2 --no-sequence-parallel --checkpoint-activations"),
@@ -51,7 +51,7 @@ def test_gradient_scale_with_ranks_that_hold_no_label(references, layout):
     [
         ("untied", ""),
         ("mistral", "--tp 2 --pp 2"),
-        ("mistral", "--cp 3"),
+        pytest.param("mistral", "--cp 3", marks=pytest.mark.quick),
         ("untied", "--cp 2 --compile"),
         pytest.param("mistral", "--device cuda --fp32", marks=pytest.mark.gpu),
         pytest.param("mistral", "--device cuda --fp32 --cp 2", marks=pytest.mark.gpu(count=2)),

@@ -20,7 +20,7 @@ from tests.tuning import finetune, read, records, with_tokenizer, write
 @pytest.mark.parametrize(
     ("model", "targets", "layout"),
     [
-        ("biases", (), "--tp 3 --micro-batch-size 4"),  # with copies of a KV head
+        pytest.param("biases", (), "--tp 3 --micro-batch-size 4", marks=pytest.mark.quick),  # with copies of a KV head
         (
             "tied",
             ("q_proj", "down_proj"),

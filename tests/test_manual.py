@@ -104,6 +104,7 @@ def test_a_pages_commands_run(page, folder, monkeypatch):
         assert all(map(os.path.exists, made))
 
 
+@pytest.mark.quick
 def test_every_link_and_flag_in_the_manual_exists():
     known = set(re.findall(r"--[\w-]+", PAGES["flags"]))
     for page, text in PAGES.items():

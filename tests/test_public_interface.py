@@ -51,6 +51,7 @@ _MANUAL = (ROOT / "docs/library.md").read_text()
 DOCUMENTED = {"__init__", "__getitem__", "forward", *re.findall(r"[`.](\w+)[`(]", _MANUAL)}
 
 
+@pytest.mark.quick
 def test_nothing_released_has_gone():
     now = offered()
     pinned = {key: set(words.split()) for key, words in (line.split(" = ") for line in PINNED.read_text().splitlines())}
@@ -58,11 +59,13 @@ def test_nothing_released_has_gone():
     assert {key: new for key, words in now.items() if (new := words - pinned.get(key, set()))} == {}, "pin these too"
 
 
+@pytest.mark.quick
 def test_the_manual_describes_every_name_and_flag():
     assert set(megatron_lite.__all__) <= DOCUMENTED
     assert PAGE.read_text() == flag_reference(), "run python tools/write_flag_reference.py"
 
 
+@pytest.mark.quick
 def test_imports_point_one_way():
     order = [
         line.split("`")[1].strip("/")

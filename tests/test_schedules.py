@@ -62,6 +62,7 @@ def test_bubbles_and_memory_are_the_published_ones(ranks, chunks, rounds, extra)
         assert own[-1].end - own[0].start == timeline.busy_time(rank)
 
 
+@pytest.mark.quick
 def test_the_simulator_refuses_broken_schedules():
     good, costs = training_schedule("1f1b", 2, 2, 2), [Cost(1, 1, 1)] * 2
     first, second = good.actions

@@ -21,7 +21,7 @@ from tests.reference import load_model, mean_loss, seq2seq_outputs
 LAYOUTS = [
     ("t5", ""),
     ("flan", "--micro-batch-size 12 --mlp-chunk-size 16"),
-    ("mt5", "--tp 2 --micro-batch-size 4"),  # three heads
+    pytest.param("mt5", "--tp 2 --micro-batch-size 4", marks=pytest.mark.quick),  # three heads
     ("t5", "--tp 3 --no-sequence-parallel --micro-batch-size 6"),
     ("t5", "--tp 2 --pp 2 --dp 2 --micro-batch-size 2"),
     ("flan", "--tp 2 --pp 2 --dp 2 --micro-batch-size 3 --zero-stage 3 --checkpoint-activations"),
@@ -34,10 +34,10 @@ LAYOUTS = [
     ),
     ("flan", "--tp 3 --micro-batch-size 4 --recompute-granularity selective"),
     ("t5", "--dp 3 --zero-stage 0 --micro-batch-size 2 --recompute-granularity mlp"),
-    ("flan", "--dp 2 --deepspeed --micro-batch-size 3"),
+    pytest.param("flan", "--dp 2 --deepspeed --micro-batch-size 3", marks=pytest.mark.quick),
     ("t5", "--dp 2 --tp 2 --deepspeed --zero-stage 2 --micro-batch-size 3"),
     ("t5", "--dp 2 --pp 2 --deepspeed --zero-stage 3 --micro-batch-size 3"),
-    ("t5", "--dp 2 --zero-stage 3 --offload --micro-batch-size 3"),
+    pytest.param("t5", "--dp 2 --zero-stage 3 --offload --micro-batch-size 3", marks=pytest.mark.quick),
     pytest.param("flan", "--device cuda --fp32 --micro-batch-size 4", marks=pytest.mark.gpu),
     pytest.param("t5", "--device cuda --fp32 --no-compile --micro-batch-size 4", marks=pytest.mark.gpu),
 ]

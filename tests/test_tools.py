@@ -17,6 +17,7 @@ from tests.ranks import on_ranks
 SEVEN_B = "--model llama2-7b --seq-length 4096 --global-batch-size 32"
 
 
+@pytest.mark.quick
 def test_the_best_plan_is_a_command_that_training_accepts(tmp_path, capsys):
     run("plan", f"{SEVEN_B} --gpus 8 --pp 2 --mock-data --timeline {tmp_path}/plan.svg")
     lines = capsys.readouterr().out.splitlines()
@@ -58,6 +59,7 @@ def test_verify_passes_a_right_layout_and_catches_a_wrong_one():
         on_ranks(4, _verify, True)
 
 
+@pytest.mark.quick
 def test_a_trace_holds_the_chosen_steps(corpus, tmp_path):
     pretrain(
         f"{SMALL} {corpus} --train-iters 4 --profile --profile-step-start 2 --profile-step-end 3"

@@ -89,6 +89,7 @@ def test_hidden_dropout_does_not_depend_on_the_layout():
         train_on_ranks(f"{MODEL} --hidden-dropout 0.1 {layout} --micro-batch-size 3").assert_close(dropped)
 
 
+@pytest.mark.quick
 def test_recomputation_draws_the_same_dropout_masks():
     flags = f"{MODEL} --hidden-dropout 0.1 --attention-dropout 0.1 --tp 2 --micro-batch-size 6"
     train_on_ranks(f"{flags} --checkpoint-activations").assert_close(train_on_ranks(flags), tolerance=1e-6)
@@ -114,6 +115,7 @@ def _accumulated(flags, world):
     return gradients
 
 
+@pytest.mark.quick
 def test_bf16_gradients_accumulate_in_fp32():
     ((once, repeated),) = on_layout(f"{MODEL} --num-layers 1 --bf16", _accumulated)
     for name, gradient in once.items():
@@ -147,6 +149,7 @@ def _sharded_loss(table, hidden, labels, world):
 
 
 @pytest.mark.parametrize("scale", [1, 1000])
+@pytest.mark.quick
 def test_sharded_loss_in_chunks_equals_the_dense_one(scale):
     torch.manual_seed(0)
     table, hidden = torch.randn(101, 8) * scale, torch.randn(8, 8)

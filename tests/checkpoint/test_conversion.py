@@ -41,6 +41,7 @@ def test_import_train_and_export(references, family, tmp_path):
     assert len(list((tmp_path / "hf").glob("*.safetensors"))) > 1
 
 
+@pytest.mark.quick
 def test_fused_and_grouped_weights_come_back_bit_equal(references, tmp_path):
     source = references.folder("biases")
     pretrain(f"{TUNING} --load {source} --train-iters 0 --tp 3 --save {tmp_path}/run")

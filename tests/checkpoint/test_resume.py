@@ -13,6 +13,7 @@ from tests.tuning import finetune
 STORED_FORMATS = Path(__file__).parent / "formats"
 
 
+@pytest.mark.quick
 def test_resume_with_dropout_is_bit_exact(corpus, tmp_path, capfd):
     flags = f"{SMALL} {corpus} --train-iters 6 --tp 2 --dp 2 --hidden-dropout 0.1 --attention-dropout 0.1"
     unbroken = pretrain(f"{flags} --save {tmp_path}/a", tmp_path / "a.jsonl")
@@ -115,6 +116,7 @@ def test_which_steps_are_kept(limit, metric, kept):
 
 
 @pytest.mark.parametrize("version", ["version-1"])
+@pytest.mark.quick
 def test_every_format_version_still_resumes(version, tmp_path):
     """Each folder has the flags that made it, and the losses with which that release went on."""
     stored = STORED_FORMATS / version

@@ -39,6 +39,7 @@ def run(tmp_path):
         (True, True, [[5, 2, 3, 4, 1], [5, 2, 1], [5, 3, 4, 1]]),
     ],
 )
+@pytest.mark.quick
 def test_lengths_include_special_tokens_and_empty_texts_are_counted(run, tmp_path, append_eod, add_bos, expected):
     texts = write_texts(tmp_path / "in.jsonl", ["a b c", "", "a", " ", "b c"])
     tokenizer = write_word_tokenizer(tmp_path / "chosen", add_bos=add_bos)

@@ -135,6 +135,7 @@ def test_any_damage_gives_texts_or_a_message(tmp_path_factory, extension, data):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.quick
 def test_special_cases(tmp_path, name, content, flags, expected):
     (tmp_path / name).write_bytes(content)
     assert read(tmp_path / name, **flags) == expected

@@ -90,6 +90,7 @@ def test_seed_and_epoch_change_both_the_cuts_and_their_order(corpus):
     assert sum(row[-1] == following[0] for row, following in pairwise(first)) < 10
 
 
+@pytest.mark.quick
 def test_the_order_is_the_same_in_every_version(corpus):
     """A change here makes saved runs resume on other samples."""
     samples = rows(open_data(corpus, seed=1234).train, [0, 1, 2, 199, 10**9])
@@ -179,6 +180,7 @@ def test_a_blend_keeps_its_proportions_and_skips_no_sample(weights):
         assert np.abs(taken - exact).max() <= math.ceil(math.log2(len(weights))) / 2 + 1e-9
 
 
+@pytest.mark.quick
 def test_each_source_of_a_blend_goes_through_its_own_epochs(corpus, other_corpus):
     blended = rows(open_data(f"0.25 {corpus} 0.75 {other_corpus}").train, range(400))
     assert [row for row in blended if row[0] < 1000] == rows(open_data(corpus).train, range(100))
