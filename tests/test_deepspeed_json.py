@@ -5,8 +5,6 @@ import random
 
 import pytest
 import torch
-from deepspeed.runtime import lr_schedules
-from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
 
 from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.config.optimizer import LossScaleConfig
@@ -14,6 +12,9 @@ from megatron_lite.errors import UserError
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.training.settings import TrainingSettings
 from tests.commands import SMALL, assert_same_state, column, pretrain, refusal
+
+lr_schedules = pytest.importorskip("deepspeed.runtime.lr_schedules")
+loss_scaler = pytest.importorskip("deepspeed.runtime.fp16.loss_scaler")
 
 FLAGS = f"{SMALL} --mock-data --vocab-size 64"
 
@@ -85,7 +86,7 @@ def test_learning_rates_equal_deepspeeds(tmp_path, kind, extra):
 
 def deepspeeds_scaler(config, monkeypatch):
     monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 1)  # it asks only to decide who logs
-    return DynamicLossScaler(
+    return loss_scaler.DynamicLossScaler(
         init_scale=config.initial_loss_scale,
         scale_window=config.loss_scale_window,
         min_scale=config.min_loss_scale,

@@ -103,5 +103,7 @@ def test_zero_3_keeps_no_matrix_whole(engine):
 def test_engines_on_all_gpus(references, engine):
     import torch
 
+    if "--deepspeed" in engine:
+        pytest.importorskip("deepspeed")
     flags = f"--load {references.folder('tied')} --device cuda --fp32 --dp {min(torch.cuda.device_count(), 4)} {engine}"
     train_on_ranks(flags).assert_close(references.train("tied"), tolerance=1e-3)

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from rouge_score.rouge_scorer import RougeScorer
 
 from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.data.grouping import own_shares
@@ -60,6 +59,7 @@ def test_a_step_equals_transformers(references, tmp_path, model, layout):
 
 
 def test_every_example_is_scored_once_against_its_uncut_reference(references, tmp_path):
+    scorer = pytest.importorskip("rouge_score.rouge_scorer").RougeScorer
     folder, valid = with_tokenizer(references.folder("flan"), tmp_path / "model"), records(7, 2)
     flags = f"--load {folder} --valid-data {write(tmp_path / 'v.jsonl', valid)} --metrics rouge exact_match"
     model = load_model(folder)
@@ -76,7 +76,7 @@ def test_every_example_is_scored_once_against_its_uncut_reference(references, tm
         results.append(read(tmp_path / f"{name}/predictions-valid-step-0.jsonl"))
     assert results[0] == results[1] and column(results[0], "reference") == column(valid, "target")
     for kind in ("rouge1", "rouge2", "rougeL", "rougeLsum"):
-        each = [RougeScorer([kind], True).score(row["reference"], row["prediction"])[kind] for row in results[0]]
+        each = [scorer([kind], True).score(row["reference"], row["prediction"])[kind] for row in results[0]]
         assert 0 < scores[kind] == pytest.approx(100 * sum(score.fmeasure for score in each) / 7)
 
 

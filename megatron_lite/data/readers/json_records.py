@@ -6,8 +6,6 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-import orjson
-
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS, BadRecord, Record, too_long
 from megatron_lite.data.readers.streams import bounded_lines
 from megatron_lite.errors import UserError, require
@@ -30,6 +28,8 @@ def read_json(name: str, text: TextIO) -> Iterator[Record | BadRecord]:
 
 
 def _read_lines(origin: str, lines: Iterator[str], first: int) -> Iterator[Record | BadRecord]:
+    import orjson  # here, so that a job that reads no text runs without it
+
     for number, line in enumerate(lines, first):
         if len(line) > MAX_RECORD_CHARACTERS:
             yield too_long(f"{origin} {number}")

@@ -18,12 +18,22 @@ from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS
 from megatron_lite.errors import UserError, require
 
 _BUFFER_BYTES = 1 << 18
-_zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-_LONG_WINDOW = {_zstd.DecompressionParameter.window_log_max: 31}  # large dumps are made with zstd --long
+
+
+def _zstd() -> Any:
+    """Imported on first use, so that a job that reads no text runs without the backport."""
+    return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+
+def _open_zstd(file: Any) -> Any:
+    long_window = {_zstd().DecompressionParameter.window_log_max: 31}  # large dumps are made with zstd --long
+    return _zstd().open(file, options=long_window)
+
+
 # By content and not by name, so that pipes work too.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: _zstd.open(file, options=_LONG_WINDOW),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
     rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
     rb"\xfd7zXZ\x00": lzma.open,
 }
@@ -47,7 +57,7 @@ def open_text(file: InputFile, encoding: str | None, on_bytes_read: Callable[[in
             yield io.TextIOWrapper(stream, encoding or json.detect_encoding(head), errors="surrogateescape")
     except UnicodeError as error:
         raise UserError(f"{file} is not valid text: {error}. Save it as UTF-8, or see --input-encoding.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, _zstd.ZstdError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError) as error:
         if reason := getattr(error, "strerror", None):
             raise UserError(f"Cannot read {file}: {reason}.") from None
         raise UserError(f"Cannot decompress {file}, which is cut short or damaged: {error}. Copy it again.") from None
