@@ -3,12 +3,14 @@
 import json
 import multiprocessing
 import os
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks import peers
+from benchmarks.link import Link
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import pretrain_llama, pretrain_t5
 from megatron_lite.data.samples import Samples
@@ -24,9 +27,19 @@ from megatron_lite.distributed.device import peak_memory_mib
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
+from megatron_lite.errors import require
 from megatron_lite.tensor_parallel.matmul import multiply
 
 SEED = 0
+_CHECKOUT = Path(__file__).parent.parent
+# The fork server imports these once, for all runs of all peers.
+_PEERS_MODULES = (
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.modeling_auto",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.pipelining",
+)
 
 
 @dataclass(frozen=True)
@@ -64,17 +77,35 @@ class Measurement:
     rate: float
     peak_memory_mib: float  # of the largest rank
     last_loss: float
+    step_bytes: float | None = None  # what a timed step of ours puts on a link
 
 
-def measure(contender: str, work: Work) -> Measurement:
-    """`contender` is megatron_lite's flags, or a peer's name and its option, as in deepspeed:1."""
-    if contender.startswith("--"):
-        rows = _run_ours(contender, work)
+def is_ours(contender: str) -> bool:
+    return contender.startswith("--") or "=" in contender
+
+
+def check_contender(contender: str) -> None:
+    """Refuses a mistyped contender before any run has taken time."""
+    if is_ours(contender):
+        environment_and_flags(contender)
     else:
-        ranks = 1 if contender.startswith("transformers") else work.ranks
-        rows = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0]
+        require(
+            contender.partition(":")[0] in peers.BUILDERS,
+            f"'{contender}' is neither our flags nor one of the peers: {', '.join(peers.BUILDERS)}.",
+        )
+
+
+def measure(contender: str, work: Work, link: Link | None = None) -> Measurement:
+    """`contender` is megatron_lite's flags after any VAR=value words, or a peer and its option, as in deepspeed:1."""
+    with link.throttled() if link else nullcontext():
+        if is_ours(contender):
+            rows, sent = _run_ours(contender, work, link)
+        else:
+            ranks = 1 if contender.startswith("transformers") else work.ranks
+            rows, sent = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0], []
     seconds = [row["step_time_s"] for row in rows[work.warm_up :]]
-    return Measurement(work.rate(seconds), rows[-1]["peak_memory_mib"], rows[-1]["loss"])
+    step_bytes = (sent[-1] - sent[work.warm_up - 1]) / work.steps if sent else None
+    return Measurement(work.rate(seconds), rows[-1]["peak_memory_mib"], rows[-1]["loss"], step_bytes)
 
 
 def matmul_flops(device: str, ranks: int) -> float:
@@ -84,19 +115,37 @@ def matmul_flops(device: str, ranks: int) -> float:
 
 def _in_new_processes(task: Task) -> list[Any]:
     """Our launcher also gives the peers our allocator setting, without which they lose up to a third of their time."""
-    preload = [__name__, "transformers.models.llama.modeling_llama", "torch._dynamo"]
     if task.world_size > 1:
-        return run_locally(task, preload)
+        return run_locally(task, [__name__, *_PEERS_MODULES])
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(run_locally, task).result()
 
 
-def _run_ours(flags: str, work: Work) -> list[dict[str, float]]:
+def _run_ours(contender: str, work: Work, link: Link | None) -> tuple[list[dict[str, float]], list[int]]:
+    """Returns the metrics of each step, and the link's count of bytes at the end of each."""
+    environment, flags = environment_and_flags(contender)
     with tempfile.TemporaryDirectory() as scratch:
         metrics = Path(scratch, "metrics.jsonl")
-        command = [sys.executable, "-m", "megatron_lite", *work.command(), *_flags(work, metrics), *shlex.split(flags)]
-        subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-        return [json.loads(line) for line in metrics.read_text().splitlines()]
+        command = [sys.executable, "-m", "megatron_lite", *work.command(), *_flags(work, metrics), *flags]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            assert process.stdout is not None
+            sent = [link.bytes_sent() for line in process.stdout if link and re.match(r"step +\d+/", line)]
+        require(process.returncode == 0, f"Training exited with status {process.returncode}.")
+        return [json.loads(line) for line in metrics.read_text().splitlines()], sent
+
+
+def environment_and_flags(contender: str) -> tuple[dict[str, str], list[str]]:
+    """A contender's PYTHONPATH comes before this checkout, so it can name another."""
+    words, variables = shlex.split(contender), {}
+    while words and (assignment := re.fullmatch(r"(\w+)=(.*)", words[0])):
+        variables[assignment[1]] = assignment[2]
+        del words[0]
+    own_path = variables.get("PYTHONPATH", "")
+    for folder in filter(None, own_path.split(os.pathsep)):
+        require(os.path.exists(folder), f"'{contender}' puts {folder} on the path, which does not exist.")
+    path = os.pathsep.join(filter(None, [own_path, str(_CHECKOUT), os.environ.get("PYTHONPATH")]))
+    # Without PYTHONSAFEPATH, the working directory would come first.
+    return os.environ | variables | {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}, words
 
 
 def _flags(work: Work, metrics: Path) -> list[str]:

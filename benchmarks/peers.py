@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -95,9 +96,11 @@ def ddp(setup: Setup) -> Step:
 
 
 def fsdp2(setup: Setup) -> Step:
-    """In its fastest form: weights stay gathered through a step, and gradients are reduced once."""
+    """In its fastest form: weights stay gathered through a step, and gradients are reduced once. Option 3 is ZeRO-3."""
     from torch.distributed.fsdp import fully_shard
 
+    if setup.option.startswith("3"):
+        return _fsdp2_zero_3(setup)
     model, mesh = setup.model, dist.init_device_mesh(setup.device.type, (dist.get_world_size(),))
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mesh=mesh, reshard_after_forward=False)
@@ -108,6 +111,26 @@ def fsdp2(setup: Setup) -> Step:
         return nullcontext()
 
     return _replicated(setup, model, syncing)
+
+
+def _fsdp2_zero_3(setup: Setup) -> Step:
+    """Layers are resharded after forward, and gradients are reduced in every micro-batch."""
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = setup.model, dist.init_device_mesh(setup.device.type, (dist.get_world_size(),))
+    layers = list(model.model.layers)
+    # A head of its own is gathered behind the layers. Like the root, it stays gathered until its backward.
+    head = [] if model.config.tie_word_embeddings else [model.lm_head]
+    for layer in layers:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=True)
+    for unit in [*head, model]:
+        fully_shard(unit, mesh=mesh, reshard_after_forward=False)
+    if setup.option != "3:plain":
+        for unit, following in pairwise([model, *layers, *head]):
+            unit.set_modules_to_forward_prefetch([following])
+        if setup.device.type == "cpu":
+            model._set_unshard_async_op(True)  # without streams, a prefetch would otherwise block
+    return _replicated(setup, model, lambda is_last: nullcontext())
 
 
 def deepspeed_zero(setup: Setup) -> Step:
