@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
+.PHONY: demo test test-quick test-gpu gpu-report test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
@@ -15,6 +15,10 @@ test-quick: .venv/dev-installed
 
 test-gpu: .venv/dev-installed
 	$(BIN)/python -m pytest -m gpu
+
+# A machine with GPUs often has its own torch and no network, so this installs nothing.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 # transformers holds .venv at tokenizers 0.x. The data tools need no torch, so a small second environment has 1.x.
 test-tokenizers-1: .venv-tokenizers-1/installed

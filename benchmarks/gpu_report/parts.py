@@ -1,0 +1,82 @@
+"""What the report runs: named parts, each a list of checks that together should fit in the part's time.
+
+On a GPU, allow about two minutes for each check or contender that compiles, and half a minute for the others.
+"""
+
+import importlib.util
+import shlex
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Check:
+    """One command. It passes if it exits with status 0."""
+
+    title: str
+    arguments: str  # Python's, quoted as for a shell, in the checkout's root
+    headline: str | None = None  # a pattern for the lines of output that the summary shows; default: the last line
+
+
+BUILD = Check("Build the C++ extension", "setup.py build_ext --inplace")
+
+_GPU_JOB = "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
+_CPU_JOB = "--model tiny --seq-length 32 --micro-batch-size 2"
+_CPU_BENCHMARK = "--model tiny --seq-length 32 --micro-batch 2 --global-batch 4"
+_FIXED_SEGMENTS = "PYTORCH_ALLOC_CONF=expandable_segments:False"
+# Otherwise one layout that hangs would use up the time of the others.
+_NO_LONG_WAIT = "--no-compile --distributed-timeout-minutes 1.5"
+
+
+def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
+    """The parts for a machine with that many GPUs, in the order in which they run."""
+    on_gpu = device == "cuda"
+    job = f"--device {device} {_GPU_JOB if on_gpu else _CPU_JOB}"
+
+    def verify(title: str, flags: str, ranks: int = 2) -> Check:
+        sharing = " --share-gpus" if on_gpu and ranks > cards else ""
+        return Check(title, f"-m megatron_lite verify {job} {flags}{sharing}", r"^This layout .*")
+
+    def benchmark(title: str, *contenders: str, ranks: int = 1) -> Check:
+        sizes = f"--global-batch {128 * ranks}" if on_gpu else _CPU_BENCHMARK
+        options = f"--device {device} --ranks {ranks} --rounds 1 {sizes}"
+        return Check(title, f"-m benchmarks.train {options} -- {shlex.join(contenders)}", r"^round \d+: (.*)")
+
+    def profile(title: str, flags: str) -> Check:
+        return Check(title, f"-m benchmarks.kernel_profile {job} {flags}", r"^A step .*|^Shares .*")
+
+    parts = {
+        "machine": [Check("Hardware and software", "-m benchmarks.gpu_report.machine", r"^(?:GPU \d+|torch): .*")],
+        "tests": [_tests(on_gpu)],
+        "verify": [verify("One rank", "--dp 1", ranks=1)],
+        "collectives": [
+            verify("TP 2", f"--tp 2 {_NO_LONG_WAIT}"),
+            verify("PP 2, ZB-V", f"--pp 2 --pipeline-schedule zbv {_NO_LONG_WAIT}"),
+            verify("CP 2", f"--cp 2 {_NO_LONG_WAIT}"),
+            verify("DP 2, ZeRO-3", f"--dp 2 --zero-stage 3 {_NO_LONG_WAIT}"),
+        ],
+        "benchmark": [
+            benchmark("Beside transformers", "--dp 1", "transformers:compiled" if on_gpu else "transformers")
+        ],
+        "profile": [profile("Kernels of one rank", f"--dp 1 --global-batch-size {128 if on_gpu else 4}")],
+    }
+    if not on_gpu:
+        return parts
+    parts["verify"].append(verify("TP 2 x PP 2, compiled", "--tp 2 --pp 2", ranks=4))
+    parts["attention"] = [benchmark("Attention backends", "--attention-backend cudnn", "--attention-backend flash")]
+    parts["settings"] = [
+        benchmark("Defaults, and each turned off", "--dp 1", "--no-compile", f"{_FIXED_SEGMENTS} --dp 1")
+    ]
+    if cards > 1:
+        parts["dp"] = [benchmark(f"DP {cards}", f"--dp {cards}", "ddp", "fsdp2", ranks=cards)]
+        parts["zero-3"] = [benchmark(f"DP {cards}, ZeRO-3", f"--dp {cards} --zero-stage 3", "fsdp2:3", ranks=cards)]
+        parts["profile"].append(profile(f"Kernels of DP {cards}", f"--dp {cards} --global-batch-size {128 * cards}"))
+    return parts
+
+
+def _tests(on_gpu: bool) -> Check:
+    """Either form collects every test file. The CPU's selection must leave out the tests of this report."""
+    totals = r"^=* ?(\d+ \w+.* in [\d.]+s)"
+    if not on_gpu:
+        return Check("One CPU test", "-m pytest -q -k test_gradient_scale_without_clipping", totals)
+    workers = " -n 4" if importlib.util.find_spec("xdist") else ""  # most of their time goes to compiling
+    return Check("GPU tests", f"-m pytest -m gpu -v -rfEs --durations 5{workers}", totals)
