@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
+.PHONY: demo test test-quick test-gpu gpu-report test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
@@ -9,8 +9,16 @@ demo: install
 test: .venv/dev-installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
+# The empty cache proves that these tests need no download.
+test-quick: .venv/dev-installed
+	HF_HUB_OFFLINE=1 HF_HOME=$$(mktemp -d) $(BIN)/python -m pytest -n 2 --dist worksteal -m quick $(ARGS)
+
 test-gpu: .venv/dev-installed
 	$(BIN)/python -m pytest -m gpu
+
+# A machine with GPUs often has its own torch and no network, so this installs nothing.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(ARGS)
 
 # transformers holds .venv at tokenizers 0.x. The data tools need no torch, so a small second environment has 1.x.
 test-tokenizers-1: .venv-tokenizers-1/installed

@@ -21,7 +21,9 @@ class _AutocastLinear(nn.Linear):
         return F.linear(inputs.bfloat16(), self.weight.bfloat16(), None if self.bias is None else self.bias.bfloat16())
 
 
-def _autocast_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any) -> Any:
+def _autocast_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **options: Any
+) -> Any:
     """It is given no mask, which is the peer's fastest case."""
     return sdpa_attention_forward(module, query.bfloat16(), key.bfloat16(), value.bfloat16(), *rest, **options)
 

@@ -93,6 +93,7 @@ def _whole_matrices(flags, world):
 
 
 @pytest.mark.parametrize("engine", ["", "--deepspeed"])
+@pytest.mark.quick
 def test_zero_3_keeps_no_matrix_whole(engine):
     assert on_layout(f"{SMALL} --dp 2 --zero-stage 3 {engine}", _whole_matrices) == [[0, 0], [0, 0]]
 
@@ -102,5 +103,7 @@ def test_zero_3_keeps_no_matrix_whole(engine):
 def test_engines_on_all_gpus(references, engine):
     import torch
 
+    if "--deepspeed" in engine:
+        pytest.importorskip("deepspeed")
     flags = f"--load {references.folder('tied')} --device cuda --fp32 --dp {min(torch.cuda.device_count(), 4)} {engine}"
     train_on_ranks(flags).assert_close(references.train("tied"), tolerance=1e-3)

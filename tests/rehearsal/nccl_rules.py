@@ -106,6 +106,8 @@ def _train_strictly(plant_fault, arguments, world):
 
 def train_under_nccl_rules(flags, steps=3, plant_fault=None, **sample_options):
     count = read_flags(flags)[1].layout.world_size
-    results, logs = zip(*on_ranks(count, _train_strictly, plant_fault, (flags, steps, 1.0, sample_options)), strict=True)
+    results, logs = zip(
+        *on_ranks(count, _train_strictly, plant_fault, (flags, steps, 1.0, sample_options)), strict=True
+    )
     replay(logs)
     return joined(results)

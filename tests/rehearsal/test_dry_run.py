@@ -67,7 +67,9 @@ def test_a_configuration_without_weights_is_enough(references, tmp_path, capsys)
     folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
     (folder / "model.safetensors").unlink()
     data = write(tmp_path / "train.jsonl", records(16))
-    flags = f"--load {folder} --train-data {data} --lora-rank 8 --gpus 4 --tp 2 --no-compile --output-dir {tmp_path}/out"
+    flags = (
+        f"--load {folder} --train-data {data} --lora-rank 8 --gpus 4 --tp 2 --no-compile --output-dir {tmp_path}/out"
+    )
     run("finetune", f"{flags} --dry-run --device cpu")
     report = capsys.readouterr().out
     assert "TP 2 x PP 1 x DP 2 = 4 on cuda" in report and "would start and fit" in report
@@ -76,7 +78,9 @@ def test_a_configuration_without_weights_is_enough(references, tmp_path, capsys)
 
 
 def test_a_users_own_model(capsys):
-    megatron_lite.train(OwnModel(), Counting(), argv="--dry-run --gpus 8 --tp 2 --pp 2 --zero-stage 3".split())
+    megatron_lite.train(
+        OwnModel(), Counting(), argv=["--dry-run", "--gpus", "8", "--tp", "2", "--pp", "2", "--zero-stage", "3"]
+    )
     assert "would start and fit" in capsys.readouterr().out
 
 

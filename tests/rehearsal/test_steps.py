@@ -39,7 +39,9 @@ def rehearse(flags, samples=None, steps=2, micro_batches=2, rank=0):
     samples, size = samples or mock_samples(model, 0), settings.run.micro_batch_size
     per_step = size * micro_batches
     batches = [deal(samples, range(step * per_step, (step + 1) * per_step), size, Group()) for step in range(steps)]
-    new_trainer = partial(Trainer, model, layout=settings.layout, compute=settings.compute, optimizer=settings.optimizer)
+    new_trainer = partial(
+        Trainer, model, layout=settings.layout, compute=settings.compute, optimizer=settings.optimizer
+    )
     return rehearse_steps(partial(new_trainer, adapt=adapt), batches, rank, settings.layout.world_size)
 
 
