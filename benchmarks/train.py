@@ -97,6 +97,8 @@ def _run_round(
         try:
             run = measure(contender, work, link)
         except (UserError, RuntimeError) as error:
+            if "ended by SIGTERM" in str(error):  # how the launcher passes on our own Ctrl-C or kill
+                raise
             print(f"round {number}: {name} failed: {error}", flush=True)
             del runs[name]
         else:
@@ -134,7 +136,7 @@ def report(runs: dict[str, list[Measurement]], unit: str) -> None:
     first, width = next(iter(runs)), max(map(len, runs)) + 2
     print(f"{'':{width}}{unit:>10}{'range':>16}{'ratio':>7}{'paired':>7}{'peak MiB':>10}{'ratio':>7}{'loss':>10}")
     for name, each in speeds.items():
-        speed, spread = statistics.median(each), f"{min(each):.6g}-{max(each):.6g}"
+        speed, spread = statistics.median(each), f"{min(each):.5g}-{max(each):.5g}"
         paired = statistics.median(ours / theirs for ours, theirs in zip(speeds[first], each, strict=True))
         print(
             f"{name:{width}}{speed:10,.2f}{spread:>16}{statistics.median(speeds[first]) / speed:7.2f}{paired:7.2f}"
