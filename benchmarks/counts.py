@@ -47,7 +47,7 @@ def least_matmul_flops(step: Step) -> int:
 
 
 def least_bytes(step: Step) -> int:
-    """If matmuls and attention are library calls, and all between two of them is one kernel that reads its inputs once."""
+    """Matmuls and attention are library calls, and all between two of them is one kernel that reads inputs once."""
     model = step.model
     config, hidden = model.config, model.config.hidden_size
     norm = 4 * hidden + 4 * hidden  # with its residual sum: two reads and two writes, then three reads and a write

@@ -10,13 +10,12 @@ import torch
 
 from benchmarks.contenders import Measurement, Work, check_contender, is_ours, matmul_flops, measure
 from benchmarks.link import Link, enter_link
-from benchmarks.peers import model_class
+from benchmarks.peers import huggingface_config, model_class
 from megatron_lite.cli.commands import exiting_on_mistakes
 from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.errors import UserError, require
-from megatron_lite.models.families import FAMILIES
 
 _ON_LOOPBACK = " (loopback)"
 
@@ -163,9 +162,8 @@ def _usual_contenders(ranks: int) -> Sequence[str]:
 def write_model(config: Architecture, folder: str) -> None:
     import transformers  # slow to import, and --link starts this program twice
 
-    stored = FAMILIES[config.family].export_config(config, None)
     torch.manual_seed(0)
-    described = transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
+    described = huggingface_config(config)
     transformers.logging.disable_progress_bar()
     model_class(described).from_config(described).save_pretrained(folder)
 

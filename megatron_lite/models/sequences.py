@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_lite.distributed.device import to_device
 
-_ALIGNMENT = 8  # of a mask's rows, in a GPU's attention kernel
+_ALIGNMENT = 16  # of the rows of a mask and of its gradient, in a GPU's attention kernel
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
+from torch._prims import rng_prims
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -34,6 +35,8 @@ class RehearsalError(UserError):
 class RehearsedDevice(TorchDispatchMode):
     """While it is active, the meta device stands for a GPU. Values that the host reads from it are all ones."""
 
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.counts, self._memory = Counts(), LiveMemory()
@@ -52,6 +55,8 @@ class RehearsedDevice(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in (rng_prims.run_and_save_rng_state, rng_prims.run_with_rng_state):
+            return self._with_generator_state(op, args, kwargs)
         if op.namespace == "megatron_lite":  # a mode is off inside an operator, which is where our matmuls are
             with self:
                 return op.redispatch(_INSIDE_OPERATORS, *args, **kwargs)
@@ -75,11 +80,18 @@ class RehearsedDevice(TorchDispatchMode):
             self.counts.peak_memory = max(self.counts.peak_memory, self._memory.total())
         return result
 
+    def _with_generator_state(self, op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """Compiled code wraps a random operator that it recomputes in one of two others."""
+        with self:
+            if op is rng_prims.run_and_save_rng_state:
+                return torch.get_rng_state(), args[0](*args[1:], **kwargs)
+            return args[1](*args[2:], **kwargs)
+
     def _on_host(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any], tensors: list[Tensor]) -> Any:
         """Offloaded state may be larger than this machine, so large tensors' pages are left untouched."""
         if op is aten.is_pinned.default:
             return args[0].untyped_storage() in self._pinned
-        if op is aten._pin_memory.default:
+        if op in (aten.pin_memory.default, aten._pin_memory.default):
             pinned = torch.empty_like(args[0])
             self._pinned.add(pinned.untyped_storage())
             return pinned

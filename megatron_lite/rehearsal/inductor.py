@@ -21,6 +21,7 @@ from torch._inductor.codegen.triton import TritonKernel, TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
+from torch._prims import rng_prims
 
 _library = torch.library.Library("megatron_lite_rehearsal", "DEF")
 _library.impl(_library.define("fused_kernel(str name, int moved) -> ()"), lambda *_: None, "CompositeExplicitAutograd")
@@ -59,12 +60,13 @@ def counting_inductor() -> Iterator[None]:
     register_interface_for_device("meta", _H100Interface)
     is_unsupported = lowering.unsupported_input_tensor
     with (
-        # The one thing that Inductor has no extension point for: it lowers no operator on a meta tensor.
+        # These two have no extension point: PyTorch lowers no operator on a meta tensor, and has no generator for it.
         mock.patch.object(
             lowering,
             "unsupported_input_tensor",
             lambda tensor, *rest: not tensor.is_meta and is_unsupported(tensor, *rest),
         ),
+        mock.patch.object(rng_prims, "get_device", lambda *arguments: "cpu"),
         # Constant folding would drop all work whose result is a meta tensor.
         config.patch(joint_graph_constant_folding=False, fx_graph_cache=False, compile_threads=1),
         torch._functorch.config.patch(enable_autograd_cache=False),

@@ -21,7 +21,7 @@ dist.Backend.register_backend(
     _FAKE_BACKEND,
     lambda group, options: FakeProcessGroup._create_internal(group.group_rank, group.group_size),
     extended_api=True,
-    devices=["meta"],
+    devices=["meta", "cpu"],
 )
 
 

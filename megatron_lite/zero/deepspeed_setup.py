@@ -39,7 +39,7 @@ def start_deepspeed(
     new_optimizer: Any,
 ) -> tuple[Any, list[list[Any]]]:
     """`shapes` lists the sizes of each parameter group's parameters. Returns the engine and those parameters."""
-    deepspeed = _import_deepspeed(like.device.type)
+    deepspeed = _import_deepspeed("cuda" if like.is_cuda else "cpu")
     if not dist.is_initialized():
         dist.init_process_group("nccl" if like.is_cuda else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))

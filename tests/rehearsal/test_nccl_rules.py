@@ -56,7 +56,7 @@ def _gradients_in_transformers(folder, is_t5, dtype):
 
 
 def assert_as_exact_as_transformers(outcome, references, model):
-    """The truth is fp32 arithmetic on the same bf16 weights. Each gradient may be twice as far off as in transformers."""
+    """The truth is fp32 arithmetic on the same bf16 weights. A gradient may be twice as far off as transformers'."""
     truth, theirs = (
         _gradients_in_transformers(references.folder(model), model in T5_MODELS, dtype)
         for dtype in (torch.float32, torch.bfloat16)

@@ -1,7 +1,7 @@
 """Real bf16 steps of full-sized models take the GPU's branches soundly, on tensors without storage."""
 
-import shlex
-from functools import partial
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,40 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import counts
-from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.plan import TRAINING_GROUPS
-from megatron_lite.cli.verify import mock_samples
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.lora import LoraConfig
 from megatron_lite.data.pairs import Pair, PairSamples
-from megatron_lite.distributed.groups import Group
 from megatron_lite.models import llama
-from megatron_lite.models.lora import add_adapters
 from megatron_lite.rehearsal.device import RehearsalError
-from megatron_lite.rehearsal.steps import rehearse_steps
 from megatron_lite.training import block_options
-from megatron_lite.training.batches import deal
-from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.trainer import Trainer
 from megatron_lite.zero import native_bucket
+from tests.commands import ROOT
 from tests.ranks import RaggedSamples
+from tests.rehearsal.rehearsing import rehearse
 
 EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
 ONE_LAYER = f"{EIGHT_B} --num-layers 1"
-
-
-def rehearse(flags, samples=None, steps=2, micro_batches=2, rank=0):
-    torch._dynamo.reset()
-    given = parse_flags(["--dry-run", *shlex.split(flags)], (*TRAINING_GROUPS, LoraConfig), "", "")
-    model, settings = ModelFlags(given).named_model(), TrainingSettings.from_flags(given)
-    adapt = partial(add_adapters, LoraConfig.from_flags(given)) if "lora_rank" in given else None
-    samples, size = samples or mock_samples(model, 0), settings.run.micro_batch_size
-    per_step = size * micro_batches
-    batches = [deal(samples, range(step * per_step, (step + 1) * per_step), size, Group()) for step in range(steps)]
-    new_trainer = partial(
-        Trainer, model, layout=settings.layout, compute=settings.compute, optimizer=settings.optimizer
-    )
-    return rehearse_steps(partial(new_trainer, adapt=adapt), batches, rank, settings.layout.world_size)
 
 
 def assert_sound(steps, graphs=1, dtype="bfloat16"):
@@ -76,15 +53,12 @@ def test_a_full_sized_step_is_sound(flags, rank):
     assert_sound(rehearse(flags, rank=rank))
 
 
-@pytest.mark.parametrize("stage", range(4))
-def test_deepspeed_takes_the_gpus_branches(stage):
-    """It waits for the device at places of its own, so those are not counted."""
-    for step in rehearse(f"{QWEN} --dp 4 --deepspeed --zero-stage {stage} --no-compile", micro_batches=1):
-        assert set(step.counts.matmul_flops) == {"bfloat16"}
+def test_deepspeed_takes_the_gpus_branches():
+    subprocess.run([sys.executable, "-m", "tests.rehearsal.deepspeed_on_meta"], cwd=ROOT, check=True)
 
 
 def test_t5_is_sound():
-    assert_sound(rehearse("--model flan-t5-xl --tp 2 --pp 2 --micro-batch-size 8 --hidden-dropout 0", rank=2), graphs=2)
+    assert_sound(rehearse("--model flan-t5-xl --tp 2 --pp 2 --micro-batch-size 8 --hidden-dropout 0", rank=2), graphs=3)
 
 
 def test_fp16_without_compilation_is_sound():
