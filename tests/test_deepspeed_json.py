@@ -53,12 +53,19 @@ def test_batch_sizes(tmp_path, content, flags, sizes):
         ({"optimizer": {"type": "Lamb"}}, {}, "optimizer.type to Lamb"),
         ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, {}, "adam_w_mode"),
         ({"scheduler": {"type": "OneCycle"}}, {}, "scheduler.type to OneCycle"),
+        ({"communication_data_type": "fp32"}, {"grad_reduce_in_bf16": True}, "contradicts --grad-reduce-in-bf16"),
+        ({"communication_data_type": "fp16"}, {}, "communication_data_type to fp16"),
         ({"train_batch_size": "many"}, {}, "train_batch_size to 'many'"),
     ],
 )
 def test_contradictions_and_unsupported_keys_are_named(tmp_path, content, flags, expected):
     with pytest.raises(UserError, match=expected):
         settings_for(tmp_path, content, **flags)
+
+
+def test_gradients_travel_in_the_type_that_the_json_names(tmp_path):
+    for kind, is_bf16 in (("bf16", True), ("fp32", False)):
+        assert settings_for(tmp_path, {"communication_data_type": kind}).compute.grad_reduce_in_bf16 is is_bf16
 
 
 def test_what_has_no_effect_is_named(tmp_path):

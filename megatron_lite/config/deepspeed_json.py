@@ -42,7 +42,6 @@ _AS_WE_DO = {
     "optimizer.params.bias_correction": True,
     "optimizer.params.amsgrad": False,
     "data_types.grad_accum_dtype": "fp32",
-    "communication_data_type": "fp32",
     "prescale_gradients": False,
     "fp16.auto_cast": False,
     "zero_optimization.offload_optimizer.ratio": 1.0,
@@ -139,6 +138,10 @@ def _read_precision(merge: _Merge) -> None:
         merge.set("precision", precision if enabled else None, f"{section}.enabled")
         is_denied = enabled is False and flags.get("precision") == precision
         require(not is_denied, f"{section}.enabled in {merge.path} is false, which contradicts --{precision}.")
+    sent_as = merge.take(key := "communication_data_type", str)
+    require(sent_as in (None, "fp32", "bf16"), f"{merge.path} sets {key} to {sent_as}. Use fp32 or bf16.")
+    if sent_as == "bf16" or flags.get("grad_reduce_in_bf16"):
+        merge.set("grad_reduce_in_bf16", None if sent_as is None else sent_as == "bf16", key)
     if not is_automatic:
         flags.setdefault("precision", "fp32")
     if flags.get("precision") != "fp16":

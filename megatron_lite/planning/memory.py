@@ -79,7 +79,7 @@ def _working(candidate: Candidate, rank: int) -> float:
     receiving = 4 * bucket * (1 - 1 / layout.zero_ranks) if compute.device == "cpu" and layout.zero_stage else 0
     if layout.zero_stage < 2:
         return max(largest, receiving)
-    # One block's gradients are whole while the last two are being reduced, and so are the weights of one or two.
+    # One block's gradients are whole while others are being reduced. Weights are prefetched up to twice the largest.
     sizes = sorted(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
-    whole = 4 * sum(sizes[-3:]) + candidate.element_bytes * bucket * (layout.zero_stage == 3)
+    whole = 4 * sum(sizes[-3:]) + 2 * candidate.element_bytes * bucket * (layout.zero_stage == 3)
     return largest + whole + receiving

@@ -34,10 +34,9 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     handed_on /= layout.tp if layout.sequence_parallel else 1
     timeline = simulate(candidate.schedule, costs, _transfer_seconds(handed_on, cluster, layout.world_size))
     parameters, others = max(map(candidate.parameters, ranks)), 1 - 1 / layout.zero_ranks
-    reduced, gathered = (
-        4 * parameters * others,
-        (candidate.element_bytes if layout.zero_stage else 4) * parameters * others,
-    )
+    gradient_bytes = 2 if candidate.compute.grad_reduce_in_bf16 else 4
+    reduced = gradient_bytes * parameters * others
+    gathered = (candidate.element_bytes if layout.zero_stage else gradient_bytes) * parameters * others
     reduced *= count if layout.zero_stage >= 2 else 1
     gathered *= 2 * count if layout.zero_stage == 3 else 1
     # Data-parallel transfers hide behind the passes in which they run, all but one block's.
@@ -48,7 +47,7 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     transfer += collectives * (layout.zero_ranks - 1) * _HOP_SECONDS
     exposed = max(transfer - cover, transfer / len(candidate.blocks_of(0)))
     updated = parameters / (layout.zero_ranks if layout.zero_stage else 1)
-    update = (42 * updated + 4 * parameters) / cluster.card.memory_bandwidth
+    update = 34 * updated / cluster.card.memory_bandwidth  # the norm's pass and AdamW's
     traffic = {
         "tp": max(sum(_exchanged(candidate, index) for index in candidate.blocks_of(rank)) for rank in ranks)
         * 2.5

@@ -26,7 +26,8 @@ def rehearse(flags, samples=None, steps=2, micro_batches=2, rank=0):
     samples, size = samples or mock_samples(model, 0), settings.run.micro_batch_size
     per_step = size * micro_batches
     batches = [deal(samples, range(step * per_step, (step + 1) * per_step), size, Group()) for step in range(steps)]
-    new_trainer = partial(
-        Trainer, model, layout=settings.layout, compute=settings.compute, optimizer=settings.optimizer
-    )
+
+    def new_trainer(world):
+        return Trainer(model, world, settings.layout, settings.compute, settings.optimizer, adapt=adapt)
+
     return rehearse_steps(new_trainer, batches, rank, settings.layout.world_size)
