@@ -79,4 +79,4 @@ def _tests(on_gpu: bool) -> Check:
     if not on_gpu:
         return Check("One CPU test", "-m pytest -q -k test_gradient_scale_without_clipping", totals)
     workers = " -n 4" if importlib.util.find_spec("xdist") else ""  # most of their time goes to compiling
-    return Check("GPU tests", f"-m pytest -m gpu -v -rfEs --durations 5{workers}", totals)
+    return Check("GPU tests", f"-m pytest -m gpu -v -rfEs --continue-on-collection-errors{workers}", totals)

@@ -18,6 +18,7 @@ from tests.data.corpora import numbered_documents, seeded, write_corpus
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # about the GPU libraries that it lacks
+    pytest.importorskip("megatron.core")
     from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
     from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 
