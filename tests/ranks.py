@@ -1,6 +1,8 @@
 """What tests run on real gloo ranks. Ranks import this module, so it stays clear of transformers."""
 
+import importlib.util
 import shlex
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
@@ -89,6 +91,8 @@ def ragged(is_t5, *arguments, **options):
 
 def allow_deepspeed_fp16():
     """DeepSpeed refuses fp16 on CPUs that lack instructions for it. It works there, if slowly."""
+    if not importlib.util.find_spec("deepspeed"):
+        return nullcontext()
     return mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda self: True)
 
 

@@ -90,7 +90,7 @@ def test_a_later_invocation_replaces_only_its_own_parts(tmp_path):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("device", "cards", "sharing"), [("cuda", 1, 5), ("cuda", 2, 1), ("cuda", 4, 0), ("cpu", 0, 0)]
+    ("device", "cards", "sharing"), [("cuda", 1, 7), ("cuda", 2, 1), ("cuda", 4, 0), ("cpu", 0, 0)]
 )
 def test_ranks_share_cards_only_where_there_are_too_few(device, cards, sharing):
     checks = [check for part in plan_parts(device, cards).values() for check in part]
@@ -100,7 +100,7 @@ def test_ranks_share_cards_only_where_there_are_too_few(device, cards, sharing):
 @pytest.mark.quick
 def test_the_commands_for_gpus_name_only_flags_and_peers_that_exist():
     commands = []
-    for check in (check for part in plan_parts("cuda", 8).values() for check in part):
+    for check in (check for cards in (1, 8) for part in plan_parts("cuda", cards).values() for check in part):
         _, module, *words = shlex.split(check.arguments)
         if module == "megatron_lite":
             commands.append(words)

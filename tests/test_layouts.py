@@ -3,6 +3,7 @@
 import pytest
 
 from tests.ranks import build_trainer, on_ranks, step_batches, train_on_ranks
+from tests.rehearsal.nccl_rules import train_under_nccl_rules
 
 LAYOUTS = [
     pytest.param("untied", "", marks=pytest.mark.quick),
@@ -64,8 +65,9 @@ def test_gradient_scale_without_clipping(references):
     "layout", ["--tp 2 --checkpoint-activations", "--pp 2 --pipeline-schedule zbv --recompute-granularity selective"]
 )
 def test_compiled_blocks_equal_transformers(references, layout):
+    """Compiled code reuses buffers, which NCCL's rules would catch if one were in flight."""
     flags = f"--load {references.folder('tied')} --micro-batch-size 6 --compile {layout}"
-    train_on_ranks(flags).assert_close(references.train("tied"))
+    train_under_nccl_rules(flags).assert_close(references.train("tied"))
 
 
 def _graphs_after_each_step(flags, world):

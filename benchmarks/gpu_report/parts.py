@@ -62,12 +62,22 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
     if not on_gpu:
         return parts
     parts["verify"].append(verify("TP 2 x PP 2, compiled", "--tp 2 --pp 2", ranks=4))
+    parts["offload"] = [
+        verify("ZeRO-2, offload", f"--dp 2 --zero-stage 2 --offload {_NO_LONG_WAIT}"),
+        verify("ZeRO-3, offload", f"--dp 2 --zero-stage 3 --offload {_NO_LONG_WAIT}"),
+        benchmark("Offload", "--zero-stage 2 --offload"),
+    ]
+    # The benchmark's job, so that its measured peak stands beside the rehearsed one.
+    dry_run = f"-m megatron_lite pretrain-llama {job} --dry-run --mock-data --train-iters 1 --global-batch-size 128"
+    parts["benchmark"].append(Check("Its dry run", dry_run, r"^Peak memory.*"))
     parts["attention"] = [benchmark("Attention backends", "--attention-backend cudnn", "--attention-backend flash")]
     parts["settings"] = [
         benchmark("Defaults, and each turned off", "--dp 1", "--no-compile", f"{_FIXED_SEGMENTS} --dp 1")
     ]
     if cards > 1:
         parts["dp"] = [benchmark(f"DP {cards}", f"--dp {cards}", "ddp", "fsdp2", ranks=cards)]
+        parts["tp"] = [benchmark("TP 2, pipelined and not", "--tp 2", "--tp 2 --no-tp-comm-overlap", ranks=2)]
+        parts["bf16-sums"] = [benchmark("Gradients sent in bf16", f"--dp {cards} --grad-reduce-in-bf16", ranks=cards)]
         parts["zero-3"] = [benchmark(f"DP {cards}, ZeRO-3", f"--dp {cards} --zero-stage 3", "fsdp2:3", ranks=cards)]
         parts["profile"].append(profile(f"Kernels of DP {cards}", f"--dp {cards} --global-batch-size {128 * cards}"))
     return parts

@@ -8,6 +8,7 @@ import torch
 
 from megatron_lite.distributed.backends import Backend
 from megatron_lite.distributed.pending import Pending
+from megatron_lite.tensor_parallel import group as tp_group
 from tests.ranks import joined, on_ranks, read_flags, train_on_this_rank
 
 
@@ -111,3 +112,9 @@ def train_under_nccl_rules(flags, steps=3, plant_fault=None, **sample_options):
     )
     replay(logs)
     return joined(results)
+
+
+def train_pipelining_everything(flags, world):
+    """A GPU would not pipeline the transfers of a tiny model. The process ends with the job."""
+    tp_group._SMALLEST_GPU_PIECE = 1
+    return train_on_this_rank(flags, 3, 1.0, {}, world)

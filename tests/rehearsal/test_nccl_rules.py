@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from megatron_lite.errors import UserError
-from tests.ranks import BATCH, ragged, train_on_ranks
+from tests.ranks import BATCH, joined, on_ranks, ragged, read_flags, train_on_ranks
 from tests.reference import T5_MODELS, load_model, mean_loss
 from tests.rehearsal import faults
-from tests.rehearsal.nccl_rules import train_under_nccl_rules
+from tests.rehearsal.nccl_rules import train_pipelining_everything, train_under_nccl_rules
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,6 @@ from tests.rehearsal.nccl_rules import train_under_nccl_rules
         ("wide", "--tp 2 --no-tp-comm-overlap --dp 2 --zero-stage 1 --offload"),
         ("tied", "--pp 3 --pipeline-schedule interleaved --dp 2 --zero-stage 3"),
         ("mistral", "--cp 3 --pp 2 --pipeline-schedule zero-bubble --zero-stage 2"),
-        ("tied", "--tp 2 --dp 2 --zero-stage 3 --compile"),
         ("t5", "--tp 2 --pp 2 --dp 2 --zero-stage 2"),
     ],
 )
@@ -116,3 +115,18 @@ def test_reducing_in_bf16_only_rounds(references, engine):
 def test_bf16_gradients_on_gpus(references, model, layout):
     flags = f"--load {references.folder(model)} --device cuda --bf16 --micro-batch-size 3 {layout}"
     assert_as_exact_as_transformers(train_on_ranks(flags, steps=1), references, model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["--tp 2", "--tp 3", "--tp 2 --no-sequence-parallel"])
+def test_pipelined_tp_on_gpus(references, layout):
+    flags = f"--load {references.folder('wide')} --device cuda --fp32 --no-compile --micro-batch-size 6 {layout}"
+    ranks = on_ranks(read_flags(flags)[1].layout.world_size, train_pipelining_everything, flags, device="cuda")
+    joined(ranks).assert_close(references.train("wide"), tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_the_seed_reaches_recomputed_attention_dropout_on_a_gpu(references):
+    flags = f"--load {references.folder('untied')} --device cuda --attention-dropout 0.5 --checkpoint-activations"
+    first, again, other = (train_on_ranks(f"{flags} --seed {seed}", steps=1).losses for seed in (1, 1, 2))
+    assert first == again != other

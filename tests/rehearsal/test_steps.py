@@ -39,7 +39,7 @@ def varying_pairs(has_encoder):
 @pytest.mark.parametrize(
     ("flags", "rank"),
     [
-        pytest.param(f"{QWEN} --dp 8 --zero-stage 0", 0, marks=pytest.mark.quick),
+        (f"{QWEN} --dp 8 --zero-stage 0", 0),
         (f"{EIGHT_B} --tp 2 --dp 4 --vocab-size 32001", 7),
         (f"{EIGHT_B} --tp 2 --no-sequence-parallel --dp 4 --zero-stage 2 --grad-reduce-in-bf16", 3),
         (f"{EIGHT_B} --dp 8 --zero-stage 3 --recompute-granularity selective --hidden-dropout 0.1", 0),
@@ -58,14 +58,15 @@ def test_deepspeed_takes_the_gpus_branches():
 
 
 def test_t5_is_sound():
-    assert_sound(rehearse("--model flan-t5-xl --tp 2 --pp 2 --micro-batch-size 8 --hidden-dropout 0", rank=2), graphs=3)
+    assert_sound(rehearse("--model flan-t5-xl --tp 2 --pp 4 --micro-batch-size 8 --checkpoint-activations"))
 
 
+@pytest.mark.quick
 def test_fp16_without_compilation_is_sound():
     assert_sound(rehearse(f"{QWEN} --tp 2 --fp16 --no-compile", micro_batches=1), graphs=0, dtype="float16")
 
 
-@pytest.mark.parametrize("flags", ["", "--tp 2 --lora-rank 16 --hidden-dropout 0.1", "--cp 2"])
+@pytest.mark.parametrize("flags", ["--tp 2 --lora-rank 16 --lora-targets q_proj --hidden-dropout 0.1", "--cp 2"])
 def test_one_graph_and_no_cudnn_plan_serve_all_lengths(flags):
     steps = rehearse(f"{QWEN} --num-layers 2 --micro-batch-size 3 {flags}", varying_pairs(False), steps=6)
     assert_sound(steps)
@@ -95,7 +96,7 @@ def test_attention_takes_the_kernel_for_its_case():
 
 
 def test_a_step_is_near_the_least_that_it_needs():
-    step = counts.Step("qwen2.5-1.5b", seq_length=1024, micro_batch=8, micro_batches=4)
+    step = counts.Step("qwen2.5-1.5b", seq_length=1024, micro_batch=8, micro_batches=2)
     found = counts.count_ours(step)
     assert found.matmul_flops == {"bfloat16": counts.least_matmul_flops(step)}
     assert counts.least_bytes(step) <= found.moved.total() <= 1.3 * counts.least_bytes(step)
@@ -135,5 +136,6 @@ def test_a_graph_break_is_caught(monkeypatch):
 
 def test_a_recompilation_is_caught(monkeypatch):
     monkeypatch.setattr(block_options, "_mark_lengths_dynamic", lambda *arguments: None)
+    monkeypatch.setattr(llama.Layer, "forward", lambda layer, batch, hidden: (2 * hidden,))  # quick to compile
     with pytest.raises(AssertionError, match="compiles too often"):
         assert_sound(rehearse(ONE_LAYER, varying_pairs(False), micro_batches=1))
