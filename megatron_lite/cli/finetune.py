@@ -118,7 +118,7 @@ def _idle_flags(given: Mapping[str, Any], splits: Collection[str]) -> list[str]:
         (not given.get("metrics"), set(DecodingConfig.options()) - {"max_target_length"}, "without --metrics"),
         ("data_dir" in given, {name for name in PairsConfig.options() if "_field" in name}, "with --data-dir"),
         ("train" not in splits, {"max_train_examples", "n_dataset_fractions"}, "without examples to train on"),
-        (set(splits) == {"train"}, {"eval_target_field", "max_eval_examples"}, "without examples to evaluate on"),
+        (set(splits) == {"train"}, {"eval_target", "eval_interval", "max_eval"}, "without examples to evaluate on"),
         (not given["eval_iters"], {"valid_data", "test_data"}, "with --eval-iters 0"),
     ]
     return idle_notices(given, idle)

@@ -74,12 +74,6 @@ class ModelFlags:
             config = kind.from_flags(preset | self._from_tokenizer(kind, preset.get("vocab_size", 0)) | given)
         idle = [(stored, ("init_method_std",), "on loaded weights"), *config.idle_rules()]
         self.notices += idle_notices(given, idle)
-        if (
-            isinstance(config, LlamaConfig)
-            and given.get("rope_scaling", "none") != "none"
-            and config.rope_scaling_factor == 1
-        ):
-            self.notices.append("--rope-scaling stretches nothing without --rope-scaling-factor.")
         require(
             tokens <= config.vocab_size,
             f"--tokenizer {given.get('tokenizer')} has {tokens} tokens, but the model's vocabulary size is "

@@ -11,7 +11,7 @@ from megatron_lite.cli.pretraining import Pretraining
 from megatron_lite.config.data import DataConfig
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.options import flag_name
+from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.presets import ModelChoice
 from megatron_lite.config.text_data import TextDataConfig
 from megatron_lite.data.datasets import open_datasets
@@ -19,6 +19,7 @@ from megatron_lite.data.document_ends import with_eod
 from megatron_lite.data.text_cache import with_tokenized
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
+from megatron_lite.models.llama import Llama
 from megatron_lite.training.job import Job
 from megatron_lite.training.settings import TrainingSettings
 
@@ -40,6 +41,8 @@ def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
         not (data.reset_attention_mask and config.attention_dropout),
         "Attention dropout does not work with --reset-attention-mask. Give --attention-dropout 0.",
     )
+    is_windowed = isinstance(run.model, Llama) and run.model.is_windowed
+    run.notices += idle_notices(run.given, [(is_windowed, ("attention_backend",), "on layers with a sliding window")])
     return run.job(partial(open_datasets, data, run.model.seq_length, config.vocab_size, run.settings.run.seed))
 
 

@@ -68,6 +68,7 @@ class LlamaConfig(Architecture):
         kind = self.rope_scaling
         return [
             (kind in ("none", "linear"), ("rope_original", "rope_slow", "rope_fast"), f"with --rope-scaling {kind}"),
+            (kind != "none" and self.rope_scaling_factor == 1, ("rope_scaling",), "while the scaling factor is 1"),
             (kind != "yarn", ("rope_attention",), f"with --rope-scaling {kind}"),
         ]
 

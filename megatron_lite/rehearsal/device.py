@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch._prims import rng_prims
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -63,8 +64,8 @@ class RehearsedDevice(TorchDispatchMode):
         if op is FUSED_KERNEL:
             return self._count(*args)
         tensors = costs.tensors_in(*args, *kwargs.values())
-        if any(type(tensor) not in (Tensor, torch.nn.Parameter) for tensor in tensors):
-            return op(*args, **kwargs) if any(map(torch._subclasses.fake_tensor.is_fake, tensors)) else NotImplemented
+        if any(isinstance(tensor, FakeTensor) for tensor in tensors):  # the compiler is tracing a backward pass
+            return op(*args, **kwargs)
         devices = {tensor.device.type for tensor in tensors if tensor.is_meta or tensor.ndim}
         devices |= {kwargs["device"].type} if kwargs.get("device") else set()
         if "meta" not in devices:

@@ -34,6 +34,7 @@ class _CountingKernel(TritonKernel):
 
     def call_kernel(self, name: str, *arguments: Any, **options: Any) -> None:
         """The bytes are Inductor's own estimate, at the shapes that it compiled for."""
+        assert V.graph.scheduler.current_node is not None
         moved = V.graph.scheduler.current_node.get_read_write_buffers_sizes()
         V.graph.wrapper_code.writeline(f"torch.ops.{FUSED_KERNEL}({name!r}, {moved})")
 

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from megatron_lite.errors import UserError
-from tests.ranks import BATCH, joined, on_ranks, ragged, read_flags, train_on_ranks
+from tests.ranks import joined, on_ranks, ragged, read_flags, train_on_ranks
 from tests.reference import T5_MODELS, load_model, mean_loss
 from tests.rehearsal import faults
 from tests.rehearsal.nccl_rules import train_pipelining_everything, train_under_nccl_rules
+
+BF16_BATCH = 60  # in a small batch, the rounding of a few tokens decides a gradient's error
+BF16 = f"--bf16 --micro-batch-size 15 --global-batch-size {BF16_BATCH}"
 
 
 @pytest.mark.parametrize(
@@ -50,7 +53,7 @@ def _gradients_in_transformers(folder, is_t5, dtype):
     model = load_model(folder)
     for parameter in model.parameters():  # not the buffers, which hold the rotary frequencies
         parameter.data = parameter.data.bfloat16().to(dtype)
-    mean_loss(model, ragged(is_t5, model.config.vocab_size, 13).batch(range(BATCH))).backward()
+    mean_loss(model, ragged(is_t5, model.config.vocab_size, 13).batch(range(BF16_BATCH))).backward()
     return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
 
 
@@ -82,14 +85,14 @@ def assert_as_exact_as_transformers(outcome, references, model):
     ],
 )
 def test_bf16_gradients_are_as_exact_as_in_transformers(references, model, layout):
-    outcome = train_under_nccl_rules(f"--load {references.folder(model)} --bf16 --micro-batch-size 3 {layout}", steps=1)
+    outcome = train_under_nccl_rules(f"--load {references.folder(model)} {BF16} {layout}", steps=1)
     assert_as_exact_as_transformers(outcome, references, model)
 
 
 def test_a_fault_that_only_bf16_shows_is_caught(references):
     flags = f"--load {references.folder('untied')} --dp 2 --micro-batch-size 6"
     train_under_nccl_rules(flags, 3, faults.round_angles_to_bf16).assert_close(references.train("untied"))
-    outcome = train_under_nccl_rules(f"{flags} --bf16", 1, faults.round_angles_to_bf16)
+    outcome = train_under_nccl_rules(f"{flags} {BF16}", 1, faults.round_angles_to_bf16)
     with pytest.raises(AssertionError, match="is off by"):
         assert_as_exact_as_transformers(outcome, references, "untied")
 
@@ -113,7 +116,7 @@ def test_reducing_in_bf16_only_rounds(references, engine):
     ],
 )
 def test_bf16_gradients_on_gpus(references, model, layout):
-    flags = f"--load {references.folder(model)} --device cuda --bf16 --micro-batch-size 3 {layout}"
+    flags = f"--load {references.folder(model)} --device cuda {BF16} {layout}"
     assert_as_exact_as_transformers(train_on_ranks(flags, steps=1), references, model)
 
 
