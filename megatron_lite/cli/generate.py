@@ -43,7 +43,7 @@ from megatron_lite.zero.engine import FROZEN
 _WHOLE_PROMPT = 1 << 30
 _BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
-_FOR_TRAINING = ("recompute", "checkpoint_act", "deepspeed", "compile", "hidden_dropout", "attention_dropout")
+_FOR_TRAINING = ("recompute", "checkpoint_act", "deepspeed", "compile", "grad_", "hidden_dropout", "attention_dropout")
 
 
 @dataclass(frozen=True, kw_only=True)

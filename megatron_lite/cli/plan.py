@@ -28,7 +28,6 @@ _HEADER = (
 def main(argv: Sequence[str]) -> None:
     given = parse_flags(argv, GROUPS, "plan.py", __doc__)
     cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
-    require(not cluster.dry_run, "The planner starts no job. Add --dry-run to the command that it prints.")
     for group in (LayoutConfig, ComputeConfig):
         group.from_flags(given)
     require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
@@ -58,9 +57,12 @@ def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
 
 
 def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig, family: str) -> str:
-    flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ClusterConfig.options()}
+    flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ("top", "timeline")}
     if not any(flags.get(name) for name in (*DATA_OPTIONS, "train_data")):
         flags["data_path"] = ("PREFIX",)
+    if cluster.dry_run:
+        return f"python pretrain_{family}.py {shlex.join(as_flags(flags, GROUPS))}"
+    flags = {name: value for name, value in flags.items() if name not in ClusterConfig.options()}
     nodes = -(-cluster.gpus // cluster.gpus_per_node)
     launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"
     launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else ""

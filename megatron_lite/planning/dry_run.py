@@ -1,6 +1,6 @@
 """Rehearses a job on one process without a GPU, and reports what a step would cost on its cluster."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -51,7 +51,7 @@ def dry_run(job: Job) -> None:
     print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
     print(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}", flush=True)
     costs = []
-    for rank in _distinct_ranks(partition):
+    for rank in _distinct_ranks(partition, layout):
         costs.append(cost := _rehearse_rank(job, layout, compute, batch, count, rank))
         traffic = "".join(f"{cost.sent[axis] / 1e9:9,.2f}" for axis in _AXES)
         figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits.total():7}"
@@ -68,12 +68,15 @@ def dry_run(job: Job) -> None:
     print("The job would start and fit.")
 
 
-def _distinct_ranks(partition: Partition) -> list[int]:
-    """Of pipeline ranks with blocks of the same costs the first stands for all, as it holds the most activations."""
-    first: dict[tuple[Cost, ...], int] = {}
-    for rank in sorted(set(partition.placement)):
-        first.setdefault(tuple(partition.blocks[index].cost for index in partition.blocks_of(rank)), rank)
-    return list(first.values())
+def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> list[int]:
+    """Of pipeline ranks with like blocks, the first holds the most activations, and the last defers the most wgrads."""
+    alike: dict[tuple[Cost, ...], list[int]] = defaultdict(list)
+    for rank in range(layout.pp):
+        alike[tuple(partition.blocks[index].cost for index in partition.blocks_of(rank))].append(rank)
+    chosen = {partition.placement[-1], *(ranks[0] for ranks in alike.values())}
+    if layout.schedule in ("zero-bubble", "zbv"):
+        chosen |= {ranks[-1] for ranks in alike.values()}
+    return sorted(chosen)
 
 
 def _rehearse_rank(

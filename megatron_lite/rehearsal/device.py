@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from megatron_lite.errors import UserError
 from megatron_lite.kernels.operators import NAMESPACE as KERNELS
 from megatron_lite.rehearsal import costs
-from megatron_lite.rehearsal.attention import attention_backend
 from megatron_lite.rehearsal.counts import Counts
+from megatron_lite.rehearsal.fused_kernels import attention_backend
 from megatron_lite.rehearsal.inductor import FUSED_KERNEL
 from megatron_lite.rehearsal.memory import LiveMemory
 
@@ -117,8 +117,11 @@ class RehearsedDevice(TorchDispatchMode):
             target = torch.ones(source.shape, dtype=kwargs.get("dtype") or source.dtype, device=kwargs["device"])
         elif op._opname.endswith("_like") or op._opname.startswith("new_"):  # these take only a shape or a dtype
             return op(*args, **kwargs)
+        elif op._opname in ("index", "index_put", "index_put_") and args[0].is_meta:  # a GPU takes the host's indices
+            self.counts.waits["a copy to the device"] += 1
+            return self._on_device(op, tree_map_only(Tensor, lambda tensor: tensor.to(META), args), kwargs)
         else:
-            raise RehearsalError(f"{op} gets tensors on both the GPU and the host, which would fail or stall on a GPU.")
+            raise RehearsalError(f"{op} gets tensors on both the GPU and the host, which a GPU refuses.")
         on_host = source if target.is_meta else target
         if not (is_async and on_host.untyped_storage() in self._pinned):
             self.counts.waits["a copy to the device" if target.is_meta else "a copy to the host"] += 1
@@ -129,7 +132,8 @@ class RehearsedDevice(TorchDispatchMode):
         name = op._opname
         if op is aten._fused_sdp_choice.default:
             return attention_backend(args[0], mask=args[3] if len(args) > 3 else None).value
-        if torch.Tag.dynamic_output_shape in op.tags and name != "index":
+        takes_mask = name == "index" and any(index.dtype == torch.bool for index in costs.tensors_in(args[1]))
+        if takes_mask or (torch.Tag.dynamic_output_shape in op.tags and name != "index"):
             raise RehearsalError(f"The shape of {op}'s result depends on values, so the host would wait for the GPU.")
         if name in costs.MATMULS:
             self._count_matmul(name, *costs.matmul_operands(name, args))

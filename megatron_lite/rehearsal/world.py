@@ -11,8 +11,8 @@ from torch._C._distributed_c10d import FakeProcessGroup
 from megatron_lite.distributed.backends import Backend
 from megatron_lite.distributed.groups import Group, World
 from megatron_lite.distributed.pending import Pending
-from megatron_lite.rehearsal.attention import fused_attention_on_meta
 from megatron_lite.rehearsal.device import META, RehearsalError, RehearsedDevice
+from megatron_lite.rehearsal.fused_kernels import fused_kernels_on_meta
 from megatron_lite.rehearsal.inductor import counting_inductor
 
 # PyTorch's own "fake" back end, registered for the meta device.
@@ -30,7 +30,7 @@ def rehearsed_rank(rank: int, world_size: int) -> Iterator[tuple[World, Rehearse
     """This process may have no process group of its own meanwhile."""
     dist.init_process_group(_FAKE_BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
     try:
-        with counting_inductor(), fused_attention_on_meta(), RehearsedDevice() as device:
+        with counting_inductor(), fused_kernels_on_meta(), RehearsedDevice() as device:
             group = Group(tuple(range(world_size)), rank, dist.group.WORLD, backend=_CountingBackend(device))
             yield World(META, group), device
     finally:

@@ -59,11 +59,12 @@ class TrainingSettings:
 
     def __post_init__(self) -> None:
         """Rules that span groups."""
-        if self.compute.use_apex and not self.cluster.dry_run:
+        is_real = not self.cluster.dry_run  # the cluster may have packages that this machine lacks
+        if self.compute.use_apex and is_real:
             require_apex(self.compute.device)
-        if self.layout.deepspeed:
+        if self.layout.deepspeed and is_real:
             require_deepspeed(self.compute)
-        if self.output.wandb_project:
+        if self.output.wandb_project and is_real:
             require_extra("wandb", "wandb", "--wandb-project")
         if self.optimizer.optimizer == "adam8bit":
             require_extra("8bit", "bitsandbytes", "--optimizer adam8bit")

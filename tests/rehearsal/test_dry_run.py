@@ -45,6 +45,18 @@ def test_a_70b_job_on_256_gpus_agrees_with_the_planner_and_with_arithmetic(tmp_p
     assert (tp, pp, dp) == pytest.approx(expected, rel=1e-2)
 
 
+def test_the_planners_command_is_rehearsed_on_its_fullest_rank(capsys):
+    """Under ZB-V that is the last, which has only layers like those of the one before."""
+    layout = "--gpus 8 --gpu h200 --tp 1 --cp 1 --pp 4 --pipeline-schedule zbv --pipeline-layers 0 1 1 1 1 1 1 0"
+    job = "--num-layers 6 --vocab-size 1024 --global-batch-size 32 --micro-batch-size 1 --checkpoint-activations"
+    run("plan", f"{EIGHT_B} {layout} {job} --zero-stage 1")
+    run("pretrain-llama", capsys.readouterr().out.rpartition("python pretrain_llama.py")[2])
+    report = capsys.readouterr().out
+    rows = rows_of(report)
+    assert "8 x h200" in report and rows[3][0] > rows[1][0]
+    assert rows[3][0] == pytest.approx(planned_gib(report), rel=0.1)
+
+
 def test_a_job_that_does_not_fit_fails_and_says_why():
     message = refusal("pretrain-llama", f"{EIGHT_B} --gpus 2 --gpu a100-40gb --no-compile")
     assert "would not fit" in message and "of which 35.1 are usable" in message

@@ -10,12 +10,14 @@ import torch.nn.functional as F
 
 from benchmarks import counts
 from megatron_lite.data.pairs import Pair, PairSamples
+from megatron_lite.distributed.groups import Group, World
 from megatron_lite.models import llama
 from megatron_lite.rehearsal.device import RehearsalError
 from megatron_lite.training import block_options
+from megatron_lite.training.batches import deal
 from megatron_lite.zero import native_bucket
 from tests.commands import ROOT
-from tests.ranks import RaggedSamples
+from tests.ranks import RaggedSamples, build_trainer
 from tests.rehearsal.rehearsing import rehearse
 
 EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
@@ -95,6 +97,25 @@ def test_attention_takes_the_kernel_for_its_case():
         assert all("flash" in kernel for kernel in attention_calls(f"{layout} --attention-backend flash"))
 
 
+def test_uncompiled_norms_are_one_kernel_as_on_a_gpu():
+    (step,) = rehearse(f"{ONE_LAYER} --no-compile", steps=1, micro_batches=1)
+    assert step.counts.launches["_fused_rms_norm"] == step.counts.launches["_fused_rms_norm_backward"] == 3
+
+
+@pytest.mark.gpu
+def test_one_graph_serves_all_lengths_on_a_gpu():
+    """Inductor has guards for CUDA that the meta device does not meet. These lengths cross their thresholds."""
+    torch._dynamo.reset()
+    flags = f"{QWEN} --num-layers 1 --vocab-size 1024 --device cuda --micro-batch-size 8"
+    trainer, _ = build_trainer(flags, World(torch.device("cuda", 0)))
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    for length in (20, 460, 700):
+        pairs = PairSamples([Pair(np.ones(length, int), np.ones(9, int), False, False, "")], has_encoder=False)
+        assert trainer.compute_gradients(deal(pairs, range(8), 8, Group())).is_finite
+        trainer.engine.clear_gradients()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
 def test_a_step_is_near_the_least_that_it_needs():
     step = counts.Step("qwen2.5-1.5b", seq_length=1024, micro_batch=8, micro_batches=2)
     found = counts.count_ours(step)
@@ -104,20 +125,22 @@ def test_a_step_is_near_the_least_that_it_needs():
     assert found.moved["log_sum_exp"] + found.moved["softmax_gradient"] == pytest.approx(3 * logits, rel=1e-3)
 
 
-FAULTS = {
-    "both the GPU and the host": lambda hidden: hidden * torch.ones(hidden.shape[1], dtype=hidden.dtype),
-    "which a GPU refuses": lambda hidden: torch.mm(hidden, hidden.new_empty(4096, 4096).float()),
-    "wrong dtype": lambda hidden: (hidden.float() @ hidden.new_empty(4096, 4096).float()).bfloat16(),
-    "misaligned": lambda hidden: F.pad(hidden @ hidden.new_empty(4096, 4095), (0, 1)),
-    "waits more than once": lambda hidden: hidden * hidden.max().item(),
-    "depends on values": lambda hidden: hidden * len(hidden.nonzero()),
-}
+FAULTS = [
+    ("both the GPU and the host", lambda hidden: hidden * torch.ones(hidden.shape[1], dtype=hidden.dtype)),
+    ("multiplies torch.bfloat16 by", lambda hidden: torch.mm(hidden, hidden.new_empty(4096, 4096).float())),
+    ("wrong dtype", lambda hidden: (hidden.float() @ hidden.new_empty(4096, 4096).float()).bfloat16()),
+    ("misaligned", lambda hidden: F.pad(hidden @ hidden.new_empty(4096, 4095), (0, 1))),
+    ("waits more than once", lambda hidden: hidden * hidden.max().item()),
+    ("waits more than once", lambda hidden: hidden[torch.arange(len(hidden))]),
+    ("depends on values", lambda hidden: hidden * len(hidden.nonzero())),
+    ("depends on values", lambda hidden: hidden[hidden[:, 0] > 0]),
+]
 
 
-@pytest.mark.parametrize("message", FAULTS)
-def test_a_planted_fault_is_caught(monkeypatch, message):
+@pytest.mark.parametrize(("message", "fault"), FAULTS)
+def test_a_planted_fault_is_caught(monkeypatch, message, fault):
     forward = llama.MLP.forward
-    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: FAULTS[message](forward(mlp, hidden)))
+    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: fault(forward(mlp, hidden)))
     with pytest.raises((RehearsalError, AssertionError), match=message):
         assert_sound(rehearse(f"{ONE_LAYER} --no-compile"), graphs=0)
 

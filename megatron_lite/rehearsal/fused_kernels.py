@@ -1,11 +1,14 @@
-"""Gives attention on the meta device the fused kernels that an H100 would choose, in place of the unfused one."""
+"""Gives attention and RMSNorm on the meta device the fused kernels that an H100 has, in place of unfused ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+
+from megatron_lite.rehearsal.inductor import FUSED_KERNEL
 
 aten = torch.ops.aten
 
@@ -25,10 +28,35 @@ def attention_backend(query: Tensor, mask: Tensor | None) -> SDPBackend:
 
 
 @contextmanager
-def fused_attention_on_meta() -> Iterator[None]:
+def fused_kernels_on_meta() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
+        library.impl("rms_norm", _rms_norm, "AutogradMeta")
         yield
+
+
+def _rms_norm(rows: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    if type(rows) is Tensor and weight is not None:  # not while the compiler traces, which fuses the parts itself
+        return _FusedRMSNorm.apply(rows, shape, weight)
+    return aten._fused_rms_norm(rows, shape, weight, eps)[0]
+
+
+class _FusedRMSNorm(torch.autograd.Function):
+    """PyTorch refuses a meta kernel for this operator, so its forward is counted here."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, shape: list[int], weight: Tensor) -> Tensor:
+        FUSED_KERNEL("_fused_rms_norm", 2 * rows.nbytes)
+        inverse_rms = rows.new_empty(*rows.shape[: -len(shape)], *[1] * len(shape), dtype=torch.float32)
+        ctx.save_for_backward(rows, inverse_rms, weight)
+        ctx.shape = shape
+        return rows.new_empty(rows.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        rows, inverse_rms, weight = ctx.saved_tensors
+        rows_grad, weight_grad = aten._fused_rms_norm_backward(grad, rows, ctx.shape, inverse_rms, weight, [True, True])
+        return rows_grad, None, weight_grad
 
 
 def _attention(
