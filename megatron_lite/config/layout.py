@@ -81,13 +81,13 @@ class LayoutConfig(Settings):
     def describe(self) -> str:
         return f"TP {self.tp} x PP {self.pp}{f' x CP {self.cp}' * (self.cp > 1)} x DP {self.replicas}"
 
-    def in_world(self, world_size: int | None) -> Self:
+    def in_world(self, world_size: int | None, source: str = "The launcher started") -> Self:
         """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""
         if world_size is None:
             return replace(self, dp=self.replicas)
         model_ranks = self.tp * self.pp * self.cp
         grid = f"--tp {self.tp} x --pp {self.pp}" + f" x --cp {self.cp}" * (self.cp > 1)
-        started = f"The launcher started {world_size} ranks"
+        started = f"{source} {world_size} ranks"
         require(
             world_size % model_ranks == 0,
             f"{started}, which is not a multiple of {grid} = {model_ranks}.",

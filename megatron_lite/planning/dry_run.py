@@ -36,7 +36,7 @@ class RankCost:
 
 
 def dry_run(job: Job) -> None:
-    """Raises `UserError` if the job would not start or not fit. It writes nothing but a --timeline."""
+    """Raises `UserError` if the job would not start or not fit."""
     settings, data = job.settings, job.open_data()
     partition = partition_blocks(job.model.blocks(), settings.layout)
     print(describe_job(job, partition, data), flush=True)

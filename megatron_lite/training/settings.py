@@ -46,12 +46,15 @@ class TrainingSettings:
     def from_flags(cls, given: Mapping[str, Any], world_size: int | None = None) -> Self:
         """`world_size` is the launcher's, if there is one."""
         remarks: list[str] = []
-        if is_dry_run := given.get("dry_run", False):
-            world_size, given = given.get("gpus", world_size), _on_gpus(given, remarks)
+        source, is_dry_run = "The launcher started", given.get("dry_run", False)
+        if is_dry_run:
+            given = _on_gpus(given, remarks)
+            if "gpus" in given:
+                source, world_size = "--gpus gives", ClusterConfig.from_flags(given).gpus
         if "deepspeed_config" in given:
             grid = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "cp", "dp") if name in given})
-            given = with_deepspeed_json(given, grid.in_world(world_size).replicas, remarks)
-        groups: dict[str, Any] = {"layout": LayoutConfig.from_flags(given).in_world(world_size)}
+            given = with_deepspeed_json(given, grid.in_world(world_size, source).replicas, remarks)
+        groups: dict[str, Any] = {"layout": LayoutConfig.from_flags(given).in_world(world_size, source)}
         flags = {"gpus": groups["layout"].world_size, **given}
         groups |= {name: group.from_flags(flags) for name, group in cls.groups().items() if name != "layout"}
         groups["compute"] = groups["compute"].on_machine(is_dry_run or torch.cuda.is_available())

@@ -66,7 +66,8 @@ def test_a_job_that_does_not_fit_fails_and_says_why():
 def test_errors_at_the_start_are_reported(tmp_path):
     (tmp_path / "file").touch()
     for flags, message in {
-        "--gpus 12 --tp 8": "not a multiple of --tp 8",
+        "--gpus 12 --tp 8": "--gpus gives 12 ranks, which is not a multiple of --tp 8",
+        "--gpus 0": "--gpus is 0",
         "--gpus 16 --global-batch-size 8": "--global-batch-size",
         "--tp 64": "--tp 64",
         f"--no-mock-data --data-path {tmp_path}/missing": "missing",
