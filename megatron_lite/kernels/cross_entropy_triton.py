@@ -9,15 +9,15 @@ BLOCK, WARPS = 4096, 8  # two 16-byte loads of bf16 for each thread
 
 @triton.jit
 def log_sum_exp_kernel(
-    logits: tl.tensor, log_sums: tl.tensor, largest_logits: tl.tensor, width: int, BLOCK: tl.constexpr
+    logits: tl.tensor, log_sums: tl.tensor, largest_logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """One program for each row. The running sum is rescaled as the maximum grows, so one read is enough."""
     row = tl.program_id(0).to(tl.int64)
     largest = tl.full((), -3e38, tl.float32)  # finite, so that a block of -inf gives 0 and not NaN
     sums = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
+    for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        values = tl.load(logits + row * width + columns, columns < width, other=float("-inf")).to(tl.float32)
+        values = tl.load(logits + row * WIDTH + columns, columns < WIDTH, other=float("-inf")).to(tl.float32)
         grown = tl.maximum(largest, tl.max(values, 0))
         sums = sums * tl.exp(largest - grown) + tl.exp(values - grown)
         largest = grown
@@ -32,25 +32,25 @@ def softmax_gradient_kernel(
     weights: tl.tensor,
     label_columns: tl.tensor,
     is_here: tl.tensor,
-    width: int,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """One program for each block of each row."""
-    blocks = tl.cdiv(width, BLOCK)
+    blocks = tl.cdiv(WIDTH, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    cells = logits + row * width + columns
-    probabilities = tl.exp(tl.load(cells, columns < width).to(tl.float32) - tl.load(log_totals + row))
+    cells = logits + row * WIDTH + columns
+    probabilities = tl.exp(tl.load(cells, columns < WIDTH).to(tl.float32) - tl.load(log_totals + row))
     is_label = (columns == tl.load(label_columns + row)) & tl.load(is_here + row)
-    tl.store(cells, (probabilities - is_label.to(tl.float32)) * tl.load(weights + row), columns < width)
+    tl.store(cells, (probabilities - is_label.to(tl.float32)) * tl.load(weights + row), columns < WIDTH)
 
 
 def log_sum_exp(logits: Tensor, log_sums: Tensor, largest: Tensor) -> None:
     rows, width = logits.shape
-    log_sum_exp_kernel[(rows,)](logits, log_sums, largest, width, BLOCK=BLOCK, num_warps=WARPS)
+    log_sum_exp_kernel[(rows,)](logits, log_sums, largest, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
 
 
 def softmax_gradient(logits: Tensor, log_totals: Tensor, weights: Tensor, columns: Tensor, is_here: Tensor) -> None:
     rows, width = logits.shape
     launch = softmax_gradient_kernel[(rows * triton.cdiv(width, BLOCK),)]
-    launch(logits, log_totals, weights, columns, is_here, width, BLOCK=BLOCK, num_warps=WARPS)
+    launch(logits, log_totals, weights, columns, is_here, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)

@@ -95,4 +95,5 @@ def _for_block(batch: MicroBatch, index: int) -> MicroBatch:
         return batch
     offset = index * 0x9E3779B1
     seed_kernels(batch.dropout_keys.device, (batch.kernel_seed + offset) % 2**63)
-    return replace(batch, dropout_keys=batch.dropout_keys + offset)
+    # The seed is used up. Under recomputation, PyTorch 2.11 would compile its value into the graph.
+    return replace(batch, dropout_keys=batch.dropout_keys + offset, kernel_seed=0)

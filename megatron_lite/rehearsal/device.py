@@ -41,6 +41,7 @@ class RehearsedDevice(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.counts, self._memory = Counts(), LiveMemory()
+        self._is_inside_operator = False
         self._pinned: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     @classmethod
@@ -58,9 +59,11 @@ class RehearsedDevice(TorchDispatchMode):
         kwargs = kwargs or {}
         if op in (rng_prims.run_and_save_rng_state, rng_prims.run_with_rng_state):
             return self._with_generator_state(op, args, kwargs)
-        if op.namespace == "megatron_lite":  # a mode is off inside an operator, which is where our matmuls are
+        if op.namespace == "megatron_lite":
+            return self._look_inside(op, args, kwargs)
+        if self._is_inside_operator and op._can_decompose():  # autograd's layer would have done that, but is off here
             with self:
-                return op.redispatch(_INSIDE_OPERATORS, *args, **kwargs)
+                return op.decompose(*args, **kwargs)
         if op is FUSED_KERNEL:
             return self._count(*args)
         tensors = costs.tensors_in(*args, *kwargs.values())
@@ -81,6 +84,15 @@ class RehearsedDevice(TorchDispatchMode):
             self.counts.peak_memory = max(self.counts.peak_memory, self._memory.total())
         return result
 
+    def _look_inside(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> Any:
+        """A mode is off inside an operator, and our matmuls and attention are inside ours."""
+        self._is_inside_operator = True
+        try:
+            with self:
+                return op.redispatch(_INSIDE_OPERATORS, *args, **kwargs)
+        finally:
+            self._is_inside_operator = False
+
     def _with_generator_state(self, op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
         """Compiled code wraps a random operator that it recomputes in one of two others."""
         with self:
@@ -92,7 +104,7 @@ class RehearsedDevice(TorchDispatchMode):
         """Offloaded state may be larger than this machine, so large tensors' pages are left untouched."""
         if op is aten.is_pinned.default:
             return args[0].untyped_storage() in self._pinned
-        if op in (aten.pin_memory.default, aten._pin_memory.default):
+        if op is aten._pin_memory.default:
             pinned = torch.empty_like(args[0])
             self._pinned.add(pinned.untyped_storage())
             return pinned

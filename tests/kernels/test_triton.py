@@ -21,8 +21,8 @@ def test_kernels_equal_their_twins(device):
 @pytest.mark.parametrize(
     ("module", "kernel", "types"),
     [
-        ("cross_entropy_triton", "log_sum_exp_kernel", "*bf16 *fp32 *fp32 i32"),
-        ("cross_entropy_triton", "softmax_gradient_kernel", "*bf16 *fp32 *fp32 *i64 *u1 i32"),
+        ("cross_entropy_triton", "log_sum_exp_kernel", "*bf16 *fp32 *fp32"),
+        ("cross_entropy_triton", "softmax_gradient_kernel", "*bf16 *fp32 *fp32 *i64 *u1"),
         ("adamw_triton", "adamw_kernel", "*fp32 *fp32 *fp32 *fp32 *bf16 i32" + " fp32" * 7),
     ],
 )
@@ -36,7 +36,8 @@ def test_a_kernel_compiles_for_sm_90_with_wide_loads_and_no_spills(module, kerne
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     module = importlib.import_module(f"megatron_lite.kernels.{module}")
     kernel, types = getattr(module, kernel), types.split()
-    constants = {name: getattr(module, name, True) for name in kernel.arg_names[len(types) :]}
+    known = {"BLOCK": module.BLOCK, "WIDTH": 151936, "HAS_WEIGHTS": True}
+    constants = {name: known[name] for name in kernel.arg_names[len(types) :]}
     signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")
     # A launch finds this out by itself: our buffers and their lengths are multiples of 16.
     hints = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(types) if kind != "fp32"}
