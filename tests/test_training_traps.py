@@ -34,6 +34,9 @@ MODEL = f"{SHAPE} --init-method-std 0.2 --tie-embeddings"
 
 def _norm_of_ones(flags, world):
     engine = build_trainer(flags, world)[0].engine
+    for bucket in engine.buckets:  # as after a backward pass that gave zeros
+        bucket.shard.grad.zero_()
+        bucket.has_reduced = True
     for _, gradient in engine.pieces("gradient"):
         gradient.fill_(1.0)  # on one holder: the sum over copies hands it to the others
     return engine.finish_gradients().item(), sum(values.numel() for _, values in engine.pieces("gradient"))
