@@ -10,10 +10,12 @@ from megatron_lite.machine import has_amd_processor
 ALIGNMENT = 64
 
 
-def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """`out` may be fp32 for half-precision operands. It then gets the sums without rounding or overflow."""
+def multiply(left: Tensor, right: Tensor, out: Tensor | None = None, *, accumulate: bool = False) -> Tensor:
+    """Writes the product to `out`, or adds it. An fp32 `out` gets half-precision operands' sums without rounding."""
     if out is None:
         out = left.new_empty(left.shape[0], right.shape[1])
+    if accumulate:
+        return _multiply_add(left, right, out)
     if out.dtype != left.dtype:
         if not left.is_cpu:
             return torch.mm(left, right, out_dtype=out.dtype, out=out)
@@ -27,8 +29,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def multiply_add(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """Adds the product to `out`, which may be fp32 for half-precision operands."""
+def _multiply_add(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     if out.dtype != left.dtype and not left.is_cpu:
         return torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     return out.addmm_(left.to(out.dtype), right.to(out.dtype))

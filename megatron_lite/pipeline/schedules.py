@@ -81,10 +81,14 @@ def _one_forward_one_backward(rank: int, ranks: int, stages: Sequence[int], micr
     return _alternate(forwards, backwards, warm_up=ranks - rank - 1)
 
 
-def _interleaved(rank: int, ranks: int, stages: Sequence[int], micro_batches: int) -> list[Action]:
+def interleaved_rounds(ranks: int, micro_batches: int) -> list[range]:
     """Micro-batches pass a rank's stages in rounds. A round smaller than the pipeline would starve it."""
     count = max(1, micro_batches // ranks)
-    rounds = [even_share(micro_batches, count, index) for index in range(count)]
+    return [even_share(micro_batches, count, index) for index in range(count)]
+
+
+def _interleaved(rank: int, ranks: int, stages: Sequence[int], micro_batches: int) -> list[Action]:
+    rounds = interleaved_rounds(ranks, micro_batches)
     forwards = [Action(F, stage, micro) for members in rounds for stage in stages for micro in members]
     backwards = [Action(B, stage, micro) for members in rounds for stage in reversed(stages) for micro in members]
     return _alternate(forwards, backwards, warm_up=(len(stages) - 1) * len(rounds[0]) + 2 * (ranks - rank - 1))

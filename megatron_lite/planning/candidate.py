@@ -61,9 +61,6 @@ class Candidate:
             modes = ("mlp" if mode is None else "full" if mode == "attention" else mode for mode in modes)
         return [self.model.usage(index, mode, bool(self.compute.compile)) for index, mode in enumerate(modes)]
 
-    def blocks_of(self, rank: int) -> list[int]:
-        return self.partition.blocks_of(rank)
-
     def block_parameters(self, index: int) -> dict[str, int]:
         """On the first tensor-parallel rank, whose shares are the largest."""
         return _parameters(self.model, index, self.layout.tp)
@@ -74,9 +71,8 @@ class Candidate:
         return sum(self.block_parameters(index).values()) / whole if whole else 1 / self.layout.tp
 
     def parameters(self, rank: int) -> int:
-        return sum(
-            {name: n for index in self.blocks_of(rank) for name, n in self.block_parameters(index).items()}.values()
-        )
+        blocks = self.partition.blocks_of(rank)
+        return sum({name: n for index in blocks for name, n in self.block_parameters(index).items()}.values())
 
     def bytes_of(self, index: int, footprint: Footprint) -> float:
         """For one micro-batch."""

@@ -10,6 +10,7 @@ from megatron_lite.distributed.groups import Group, World
 from megatron_lite.errors import require
 from megatron_lite.models.blocks import Cost, Model
 from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.pipeline.schedules import W, interleaved_rounds, training_schedule
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.picture import write_timeline
@@ -74,7 +75,7 @@ def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> list[int]:
     for rank in range(layout.pp):
         alike[tuple(partition.blocks[index].cost for index in partition.blocks_of(rank))].append(rank)
     chosen = {partition.placement[-1], *(ranks[0] for ranks in alike.values())}
-    if layout.schedule in ("zero-bubble", "zbv"):
+    if W in training_schedule(layout.schedule, layout.pp, layout.stages, 1).kinds:
         chosen |= {ranks[-1] for ranks in alike.values()}
     return sorted(chosen)
 
@@ -104,8 +105,8 @@ def _rehearse_rank(
 def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int) -> int:
     if layout.schedule == "1f1b":
         return layout.pp - pipeline_rank + 1
-    if layout.schedule == "interleaved":  # its rounds are larger where the ranks do not divide the micro-batches
-        return 2 * -(-count // max(1, count // layout.pp))
+    if layout.schedule == "interleaved":
+        return 2 * max(map(len, interleaved_rounds(layout.pp, count)))
     return 2 * layout.pp
 
 
@@ -119,9 +120,7 @@ def _largest_micro_batch(samples: Samples, size: int) -> HostBatch:
 
 def _rehearsable(layout: LayoutConfig, compute: ComputeConfig) -> tuple[LayoutConfig, ComputeConfig]:
     if layout.deepspeed:
-        print(
-            "note     DeepSpeed cannot run without a device, so the native engine stands in for it at the same stage."
-        )
+        print("note     DeepSpeed's transfers cannot be counted, so the native engine stands in at the same stage.")
     if compute.use_apex:
         print("note     Apex cannot run without a device, so the default kernels stand in for it.")
     return replace(layout, deepspeed=False), replace(compute, use_apex=False)

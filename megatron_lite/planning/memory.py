@@ -55,7 +55,7 @@ def _state(candidate: Candidate, rank: int) -> tuple[float, float, float]:
 
 def _working(candidate: Candidate, rank: int) -> float:
     layout, compute, largest = candidate.layout, candidate.compute, 0.0
-    for index in candidate.blocks_of(rank):
+    for index in candidate.partition.blocks_of(rank):
         usage, plain = candidate.usages[index], candidate.model.usage(index, None, bool(compute.compile))
         # What is recomputed, and the gradients of the widest activations.
         working = 1.5 * candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, usage.kept)
@@ -74,12 +74,12 @@ def _working(candidate: Candidate, rank: int) -> float:
             is_in_place = compute.compile or candidate.element_bytes == 4
             working += logits * (candidate.element_bytes if is_in_place else 14)
         largest = max(largest, working)
-    bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
+    bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.partition.blocks_of(rank))
     # gloo's reduce-scatter receives every other rank's term before it adds.
     receiving = 4 * bucket * (1 - 1 / layout.zero_ranks) if compute.device == "cpu" and layout.zero_stage else 0
     if layout.zero_stage < 2:
         return max(largest, receiving)
     # One block's gradients are whole while others are being reduced. Weights are prefetched up to twice the largest.
-    sizes = sorted(sum(candidate.block_parameters(index).values()) for index in candidate.blocks_of(rank))
+    sizes = sorted(sum(candidate.block_parameters(index).values()) for index in candidate.partition.blocks_of(rank))
     whole = 4 * sum(sizes[-3:]) + 2 * candidate.element_bytes * bucket * (layout.zero_stage == 3)
     return largest + whole + receiving

@@ -43,16 +43,15 @@ def step_time(candidate: Candidate, cluster: ClusterConfig) -> StepTime:
     passes = count if layout.zero_stage >= 2 else 1
     cover = max(timeline.busy_time(rank) for rank in ranks) / count * passes
     transfer = _transfer_seconds(reduced + gathered, cluster, layout.tp * layout.zero_ranks, layout.tp) if others else 0
-    collectives = len(candidate.blocks_of(0)) * (passes + (2 * count if layout.zero_stage == 3 else 1))
+    blocks_of = candidate.partition.blocks_of
+    collectives = len(blocks_of(0)) * (passes + (2 * count if layout.zero_stage == 3 else 1))
     transfer += collectives * (layout.zero_ranks - 1) * _HOP_SECONDS
-    exposed = max(transfer - cover, transfer / len(candidate.blocks_of(0)))
+    exposed = max(transfer - cover, transfer / len(blocks_of(0)))
     updated = parameters / (layout.zero_ranks if layout.zero_stage else 1)
     update = 34 * updated / cluster.card.memory_bandwidth  # the norm's pass and AdamW's
     traffic = {
-        "tp": max(sum(_exchanged(candidate, index) for index in candidate.blocks_of(rank)) for rank in ranks)
-        * 2.5
-        * count,
-        "cp": max(sum(_passed_round(candidate, i) for i in candidate.blocks_of(rank)) for rank in ranks) * 4 * count,
+        "tp": max(sum(_exchanged(candidate, index) for index in blocks_of(rank)) for rank in ranks) * 2.5 * count,
+        "cp": max(sum(_passed_round(candidate, i) for i in blocks_of(rank)) for rank in ranks) * 4 * count,
         "pp": 2 * handed_on * count * (layout.stages // layout.pp) * (layout.pp > 1),
         "dp": reduced + gathered,
     }

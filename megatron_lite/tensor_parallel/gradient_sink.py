@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from megatron_lite.kernels.gemm import aligned_runs, multiply, multiply_add
+from megatron_lite.kernels.gemm import aligned_runs, multiply
 
 Work = list[Callable[[], None]]
 # Gives a weight's fp32 gradient, and whether it is still unwritten. The caller must then overwrite all of it.
@@ -75,4 +75,4 @@ class GradientSink:
         assert self._buffer is not None
         buffer, is_unwritten = self._buffer()
         for rows in aligned_runs(len(buffer)):
-            (multiply if is_unwritten else multiply_add)(output_grad[:, rows].t(), inputs, buffer[rows])
+            multiply(output_grad[:, rows].t(), inputs, buffer[rows], accumulate=not is_unwritten)

@@ -10,7 +10,7 @@ from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.distributed.pending import Pending
 from megatron_lite.kernels.cross_entropy import choose_softmax
-from megatron_lite.kernels.gemm import ALIGNMENT, aligned_runs, multiply, multiply_add
+from megatron_lite.kernels.gemm import ALIGNMENT, aligned_runs, multiply
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.sharding import LogicalTensor
@@ -68,7 +68,7 @@ class VocabParallelHead(VocabParallelTable):
             if term is not None:
                 softmax.overwrite_with_gradient(logits, largest, log_total[:, None], weights[chunk, None], column, here)
                 for run in aligned_runs(len(weight)):
-                    (multiply_add if run.start else multiply)(logits[:, run], weight[run], term[chunk])
+                    multiply(logits[:, run], weight[run], term[chunk], accumulate=run.start > 0)
                 if chunk.stop == tokens:  # the sum hides behind the last wgrad
                     hidden_grad, reducing = self.group.reduce(term)
                 if (returned := self.sinks["weight"].add_product(logits[:, : len(weight)], whole[chunk])) is not None:

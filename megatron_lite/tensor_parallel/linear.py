@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatron_lite.distributed.pending import Pending
 from megatron_lite.errors import require
-from megatron_lite.kernels.gemm import multiply, multiply_add
+from megatron_lite.kernels.gemm import multiply
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
 from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
@@ -86,9 +86,8 @@ class ColumnParallelLinear(OpaqueLinear):
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
         def compute_dgrad(rows: slice, out: Tensor) -> None:
-            multiply(output_grads[0][rows], weights[0], out)
-            for grad, weight in zip(output_grads[1:], weights[1:], strict=True):
-                multiply_add(grad[rows], weight, out)
+            for number, (grad, weight) in enumerate(zip(output_grads, weights, strict=True)):
+                multiply(grad[rows], weight, out, accumulate=number > 0)
 
         # Only our own rows were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
         tokens, sinks = output_grads[0].shape[0], [self.sinks[name] for name in self.weight_names]

@@ -67,7 +67,7 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
-    # On a GPU that fusion guards on the number of rows, and would compile again as lengths cross its thresholds.
+    # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.
     for_any_length = torch.compile(_call, fullgraph=True, options=options | {"triton.mix_order_reduction": False})
 
     def run(batch: MicroBatch, *activations: Tensor) -> Activations:

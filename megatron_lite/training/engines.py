@@ -34,14 +34,15 @@ def build_engine(
     """Gives the blocks' parameters their memory. `like` has the dtype and the device that they compute in."""
     plans, backlog = plan_buckets(blocks_by_stage, context), Backlog(copy_operands=bool(compute.compile))
     new_optimizer = _choose_optimizer(layout, compute, optimizer)
-    options = NativeOptions(layout.zero_stage, layout.offload, compute.grad_reduce_in_bf16)
+    in_bf16 = compute.grad_reduce_in_bf16 and context.zero.size > 1
+    options = NativeOptions(layout.zero_stage, layout.offload, in_bf16)
 
     def native(plan: BucketPlan) -> NativeBucket:
         return NativeBucket(plan, context.zero, options, like, backlog)
 
     frozen, trained = [native(plan) for plan in plans if plan.is_frozen], [plan for plan in plans if not plan.is_frozen]
     if layout.deepspeed and trained:
-        zero, in_bf16 = zero_section(layout), compute.grad_reduce_in_bf16 and context.zero.size > 1
+        zero = zero_section(layout)
         return DeepSpeedEngine(trained, frozen, context.zero, like, backlog, new_optimizer, zero, in_bf16)
     return NativeEngine(list(map(native, trained)), frozen, like.device, backlog, new_optimizer)
 

@@ -77,7 +77,10 @@ class Bucket(ABC):
         """For parameters that do not use their sink. Autograd alone would accumulate in the weight's own precision."""
         if parameter.grad is not None:
             main_grad, is_unwritten = self._main_grad(number)
-            (main_grad.copy_ if is_unwritten else main_grad.add_)(parameter.grad)
+            if is_unwritten:
+                main_grad.copy_(parameter.grad)
+            else:
+                main_grad.add_(parameter.grad)
             parameter.grad = None
 
     def _take_new_gradients(self) -> Tensor:

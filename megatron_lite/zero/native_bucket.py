@@ -37,7 +37,7 @@ class NativeBucket(Bucket):
         self._point_parameters_at(self._weights)
         self._gathering = Pending()
         self._is_offloaded = options.offload and (self.stage == 3 or not plan.is_frozen)
-        self._reduces_in_bf16 = options.reduce_in_bf16 and group.size > 1
+        self._reduces_in_bf16 = options.reduce_in_bf16
         # Wherever they can be, the shards are views of the whole buffers.
         is_apart = self.stage == 3 or self._is_offloaded
         self._own_weights = self._new_shard(like.dtype) if is_apart else self._weights[self._own]
