@@ -53,15 +53,15 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# megatron-core is only a reference for the tests; its own requirements are for GPUs.
+# The tests need megatron-core as a reference and trl for its chat templates, but none of what those require.
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1
+	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0
 	touch $@
 
 .venv-tokenizers-1/installed: pyproject.toml setup.py $(wildcard csrc/*)
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet 'tokenizers>=1,<2' numpy sentencepiece orjson backports.zstd pyyaml tqdm pyarrow \
-		pytest hypothesis
+		hjson pytest hypothesis
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.verify import GROUPS, mock_samples
+from megatron_lite.cli.verify import mock_samples
+from megatron_lite.config.commands import PRETRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
@@ -53,7 +54,7 @@ def main() -> None:
 
 def set_up(flags: str) -> tuple[Llama | T5, TrainingSettings, int]:
     """The model, the settings and the global batch size."""
-    given = parse_flags(shlex.split(flags), GROUPS, "", "")
+    given = parse_flags(shlex.split(flags), PRETRAINING_GROUPS, "", "")
     settings = TrainingSettings.from_flags(given)
     return ModelFlags(given).named_model(), settings, settings.run.samples_per_step(settings.layout.replicas)
 

@@ -12,8 +12,9 @@ from benchmarks.contenders import Measurement, Work, check_contender, is_ours, m
 from benchmarks.link import Link, enter_link
 from benchmarks.peers import huggingface_config, model_class
 from megatron_lite.cli.commands import exiting_on_mistakes
-from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.architecture import Architecture
+from megatron_lite.config.commands import MODEL_GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.errors import UserError, require
 

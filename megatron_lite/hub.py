@@ -14,8 +14,8 @@ from megatron_lite.errors import UserError, require
 def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str, beside: Path | None = None) -> Path:
     """A local folder as it is, or the cached copy of those files of a hub model that match `patterns`.
 
-    `what` starts any error message: the flag that gave the name, such as "--load". `beside` is an earlier result,
-    whose revision is kept even if the model has changed on the hub since.
+    NAME@REVISION pins a branch, a tag or a commit. `what` starts any error message: the flag that gave the name,
+    such as "--load". `beside` is an earlier result, whose revision is kept even if the hub has moved on since.
     """
     path = Path(os.path.expanduser(name_or_path))
     given = f"{what} {name_or_path}"
@@ -23,14 +23,19 @@ def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str, beside
     if os.path.isdir(path):
         return path
     require(not os.path.exists(path), f"{given} is a file. Give a folder or the name of a hub model.")
+    name, revision = split_revision(name_or_path)
     missing = f"{given}: there is neither such a folder nor such a hub model"
-    require(not _is_plainly_a_path(name_or_path), f"{missing} (looked for {os.path.abspath(path)}).")
-    return _download(name_or_path, patterns, beside.name if beside else None, missing)
+    require(not _is_plainly_a_path(name), f"{missing} (looked for {os.path.abspath(path)}).")
+    return _download(name, patterns, beside.name if beside else revision, missing)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    model, _, revision = name.partition("@")
+    return model, revision or None
 
 
 def _is_plainly_a_path(name: str) -> bool:
-    parent = os.path.dirname(name)
-    return name.startswith(("/", ".", "~")) or name.endswith("/") or "/" in parent or os.path.isdir(parent)
+    return name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None, missing: str) -> Path:
@@ -50,6 +55,8 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
         )
     except errors.GatedRepoError:
         raise UserError(f"{missing} open to you: it is gated. Accept its terms and run `hf auth login`.") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{missing}: {name} has no revision {revision}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{missing}. Check the spelling; for a private model, run `hf auth login`.") from None
     except Exception as error:  # the hub's HTTP library, and so the kinds of its errors, change between versions

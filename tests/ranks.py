@@ -12,7 +12,7 @@ import torch
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.plan import TRAINING_GROUPS
+from megatron_lite.config.commands import PRETRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.data.samples import IGNORED_LABEL
@@ -97,7 +97,7 @@ def allow_deepspeed_fp16():
 
 
 def read_flags(flags):
-    given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), (*TRAINING_GROUPS, LoraConfig), "test", "")
+    given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), (*PRETRAINING_GROUPS, LoraConfig), "test", "")
     return given, TrainingSettings.from_flags(given)
 
 
@@ -159,7 +159,7 @@ def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
         )
         history.append((result.loss, result.grad_norm, own_pieces(trainer, "gradient", result.grad_scale)))
         trainer.update(result, settings.learning_rate.lr)
-    valid_loss = trainer.evaluate([step_batches(trainer, settings, steps, **sample_options)])
+    valid_loss = trainer.evaluate([step_batches(trainer, settings, steps, **sample_options)]).mean
     trainer.engine.wait()
     return history, own_pieces(trainer, "weight"), valid_loss
 

@@ -2,15 +2,14 @@
 
 import pytest
 
-from megatron_lite.cli import finetune, preprocess, pretrain_llama
-from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.errors import UserError
 from tests.commands import SMALL, pretrain
 
 
-def read(tmp_path, text, *words, command=pretrain_llama):
+def read(tmp_path, text, *words, command="pretrain-llama"):
     (tmp_path / "flags.yaml").write_text(text)
-    return parse_flags([*words, "--config", f"{tmp_path}/flags.yaml"], command.GROUPS, "", "")
+    return COMMANDS[command].parse([*words, "--config", f"{tmp_path}/flags.yaml"])
 
 
 @pytest.mark.parametrize(
@@ -38,13 +37,13 @@ def test_a_missing_value_is_not_taken_for_text(tmp_path, text):
 
 
 def test_text_may_be_empty_or_look_like_a_flag(tmp_path):
-    given = read(tmp_path, 'source-prefix: ""\nsource-field: -x', "--source-suffix", "--- a_b", command=finetune)
+    given = read(tmp_path, 'source-prefix: ""\nsource-field: -x', "--source-suffix", "--- a_b", command="finetune")
     assert given == {"source_prefix": "", "source_field": "-x", "source_suffix": "--- a_b"}
 
 
 def test_a_negative_switch_can_be_false_in_a_file(tmp_path):
     name = "tokenizer_hf_no_include_special_tokens"
-    assert [read(tmp_path, f"{name}: {word}", command=preprocess) for word in ("true", "false")] == [{name: True}, {}]
+    assert [read(tmp_path, f"{name}: {word}", command="preprocess") for word in ("true", "false")] == [{name: True}, {}]
 
 
 def test_flags_that_do_nothing_and_a_batch_that_follows_the_layout_are_noted(capsys):

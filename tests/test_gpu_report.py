@@ -13,8 +13,7 @@ from benchmarks.gpu_report import runner
 from benchmarks.gpu_report.parts import Check, plan_parts
 from benchmarks.gpu_report.results import FAILED, NOT_RUN, PASSED, TIMED_OUT, load_parts
 from benchmarks.kernel_profile import category, read_kernels, summarize
-from megatron_lite.cli.commands import command_module
-from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.commands import COMMANDS
 from tests.commands import ROOT
 
 ABSENT = ("orjson", "backports.zstd", "deepspeed", "megatron", "bitsandbytes", "wandb", "rouge_score")
@@ -111,7 +110,7 @@ def test_the_commands_for_gpus_name_only_flags_and_peers_that_exist():
                 check_contender(contender)
                 if is_ours(contender):
                     commands.append(["pretrain-llama", *environment_and_flags(contender)[1]])
-    assert commands and all(parse_flags(flags, command_module(name).GROUPS, "", "") for name, *flags in commands)
+    assert commands and all(COMMANDS[name].parse(flags) for name, *flags in commands)
 
 
 @pytest.mark.quick

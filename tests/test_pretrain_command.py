@@ -15,8 +15,8 @@ from megatron_lite.config.data import DataConfig
 from megatron_lite.config.optimizer import LearningRateConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.distributed.collectives import gather_rows
-from megatron_lite.distributed.launch import _name_this_attempt, first_host, launcher_seat
-from megatron_lite.distributed.rank import Seat
+from megatron_lite.distributed.launch import _name_this_attempt, first_host
+from megatron_lite.distributed.seat import Seat, launcher_seat
 from megatron_lite.errors import JobFailed
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from tests.commands import SMALL, column, finish, pretrain, read_metrics, refusal, start, torchrun

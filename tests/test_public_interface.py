@@ -10,8 +10,7 @@ import pytest
 
 import megatron_lite
 from examples.own_model import Counting, OwnModel
-from megatron_lite.cli import own_model
-from megatron_lite.cli.commands import COMMANDS, command_module
+from megatron_lite.config.commands import COMMANDS, TRAINING_GROUPS
 from megatron_lite.config.flags import _Parser
 from tests.commands import ROOT, column, read_metrics, refusal
 from tools.write_flag_reference import PAGE, flag_reference
@@ -21,7 +20,7 @@ PINNED = ROOT / "tests/public_interface.txt"
 
 def offered():
     """The words that go with each command, function and class: flags and choices, or arguments and members."""
-    groups = {command: command_module(command).GROUPS for command in COMMANDS} | {"train": own_model.GROUPS}
+    groups = {name: command.groups for name, command in COMMANDS.items()} | {"train": TRAINING_GROUPS}
     words = {}
     for command, its_groups in groups.items():
         words[f"command {command}"] = set(_Parser(its_groups, "", "")._option_string_actions)

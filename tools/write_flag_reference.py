@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megatron_lite.cli.commands import COMMANDS, command_module
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.flags import documented_flags
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
@@ -19,7 +19,7 @@ file is read. A flag that has no effect in a job is refused or noted.
 def flag_reference() -> str:
     sections: dict[tuple[str, tuple[tuple[str, str], ...]], list[str]] = {}
     for command in COMMANDS:
-        for group in command_module(command).GROUPS:
+        for group in COMMANDS[command].groups:
             for heading, rows in documented_flags([group]):
                 sections.setdefault((heading, tuple(rows)), []).append(f"`{command}`")
     parts = [_INTRODUCTION]

@@ -1,5 +1,6 @@
 """Finds and opens whatever --load or --save points at."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import UserError, require
+
+_LISTED_STEPS = 20
 
 
 def open_model(
@@ -27,6 +30,10 @@ def open_model(
     model of LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
     """
     folder = Path(name).expanduser()
+    if name and not folder.exists() and (steps := saved_steps(folder.parent)) and re.search(r"\d$", folder.name):
+        listed = ", ".join(step_folder(folder.parent, step).name for step in steps[-_LISTED_STEPS:])
+        earlier = f", and {len(steps) - _LISTED_STEPS} earlier ones" if len(steps) > _LISTED_STEPS else ""
+        raise UserError(f"{flag} {name} does not exist. The run in {folder.parent} has {listed}{earlier}.")
     if not (name and folder.is_dir()):
         return open_huggingface(download(name, flag, needs_weights), needs_weights)
     if steps := saved_steps(folder):

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import math
 import os
 import re
@@ -14,12 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from megatron_lite.checkpoint.files import sync_folder
+from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import find_damage, open_native, read_index
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.console import warn
 from megatron_lite.errors import UserError, require
+from megatron_lite.json_files import read_json
 
 _LOCK = ".lock"
+_SCORES = "scores.json"
 _UNFINISHED = ".unfinished-"  # being written or being deleted
 _LOCK_PATIENCE_SECONDS = 5  # a job that was just killed may still be on its way out
 
@@ -59,21 +63,28 @@ class RunLock:
         self.job = secrets.token_hex(4)
         self._run = run
         try:
-            run.mkdir(parents=True, exist_ok=True)
-            self._file = (run / _LOCK).open("a+")
-            self._take(self._file)
-            self._file.truncate(0)
-            print(self.job, f"process {os.getpid()} on {socket.gethostname()}", file=self._file, flush=True)
-            os.fsync(self._file)
+            self._acquire()
         except OSError as error:
             raise UserError(f"Cannot write to --save {run}: {error.strerror}.") from None
         for leftover in run.glob(f"{_UNFINISHED}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def require_held(self) -> None:
-        """For file systems whose locks do not reach other machines."""
+        """For file systems whose locks do not reach other machines. A lock file that was removed is made again."""
         job, holder = lock_holder(self._run)
-        require(job == self.job, f"Another job ({holder}) has started saving to {self._run}, so this one stops.")
+        require(job in (self.job, ""), f"Another job ({holder}) has started saving to {self._run}, so this one stops.")
+        if not job:
+            with suppress(OSError):
+                self.release()
+                self._acquire()
+
+    def _acquire(self) -> None:
+        self._run.mkdir(parents=True, exist_ok=True)
+        self._file = (self._run / _LOCK).open("a+")
+        self._take(self._file)
+        self._file.truncate(0)
+        print(self.job, f"process {os.getpid()} on {socket.gethostname()}", file=self._file, flush=True)
+        os.fsync(self._file)
 
     def release(self) -> None:
         self._file.close()
@@ -100,20 +111,48 @@ def lock_holder(run: Path) -> tuple[str, str]:
     return "", "unknown"
 
 
+def write_scores(checkpoint: Path, scores: Mapping[str, float]) -> None:
+    """A step is saved before it is evaluated, so its scores join it later. That marks the evaluation as done."""
+    path = checkpoint / _SCORES
+    try:
+        write_file(path.with_suffix(".new"), [json.dumps(scores).encode()])
+        path.with_suffix(".new").rename(path)
+    except OSError as error:
+        warn(f"Cannot write {path} ({error.strerror}), so this checkpoint counts as not evaluated.")
+
+
+def read_scores(checkpoint: Path) -> dict[str, float] | None:
+    with suppress(UserError):
+        return read_json(checkpoint / _SCORES)
+    return None
+
+
 def prune(run: Path, config: CheckpointConfig) -> None:
     if config.save_total_limit <= 0:
         return
-    scores = {}
+    states = {}
     for step in saved_steps(run):
         with suppress(UserError):  # what we cannot read, we neither count nor delete
-            state = read_index(step_folder(run, step))["state"]
-            if state and not state.get("milestone"):
-                scores[step] = state["scores"]
+            states[step] = read_index(step_folder(run, step))["state"] or {"milestone": True}
+    if not (states and states[max(states)].get("prunes", True)):
+        return  # the run has learnt nothing since the checkpoint before
+    scores = {
+        step: state["scores"] | (read_scores(step_folder(run, step)) or {})
+        for step, state in states.items()
+        if not state.get("milestone")
+    }
     for step in set(scores) - steps_to_keep(scores, config) if scores else ():
-        doomed = unfinished_folder(run, step, "pruned")
+        _delete(run, step)
+
+
+def _delete(run: Path, step: int) -> None:
+    doomed = unfinished_folder(run, step, "pruned")
+    try:
         step_folder(run, step).rename(doomed)
         sync_folder(run)
-        shutil.rmtree(doomed, ignore_errors=True)
+    except OSError as error:
+        warn(f"Cannot prune {step_folder(run, step)} ({error.strerror}). The run goes on.")
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def steps_to_keep(scores: Mapping[int, Mapping[str, float]], config: CheckpointConfig) -> set[int]:

@@ -17,7 +17,15 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import Manifest, write_index, write_share
-from megatron_lite.checkpoint.run_folder import RunLock, lock_holder, prune, saved_steps, step_folder, unfinished_folder
+from megatron_lite.checkpoint.run_folder import (
+    RunLock,
+    lock_holder,
+    prune,
+    saved_steps,
+    step_folder,
+    unfinished_folder,
+    write_scores,
+)
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.distributed.device import host_zeros
@@ -40,6 +48,7 @@ class Saver:
         self._config, self._world, self._record, self._companions = config, world, record, companions
         self._lock = RunLock(self.run) if world.rank == 0 else None
         self._job = world.group.gather_objects(self._lock and self._lock.job)[0]
+        self._patience = world.timeout.total_seconds() if world.timeout else 0
         self._require_shared_folder()
         self._thread = ThreadPoolExecutor(1, "save")
         self._saving: Future[None] | None = None
@@ -56,6 +65,11 @@ class Saver:
         else:
             self._write(step, parts, values, state)
 
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Records the evaluation of the step that was saved last, as soon as that save has ended."""
+        if self._lock:
+            self._saving = self._thread.submit(self._write_scores, self._saving, step, scores)
+
     def poll(self) -> None:
         """Raises the error of a background save that has failed."""
         if self._saving is not None and self._saving.done():
@@ -65,6 +79,14 @@ class Saver:
         saving, self._saving = self._saving, None
         if saving is not None:
             saving.result()
+
+    def wait_for_all_ranks(self) -> None:
+        """Without a collective."""
+        self.wait()
+        deadline = time.monotonic() + self._patience
+        while max(saved_steps(self.run), default=-1) < self._step:
+            require(time.monotonic() < deadline, f"Not all ranks wrote their share of step {self._step} in time.")
+            time.sleep(_POLL_SECONDS)
 
     def settle(self) -> bool:
         """For a job that is failing: gives the save in flight some time, and says whether none is lost."""
@@ -121,9 +143,15 @@ class Saver:
         sync_folder(self.run)
         prune(self.run, self._config)
 
+    def _write_scores(self, save: Future[None] | None, step: int, scores: Mapping[str, float]) -> None:
+        if save:
+            save.result()
+        write_scores(step_folder(self.run, step), scores)
+        if self._config.best_metric:
+            prune(self.run, self._config)
+
     def _collect_manifests(self, step: int, folder: Path) -> Iterator[Manifest]:
-        ranks, timeout = self._world.group.size, self._world.timeout
-        deadline = time.monotonic() + (timeout.total_seconds() if timeout else 0)
+        ranks, deadline = self._world.group.size, time.monotonic() + self._patience
         while len(done := [name for name in os.listdir(folder) if name.endswith(".done")]) < ranks:
             require(
                 time.monotonic() < deadline and not self._is_closed,
@@ -137,8 +165,7 @@ class Saver:
 
     def _require_shared_folder(self) -> None:
         # The ranks that do see it are waiting for us meanwhile.
-        limit = self._world.timeout.total_seconds() / 2 if self._world.timeout else 0
-        deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_SECONDS, limit)
+        deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_SECONDS, self._patience / 2)
         while lock_holder(self.run)[0] != self._job and time.monotonic() < deadline:
             time.sleep(0.1)
         sees = self._world.group.gather_objects(lock_holder(self.run)[0] == self._job)

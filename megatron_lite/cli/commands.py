@@ -1,38 +1,28 @@
-"""The commands by name. Each is a module here with `GROUPS` of flags and a `main(argv)`."""
+"""Runs a command by name. Each is a module here with a `main(argv)`."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from types import ModuleType
 
+from megatron_lite.config.commands import COMMANDS
+from megatron_lite.config.flags import unknown_flags
+from megatron_lite.distributed.seat import launcher_seat
 from megatron_lite.errors import UserError, require
 
-COMMANDS = {
-    "pretrain-llama": "Train a causal language model of the Llama family",
-    "pretrain-t5": "Train a T5 by span corruption",
-    "finetune": "Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score it",
-    "generate": "Generate text, under any layout",
-    "preprocess": "Turn text into .bin and .idx token files",
-    "merge": "Join token files into one pair",
-    "inspect-data": "Check token files, and show a document or the text of a step",
-    "convert": "Convert between native checkpoints and Hugging Face folders",
-    "plan": "Rank the layouts for a model and a cluster",
-    "verify": "Show that a layout equals one process, on this hardware",
-}
-LISTING = "\n".join(f"  {name:16}{summary}" for name, summary in COMMANDS.items())
-
-
-def command_module(command: str) -> ModuleType:
-    """Imported only when asked for, as the data tools need no torch."""
-    require(command.replace("_", "-") in COMMANDS, f"Unknown command {command}. The commands are:\n{LISTING}")
-    return importlib.import_module(f"megatron_lite.cli.{command.replace('-', '_')}")
+LISTING = "\n".join(f"  {name:18}{command.summary}" for name, command in COMMANDS.items())
 
 
 def run_command(command: str, argv: Sequence[str] | None = None) -> None:
     """As from a shell: `argv` defaults to the program's own, and a mistake exits with a message."""
+    name, argv = command.replace("_", "-"), sys.argv[1:] if argv is None else argv
     with exiting_on_mistakes():
-        command_module(command).main(sys.argv[1:] if argv is None else argv)
+        require(name in COMMANDS, f"Unknown command {command}. The commands are:\n{LISTING}")
+        will_not_run = {"-h", "--help"} & set(argv) or unknown_flags(argv, COMMANDS[name].groups)
+        if will_not_run and launcher_seat(os.environ) is None:  # a launcher's ranks first agree on who reports
+            COMMANDS[name].parse(argv)  # before the slow import of torch
+        importlib.import_module(f"megatron_lite.cli.{name.replace('-', '_')}").main(argv)
 
 
 @contextmanager

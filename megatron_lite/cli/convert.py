@@ -1,8 +1,7 @@
 """Convert between native checkpoints and Hugging Face folders, in one CPU process and little memory."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -10,51 +9,23 @@ import torch
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
-from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.options import Settings, option
+from megatron_lite.cli.model_flags import ModelFlags
+from megatron_lite.config.commands import COMMANDS
+from megatron_lite.config.tools import ConvertConfig
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.groups import Group
-from megatron_lite.errors import UserError, require
+from megatron_lite.errors import require
 from megatron_lite.evaluation.compare import logit_error
 from megatron_lite.machine import require_extra
 
-_LONG_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _TOLERANCE = 1e-4
 
 
-@dataclass(frozen=True, kw_only=True)
-class ConvertConfig(Settings):
-    """Conversion."""
-
-    load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
-    save: str = option(MISSING, "A new or empty folder.")
-    to: str = option(
-        MISSING, "The format. peft is LoRA adapters alone, which the others merge in.", choices=("hf", "native", "peft")
-    )
-    dtype: str | None = option(None, "Default: the source's.", choices=(*DTYPES, *_LONG_NAMES))
-    max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
-    verify: bool = option(False, "Compare logits with transformers, which holds the model in memory in fp32.")
-
-    @property
-    def precision(self) -> str | None:
-        return self.dtype and _LONG_NAMES.get(self.dtype, self.dtype)
-
-    @property
-    def shard_bytes(self) -> int:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(i?))?b?", self.max_shard_size.lower())
-        if match is None:
-            raise UserError(f"--max-shard-size is {self.max_shard_size}, but must be a size such as 500MB or 5GB.")
-        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
-
-
-GROUPS = (ConvertConfig, TokenizerConfig, *MODEL_GROUPS)
 _EXPORTS = {"hf": export_huggingface, "native": export_native, "peft": export_peft}
 
 
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, GROUPS, "convert_checkpoint.py", __doc__)
+    given = COMMANDS["convert"].parse(argv)
     config, flags = ConvertConfig.from_flags(given), ModelFlags(given)
     require(config.save, "--save is empty. Give a folder.")
     require(config.to != "peft" or "max_shard_size" not in given, "--to peft writes one file. Drop --max-shard-size.")

@@ -15,11 +15,10 @@ from typing import Any
 from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.companions import stop_ids
 from megatron_lite.cli.launching import launch_training
-from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
-from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
@@ -28,7 +27,7 @@ from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import PairSamples
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.data.tuning_data import as_datasets, open_pairs
-from megatron_lite.distributed.launch import is_first_rank
+from megatron_lite.distributed.seat import is_first_rank
 from megatron_lite.errors import UserError, require
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.scorer import Scorer, write_lines
@@ -37,11 +36,6 @@ from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.start import SAVING_OPTIONS, Start, sparing_the_run
 
-GROUPS = (
-    *(PairsConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig, TokenizerConfig),
-    *MODEL_GROUPS,
-    *TrainingSettings.groups().values(),
-)
 _INSTEAD = {"seq_length": "--max-source-length and --max-target-length", "train_tokens": "--train-epochs"}
 _LENGTHS = {"train_iters", "train_samples", "train_epochs"}
 
@@ -51,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def plan(argv: Sequence[str], world_size: int | None) -> Job:
-    given = _with_defaults(parse_flags(argv, GROUPS, "finetune.py", __doc__))
+    given = _with_defaults(COMMANDS["finetune"].parse(argv))
     settings, pairs = TrainingSettings.from_flags(given, world_size), PairsConfig.from_flags(given)
     decoding, scoring = DecodingConfig.from_flags(given), ScoringConfig.from_flags(given)
     if "rouge" in scoring.metrics:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +12,14 @@ from tqdm import tqdm
 from megatron_lite.checkpoint.companions import stop_ids
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.cli.model_flags import MODEL_GROUPS, ModelFlags
+from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.architecture import Architecture
-from megatron_lite.config.data import TokenizerConfig
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.decoding import DecodingConfig
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.options import Settings, idle_notices, option
+from megatron_lite.config.options import idle_notices
 from megatron_lite.config.pairs import PromptConfig
 from megatron_lite.config.reading import ReadingConfig
+from megatron_lite.config.tools import GenerateConfig
 from megatron_lite.data.chat import Chat
 from megatron_lite.data.examples import Example, read_examples
 from megatron_lite.data.pair_encoder import PairEncoder
@@ -28,8 +27,9 @@ from megatron_lite.data.pairs import Pair, PairSamples
 from megatron_lite.data.readers.files import find_input_files
 from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.distributed.groups import World
-from megatron_lite.distributed.launch import is_first_rank, launch
+from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.rank import Task
+from megatron_lite.distributed.seat import is_first_rank
 from megatron_lite.errors import UserError, require
 from megatron_lite.evaluation.generation import Generator
 from megatron_lite.evaluation.scorer import answer_text, write_lines
@@ -44,25 +44,6 @@ _WHOLE_PROMPT = 1 << 30
 _BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
 _FOR_TRAINING = ("recompute", "checkpoint_act", "deepspeed", "compile", "grad_", "hidden_dropout", "attention_dropout")
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateConfig(Settings):
-    """Generation."""
-
-    load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
-    prompt: tuple[str, ...] = option((), "One prompt or several.")
-    input: tuple[str, ...] = option((), "In place of that: files of records, of which --source-field is the prompt.")
-    chat: bool = option(False, "Give each prompt as a user's turn, through the chat template.")
-    output: str | None = option(None, "Write JSON Lines with source and prediction here, in place of printing.")
-    micro_batch_size: int = option(8, "Prompts at a time on each replica.", aliases=("batch_size",), at_least=1)
-    seed: int = option(1234, "Decides what is sampled.", at_least=0, below=2**63)
-
-    def check(self) -> None:
-        require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
-
-
-GROUPS = (GenerateConfig, DecodingConfig, PromptConfig, TokenizerConfig, LayoutConfig, ComputeConfig, *MODEL_GROUPS)
 
 
 @dataclass(frozen=True)
@@ -91,7 +72,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
-    given = {"max_source_length": _WHOLE_PROMPT} | parse_flags(argv, GROUPS, "generate.py", __doc__)
+    given = {"max_source_length": _WHOLE_PROMPT} | COMMANDS["generate"].parse(argv)
     config, decoding = GenerateConfig.from_flags(given), DecodingConfig.from_flags(given)
     prompts = PromptConfig.from_flags(given)
     settings = TrainingSettings.from_flags(given, world_size)

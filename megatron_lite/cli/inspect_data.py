@@ -1,53 +1,50 @@
 """Check token files and show what they hold: counts and lengths, one document, or the text of a training step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from typing import Any
 
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.data import DataConfig
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.options import Settings, idle_notices, option
+from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.run import RunConfig
+from megatron_lite.config.tools import InspectConfig
+from megatron_lite.console import warn
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
 from megatron_lite.data.inspection import check_and_describe, render
-from megatron_lite.data.samples import IGNORED_LABEL
+from megatron_lite.data.samples import IGNORED_LABEL, Samples
 from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
 from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
 from megatron_lite.errors import UserError, require
 
 _ANY_ID = 1 << 63
-_STEP_OPTIONS = (*RunConfig.options(), "split", "data_order")
+_ORDER_OPTIONS = ("seed", "split", "data_order")
+_STEP_OPTIONS = (*RunConfig.options(), *_ORDER_OPTIONS)
+_OWN_OPTIONS = {*InspectConfig.options(), *DataConfig.options(), *RunConfig.options()}
 _LOSS_OPTIONS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_id", "eval_micro_batch_size")
 
 
-@dataclass(frozen=True, kw_only=True)
-class InspectConfig(Settings):
-    """What to show. Default: the counts, after a check of every token."""
-
-    document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
-    step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
-    ids: bool = option(False, "Show those as token ids, not as text.")
-
-    rivals = (("document", "step"),)
-
-    def check(self) -> None:
-        require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
-
-    @property
-    def shows_counts(self) -> bool:
-        return self.document is None and self.step is None
-
-
-GROUPS = (InspectConfig, DataConfig, RunConfig)
-
-
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, GROUPS, "inspect_data.py", __doc__)
+    given = COMMANDS["inspect-data"].parse(argv)
     config = InspectConfig.from_flags(given)
+    if config.step and set(given) - _OWN_OPTIONS:
+        from megatron_lite.cli.inspect_run import step_of_run  # it needs torch
+
+        samples, positions, tokenizer, prefixes = step_of_run(config.step, given)
+        if tokenizer is None and not config.ids:
+            tokenizer = _recorded_tokenizer({prefix: read_sidecar(prefix) for prefix in prefixes})
+        _print_step(config.step, samples, positions, None if config.ids else tokenizer)
+    else:
+        _inspect_files(config, given)
+
+
+def _inspect_files(config: InspectConfig, given: Mapping[str, Any]) -> None:
     idle = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
     for notice in idle_notices(given, [(True, idle, "on what is shown")]):
         print(notice)
+    if unread := sorted(set(given) - _OWN_OPTIONS):
+        print(f"Without --step, these have no effect: {', '.join(map(flag_name, unread))}.")
     data = DataConfig.from_flags({name: value for name, value in given.items() if name not in _LOSS_OPTIONS})
     prefixes = [find_prefix(prefix, flag) for flag, prefix in data.prefixes()]
     require(prefixes, "There is nothing to inspect. Give --data-path PREFIX.")
@@ -93,7 +90,18 @@ def _show_step(step: int, data: DataConfig, given: Mapping[str, Any], tokenizer:
         length = run.samples(sizes, run.seq_length, lambda: datasets.train.per_epoch)
         require(positions.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters.")
         datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, train_samples=length)
-    batch = datasets.train.batch(positions)
-    for position, tokens, labels in zip(positions, batch["tokens"].tolist(), batch["labels"].tolist(), strict=True):
-        last = [label for label in labels[-1:] if label != IGNORED_LABEL]
-        print(f"--- step {step}, sample {position} ---\n{render([*tokens, *last], tokenizer)}")
+    values = asdict(run) | asdict(data)
+    if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in given]:
+        warn(f"This assumes {', '.join(assumed)}. A run with others reads other samples: give its flags or --config.")
+    _print_step(step, datasets.train, positions, tokenizer)
+
+
+def _print_step(step: int, samples: Samples, positions: range, tokenizer: Tokenizer | None) -> None:
+    batch = {name: array.tolist() for name, array in samples.batch(positions).items()}
+    for row, position in enumerate(positions):
+        labels = batch["labels"][row]
+        if "source" in batch:
+            text = f"{render(batch['source'][row], tokenizer)}\n--- its target ---\n{render(labels, tokenizer)}"
+        else:
+            text = render(batch["tokens"][row] + [label for label in labels[-1:] if label != IGNORED_LABEL], tokenizer)
+        print(f"--- step {step}, sample {position} ---\n{text}")

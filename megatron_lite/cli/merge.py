@@ -3,33 +3,17 @@
 import glob
 import os
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass
 
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.data import MASK_SUFFIX
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.options import Settings, option
-from megatron_lite.config.preprocess import require_file_name
+from megatron_lite.config.tools import MergeConfig
 from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
 from megatron_lite.data.merge import merge
 from megatron_lite.errors import require
 
 
-@dataclass(frozen=True, kw_only=True)
-class MergeConfig(Settings):
-    """Merging."""
-
-    input: tuple[str, ...] = option(MISSING, "Prefixes of token files, folders of them, or globs.")
-    output_prefix: str = option(MISSING, "The output is PREFIX.bin and .idx.")
-
-    def check(self) -> None:
-        require_file_name(self.output_prefix)
-
-
-GROUPS = (MergeConfig,)
-
-
 def main(argv: Sequence[str]) -> None:
-    config = MergeConfig.from_flags(parse_flags(argv, GROUPS, "merge_datasets.py", __doc__))
+    config = MergeConfig.from_flags(COMMANDS["merge"].parse(argv))
     output = os.path.expanduser(config.output_prefix)
     # A shell's glob names each corpus by all of its files.
     doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}

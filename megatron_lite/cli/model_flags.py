@@ -28,7 +28,6 @@ from megatron_lite.models.llama import Llama
 from megatron_lite.models.t5 import T5
 from megatron_lite.training.start import Start
 
-MODEL_GROUPS = (ModelChoice, LlamaConfig, T5Config)
 _LONGEST_DEFAULT_SEQUENCE, _T5_SEQUENCE = 2048, 512
 _ONLY_T5 = set(T5Config.options()) - set(LlamaConfig.options())
 

@@ -15,6 +15,7 @@ from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.cli.commands import exiting_on_mistakes
 from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.verify import verification_task
+from megatron_lite.config.commands import TRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.data.datasets import Datasets, held
 from megatron_lite.data.samples import IGNORED_LABEL, Samples
@@ -27,8 +28,6 @@ from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.training.job import Job, plan_job
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.start import Start, sparing_the_run
-
-GROUPS = tuple(TrainingSettings.groups().values())
 
 
 def train(model: Model, samples: Samples, *, valid: Samples | None = None, argv: Sequence[str] | None = None) -> None:
@@ -93,7 +92,7 @@ class _CheckedSamples:
 
 def _settings(model: Model, argv: Sequence[str] | None, world_size: int | None) -> TrainingSettings:
     description = f"Train {model.describe()}, under any layout."
-    given = parse_flags(sys.argv[1:] if argv is None else argv, GROUPS, Path(sys.argv[0]).name, description)
+    given = parse_flags(sys.argv[1:] if argv is None else argv, TRAINING_GROUPS, Path(sys.argv[0]).name, description)
     given = sparing_the_run(given)
     length, settings = given.get("seq_length", model.seq_length), TrainingSettings.from_flags(given, world_size)
     require(length == model.seq_length, f"--seq-length is {length}, but the model's seq_length is {model.seq_length}.")

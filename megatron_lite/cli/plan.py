@@ -5,19 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from megatron_lite.cli import pretrain_llama, pretrain_t5
 from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.config.commands import COMMANDS, PRETRAINING_GROUPS
 from megatron_lite.config.data import DATA_OPTIONS
-from megatron_lite.config.flags import as_flags, parse_flags
+from megatron_lite.config.flags import as_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import RunConfig
 from megatron_lite.errors import require
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 
-TRAINING_GROUPS = tuple(dict.fromkeys((*pretrain_llama.GROUPS, *pretrain_t5.GROUPS)))
-GROUPS = tuple(dict.fromkeys((ClusterConfig, *TRAINING_GROUPS)))
 _HEADER = (
     f"{'step':>67}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
     " TP  PP  CP   DP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
@@ -26,7 +24,7 @@ _HEADER = (
 
 
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, GROUPS, "plan.py", __doc__)
+    given = COMMANDS["plan"].parse(argv)
     cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
     for group in (LayoutConfig, ComputeConfig):
         group.from_flags(given)
@@ -61,9 +59,9 @@ def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig, famil
     if not any(flags.get(name) for name in (*DATA_OPTIONS, "train_data")):
         flags["data_path"] = ("PREFIX",)
     if cluster.dry_run:
-        return f"python pretrain_{family}.py {shlex.join(as_flags(flags, GROUPS))}"
+        return f"python pretrain_{family}.py {shlex.join(as_flags(flags, PRETRAINING_GROUPS))}"
     flags = {name: value for name, value in flags.items() if name not in ClusterConfig.options()}
     nodes = -(-cluster.gpus // cluster.gpus_per_node)
     launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"
     launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else ""
-    return f"{launcher} pretrain_{family}.py {shlex.join(as_flags(flags, GROUPS))}"
+    return f"{launcher} pretrain_{family}.py {shlex.join(as_flags(flags, PRETRAINING_GROUPS))}"

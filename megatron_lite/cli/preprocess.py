@@ -4,17 +4,15 @@ import signal
 import time
 from collections.abc import Sequence
 
-from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.legacy import LegacyPreprocessConfig
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.preprocess import preprocess
 from megatron_lite.data.tokenizer import encode_on_calling_thread
 
-GROUPS = (PreprocessConfig, LegacyPreprocessConfig)
-
 
 def main(argv: Sequence[str]) -> None:
-    given = parse_flags(argv, GROUPS, "preprocess_data.py", __doc__)
+    given = COMMANDS["preprocess"].parse(argv)
     config = PreprocessConfig.from_flags(given)
     for notice in LegacyPreprocessConfig.from_flags(given).notices():
         print(notice)

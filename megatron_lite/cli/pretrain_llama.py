@@ -8,11 +8,9 @@ from typing import Any
 
 from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.pretraining import Pretraining
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.data import DataConfig
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.options import flag_name, idle_notices
-from megatron_lite.config.presets import ModelChoice
 from megatron_lite.config.text_data import TextDataConfig
 from megatron_lite.data.datasets import open_datasets
 from megatron_lite.data.document_ends import with_eod
@@ -21,9 +19,6 @@ from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import UserError, require
 from megatron_lite.models.llama import Llama
 from megatron_lite.training.job import Job
-from megatron_lite.training.settings import TrainingSettings
-
-GROUPS = (ModelChoice, LlamaConfig, DataConfig, TextDataConfig, *TrainingSettings.groups().values())
 
 
 def main(argv: Sequence[str]) -> None:
@@ -32,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
-    run = Pretraining(parse_flags(argv, GROUPS, "pretrain_llama.py", __doc__), "llama", scratch, world_size)
+    run = Pretraining(COMMANDS["pretrain-llama"].parse(argv), "llama", scratch, world_size)
     config, data = (
         run.model.config,
         with_eod(_with_text(run.data, run.given, run.tokenizer, run.notices), run.tokenizer),

@@ -9,19 +9,13 @@ from typing import Any
 
 from megatron_lite.cli.launching import launch_training
 from megatron_lite.cli.pretraining import Pretraining
-from megatron_lite.config.data import DataConfig
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.presets import ModelChoice
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
-from megatron_lite.config.t5 import T5Config
 from megatron_lite.data.datasets import Datasets, open_datasets
 from megatron_lite.data.span_corruption import CorruptedSamples, sentinel_ids
 from megatron_lite.errors import UserError
 from megatron_lite.models.t5 import T5
 from megatron_lite.training.job import Job
-from megatron_lite.training.settings import TrainingSettings
-
-GROUPS = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TrainingSettings.groups().values())
 
 
 def main(argv: Sequence[str]) -> None:
@@ -30,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def plan(argv: Sequence[str], scratch: Path, world_size: int | None) -> Job:
-    run = Pretraining(parse_flags(argv, GROUPS, "pretrain_t5.py", __doc__), "t5", scratch, world_size)
+    run = Pretraining(COMMANDS["pretrain-t5"].parse(argv), "t5", scratch, world_size)
     assert isinstance(run.model, T5)
     for flag in run.data.eod_flags:
         raise UserError(f"{flag} is for causal language models. Span corruption reads documents joined.")

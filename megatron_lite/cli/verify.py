@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.plan import TRAINING_GROUPS
-from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.samples import MockSamples, Samples
@@ -26,7 +25,6 @@ from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.training.settings import TrainingSettings
 from megatron_lite.training.verification import compare_with_one_process
 
-GROUPS = TRAINING_GROUPS
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
 
 
@@ -35,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
-    given = parse_flags(argv, GROUPS, "verify_layout.py", __doc__)
+    given = COMMANDS["verify"].parse(argv)
     settings = TrainingSettings.from_flags(given, world_size)
     full_size = ModelFlags(given).named_model()
     full_size.check_layout(settings.layout)

@@ -1,8 +1,12 @@
 """A DeepSpeed JSON is another way to give flags, under either engine."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import flag_name
@@ -33,9 +37,9 @@ _FP16_FLAGS: dict[str, tuple[str, type]] = {
 # What DeepSpeed assumes where a section is there but its key is not.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "optimizer.params.weight_decay": {"weight_decay": 0.0},
-    "scheduler.params.warmup_max_lr": {"lr": 1e-3},
     "scheduler.params.warmup_num_steps": {"lr_warmup_iters": 1000},
 }
+_DEFAULT_RATE, _TORCH_ADAMW_DECAY = 1e-3, 0.01
 # Keys that are in order with just this value, as it is how we work anyway.
 _AS_WE_DO = {
     "optimizer.params.adam_w_mode": True,
@@ -44,6 +48,7 @@ _AS_WE_DO = {
     "data_types.grad_accum_dtype": "fp32",
     "prescale_gradients": False,
     "fp16.auto_cast": False,
+    "fp16.fp16_master_weights_and_grads": False,
     "zero_optimization.offload_optimizer.ratio": 1.0,
 }
 # These tune DeepSpeed's ZeRO, and reach it under --deepspeed.
@@ -56,7 +61,7 @@ _OFFLOAD = ("offload_optimizer", "offload_param")
 _HARMLESS = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler.", "comms_logger."),
     *("tensorboard.", "wandb.", "csv_monitor.", "checkpoint.", "activation_checkpointing.", "zero_allow_untested"),
-    *("zero_force_ds_cpu_optimizer", "optimizer.params.torch_adam", "fp16.", "zero_optimization.stage3_"),
+    *("zero_force_ds_cpu_optimizer", "fp16.", "zero_optimization.stage3_"),
     *(f"zero_optimization.{key}" for key in (*_ZERO_TUNING, *_OFFLOAD, "sub_group_size", "round_robin_gradients")),
 )
 
@@ -85,7 +90,7 @@ def with_deepspeed_json(given: Mapping[str, Any], replicas: int, notices: list[s
 
 def zero_section(layout: LayoutConfig) -> dict[str, Any]:
     """DeepSpeed's zero_optimization for these settings."""
-    stored = read_json(Path(layout.deepspeed_config)).get("zero_optimization", {}) if layout.deepspeed_config else {}
+    stored = _read_file(layout.deepspeed_config).get("zero_optimization", {}) if layout.deepspeed_config else {}
     section = {key: stored[key] for key in (*_ZERO_TUNING, *_OFFLOAD) if stored.get(key, "auto") != "auto"}
     if layout.offload and not set(_OFFLOAD) & set(section):
         section |= {key: {"device": "cpu", "pin_memory": True} for key in _OFFLOAD[: 1 + (layout.zero_stage == 3)]}
@@ -95,7 +100,7 @@ def zero_section(layout: LayoutConfig) -> dict[str, Any]:
 class _Merge:
     def __init__(self, given: Mapping[str, Any], notices: list[str]) -> None:
         self.flags, self.notices, self.path = dict(given), notices, given["deepspeed_config"]
-        self.unread = dict(_flattened(read_json(Path(self.path))))
+        self.unread = dict(_flattened(_read_file(self.path)))
         self.keys = set(self.unread)
 
     def take(self, key: str, kind: type) -> Any:
@@ -166,19 +171,43 @@ def _read_optimizer(merge: _Merge) -> None:
         require(is_pair, f"{merge.path} sets optimizer.params.betas to {betas}, which is not two numbers.")
         for name, beta in zip(("adam_beta1", "adam_beta2"), betas, strict=True):
             merge.set(name, float(beta), "optimizer.params.betas")
+    if merge.take("optimizer.params.torch_adam", bool) and "optimizer.params.weight_decay" not in merge.keys:
+        merge.flags.setdefault("weight_decay", _TORCH_ADAMW_DECAY)
     for key, defaults in _DEFAULTS.items():
         if key not in merge.keys and f"{key.partition('.')[0]}.type" in merge.keys:
             merge.flags = defaults | merge.flags
-    lr = merge.take("optimizer.params.lr", float)
-    if not has_scheduler:
-        merge.set("lr", lr, "optimizer.params.lr")
-    elif lr is not None and merge.flags.setdefault("lr", lr) != lr:
-        merge.notices.append(f"optimizer.params.lr in {merge.path} has no effect, as the scheduler sets the rate.")
     style = merge.flags.get("lr_decay_style")
+    _read_rate(merge, style if has_scheduler else None)
     is_known = not has_scheduler or style in ("WarmupLR", "WarmupDecayLR")
     require(
         is_known, f"{merge.path} sets scheduler.type to {style}, but only WarmupLR and WarmupDecayLR are supported."
     )
+
+
+def _read_rate(merge: _Merge, scheduler: str | None) -> None:
+    """Without a peak of its own, WarmupLR rises to the optimizer's rate, but WarmupDecayLR to a fixed one."""
+    key, names_peak = "optimizer.params.lr", "scheduler.params.warmup_max_lr" in merge.keys
+    lr = merge.take(key, float)
+    if not names_peak and scheduler != "WarmupDecayLR":
+        merge.set("lr", lr, key)
+    if not names_peak and (scheduler == "WarmupDecayLR" or ("optimizer.type" in merge.keys and key not in merge.keys)):
+        merge.flags.setdefault("lr", _DEFAULT_RATE)
+    if lr is not None and merge.flags.setdefault("lr", lr) != lr:
+        peak = merge.flags["lr"]
+        merge.notices.append(f"{key} in {merge.path} has no effect, as the scheduler's peak is {peak:g}.")
+
+
+def _read_file(path: str) -> dict[str, Any]:
+    """DeepSpeed reads Hjson, which allows comments and trailing commas, and refuses a key that is given twice."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            require(count == 1, f"{path} sets {key} twice. Remove one.")
+        return dict(pairs)
+
+    settings = read_json(Path(path), parse=partial(hjson.loads, object_pairs_hook=without_repeats))
+    require(settings, f"{path} holds no settings.")
+    return settings
 
 
 def _read_offload(merge: _Merge) -> None:

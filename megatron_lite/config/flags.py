@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-import difflib
+import os
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,10 +20,16 @@ def parse_flags(
 ) -> dict[str, Any]:
     """The options that the user gave, by field name. The command line wins over the file named by --config."""
     parser = _Parser(groups, program, description)
+    path = _config_path(argv)
+    try:
+        settings = _read_yaml(Path(path)) if path else {}
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
+    parser.require_known([*argv, *map(_flag_of_key, settings)])
     given = parser.read(argv)
-    if path := given.pop("config", None):
+    if given.pop("config", None):
         try:
-            in_file = parser.read(parser.yaml_as_flags(Path(path)))
+            in_file = parser.read(parser.yaml_as_flags(settings))
         except UserError as error:
             raise UserError(f"In {path}: {error}") from None
         chosen = {name for name, value in given.items() if value is not False}
@@ -31,6 +37,10 @@ def parse_flags(
         given = {name: value for name, value in in_file.items() if name not in beaten} | given
     given.pop("local_rank", None)
     return given
+
+
+def unknown_flags(argv: Sequence[str], groups: Sequence[type[Settings]]) -> list[str]:
+    return _Parser(groups, "", "").unknown(argv)
 
 
 def as_flags(given: Mapping[str, Any], groups: Sequence[type[Settings]]) -> list[str]:
@@ -93,9 +103,6 @@ class _Parser(argparse.ArgumentParser):
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
         words = [_with_dashes(word) for word in argv]
-        for word in words:
-            if _is_flag(word):
-                self._action(word.partition("=")[0])
         chosen: dict[str, str] = {}
         for word in words:
             if isinstance(action := self._option_string_actions.get(word), argparse._StoreConstAction):
@@ -104,16 +111,12 @@ class _Parser(argparse.ArgumentParser):
         values = vars(self.parse_args(words))
         return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
-    def yaml_as_flags(self, path: Path) -> list[str]:
-        try:
-            settings = yaml.load(path.read_bytes(), _TextLoader) or {}
-        except (OSError, yaml.YAMLError) as error:
-            raise UserError(f"cannot read this file as YAML: {error}") from None
-        require(isinstance(settings, dict), "expected lines of the form 'flag-name: value'.")
+    def yaml_as_flags(self, settings: Mapping[str, Any]) -> list[str]:
         words: list[str] = []
+        actions = self._option_string_actions
         for key, value in settings.items():
-            flag = flag_name(str(key).lstrip("-"))
-            action = self._action(flag)
+            flag = _flag_of_key(key)
+            action = actions[flag]
             require(flag != "--config", "a configuration file cannot name another one.")
             values = value if isinstance(value, list) else [value]
             require(
@@ -127,17 +130,55 @@ class _Parser(argparse.ArgumentParser):
             elif isinstance(action, argparse.BooleanOptionalAction):
                 words.append("--" + flag.removeprefix("--no-") if flag.startswith("--no-") else "--no-" + flag[2:])
             elif not isinstance(action, argparse._StoreTrueAction):
-                others = [k for k in settings if self._action(flag_name(str(k).lstrip("-"))).dest == action.dest]
+                others = [k for k in settings if actions[_flag_of_key(k)].dest == action.dest]
                 is_decided = any(_is_true(other, settings[other]) for other in others)
                 require(is_decided, f"'{key}: {value}' does not say which {action.dest} to use. Set that one to true.")
         return words
 
-    def _action(self, flag: str) -> argparse.Action:
-        known = self._option_string_actions
-        if flag not in known:
-            nearest = difflib.get_close_matches(flag, known, n=1, cutoff=0.5)
-            raise UserError(f"Unknown flag {flag}. " + (f"Did you mean {nearest[0]}?" if nearest else "See --help."))
-        return known[flag]
+    def unknown(self, argv: Sequence[str]) -> list[str]:
+        flags = (_with_dashes(word).partition("=")[0] for word in argv if _is_flag(word))
+        return [flag for flag in dict.fromkeys(flags) if flag not in self._option_string_actions]
+
+    def require_known(self, argv: Sequence[str]) -> None:
+        named = []
+        for flag in self.unknown(argv):
+            meant = [known for known in self._option_string_actions if _is_slip_for(flag, known)]
+            named.append(f"{flag} (did you mean {meant[0]}?)" if len(meant) == 1 else flag)
+        require(not named, f"Unknown flag{'s' * (len(named) > 1)} {', '.join(named)}. See --help.")
+
+
+def _is_slip_for(typed: str, known: str) -> bool:
+    """Whether the two differ by a typing mistake. Names that are merely alike can mean different things."""
+    if sorted(typed.split("-")) == sorted(known.split("-")) or typed.replace("-", "") == known.replace("-", ""):
+        return True
+    start = len(os.path.commonprefix([typed, known]))  # noqa: RUF071 (not paths)
+    end = len(os.path.commonprefix([typed[start:][::-1], known[start:][::-1]]))  # noqa: RUF071
+    wrong, right = typed[start : len(typed) - end], known[start : len(known) - end]
+    is_cut_short = not wrong and not end and typed.count("-") > 2
+    is_one_slip = max(len(wrong), len(right)) == 1 or (len(wrong) == 2 and wrong == right[::-1])
+    return len(known) > len("--tp") and (wrong + right).isalpha() and (is_cut_short or is_one_slip)
+
+
+def _config_path(argv: Sequence[str]) -> str | None:
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", nargs="?")
+    return finder.parse_known_args(argv)[0].config
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(path.read_bytes(), _TextLoader) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"cannot read this file as YAML: {error}") from None
+    is_flat = isinstance(settings, dict) and all(
+        _is_flag(_flag_of_key(key)) and "=" not in str(key) for key in settings
+    )
+    require(is_flat, "expected lines of the form 'flag-name: value'.")
+    return settings
+
+
+def _flag_of_key(key: object) -> str:
+    return flag_name(str(key).lstrip("-"))
 
 
 def _add_option(section: argparse._ArgumentGroup, name: str, hint: Any, default: Any, declared: Option) -> None:

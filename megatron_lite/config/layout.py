@@ -127,6 +127,9 @@ class ComputeConfig(Settings):
         choices=("selective", "attention", "mlp", "full"),
     )
     recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
+    recompute_method: str = option(
+        "block", "As in Megatron, uniform recomputes every layer, whatever that number.", choices=("block", "uniform")
+    )
     mlp_chunk_size: int | None = option(
         None, "Run the MLP on this many tokens at a time, and recompute it.", at_least=1
     )
@@ -144,8 +147,13 @@ class ComputeConfig(Settings):
 
     @property
     def recompute(self) -> str | None:
-        is_full = self.checkpoint_activations or self.recompute_num_layers
+        is_full = self.checkpoint_activations or self.recompute_num_layers or self.recompute_method == "uniform"
         return self.recompute_granularity or ("full" if is_full else None)
+
+    @property
+    def recomputed_layers(self) -> int | None:
+        """Of each stage, unless it is all."""
+        return self.recompute_num_layers if self.recompute_method == "block" else None
 
     def check(self) -> None:
         require(

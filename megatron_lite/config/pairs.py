@@ -8,12 +8,23 @@ from megatron_lite.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
+class ChatConfig(Settings):
+    """Chats."""
+
+    chat_template: str | None = option(
+        None,
+        "In place of the tokenizer's: a Jinja file, the template itself, or a model that has it. It is saved with "
+        "the model.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class PromptConfig(ReadingConfig):
     """Sources."""
 
     source_field: str = option("source", "The key or column that holds the source.", aliases=("text_column",))
     messages_field: str | None = option(
-        None, "Records are chats, with roles and contents under this key. JSON records with 'messages' need no flag."
+        None, "Records are chats, with roles and contents under this key. The usual keys need no flag."
     )
     source_prefix: str = option("", "Goes before every source, as 'summarize: ' does for T5.")
     source_suffix: str = option("", "Goes after every source, and stays when the source is cut.")

@@ -30,7 +30,7 @@ class Chat:
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         settings, self._name = TokenizerSettings(tokenizer.files[0].parent), tokenizer.name
-        source = settings.chat_template()
+        source = settings.chat_templates().get("default")
         if source is None:
             raise UserError(f"The tokenizer {self._name} has no chat template. Give --tokenizer of a chat model.")
         require(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.blend import blend
+from megatron_lite.data.blend import BlendedSamples, blend
 from megatron_lite.data.document_ends import SeparatedSamples, check_eod, with_eod
 from megatron_lite.data.megatron_order import in_megatron_order
 from megatron_lite.data.samples import MockSamples, Samples, derive_seed
@@ -34,6 +34,7 @@ class Datasets:
     why_no_valid: str | None  # set when --split asks for validation that the corpus is too small to give
     fingerprint: str  # of the tokens, the weights, the split and the order, wherever the files are
     valid_sources: dict[str, Samples] = field(default_factory=dict)  # by short name, if there are several
+    locate_valid: Callable[[int], tuple[int, int]] | None = None  # which of those serves a position, and from where
     notices: list[str] = field(default_factory=list)
     sources: Sequence[Source] = ()
     summary: Sequence[str] = ("mock data: random tokens from the whole vocabulary",)  # of data that has no `sources`
@@ -139,6 +140,7 @@ def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_s
         why_no_valid=why_empty(sources, VALID, config.split) if splits_off_valid and valid is None else None,
         fingerprint=fingerprint(sources, *order_facts),
         valid_sources=by_name if len(by_name) > 1 else {},
+        locate_valid=valid.locate if isinstance(valid, BlendedSamples) else None,
         notices=notices,
         sources=sources,
     )

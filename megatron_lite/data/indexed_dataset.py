@@ -5,6 +5,7 @@ import hashlib
 import os
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,7 @@ class IndexedDataset:
             f"it is {'truncated or ' if len(content) < expected else ''}from another run. {_REMAKE}",
         )
         self.tokens = np.frombuffer(content, token_type)
+        self._mapped = {path: path.stat() for path in (self.bin_path, self.idx_path)}
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -52,7 +54,19 @@ class IndexedDataset:
             np.all(self._boundaries[:-1] <= self._boundaries[1:]),
             f"{self.idx_path} is corrupt: its document boundaries are out of order. {_REMAKE}",
         )
-        return self._boundaries
+        is_closed = self._boundaries[-1] == len(self)  # older writers could leave the last document open
+        return self._boundaries if is_closed else np.append(self._boundaries, len(self))
+
+    def require_whole(self) -> None:
+        """Reading a mapped file past its new end would kill the process with SIGBUS."""
+        for path, before in self._mapped.items():
+            with suppress(OSError):  # the map outlives a file that is deleted or replaced
+                now = path.stat()
+                require(
+                    now.st_ino != before.st_ino or now.st_size >= before.st_size,
+                    f"{path} was truncated from {before.st_size:,} to {now.st_size:,} bytes while it was being read. "
+                    "Restore it, and launch again.",
+                )
 
     def token_chunks(self) -> Iterator[np.ndarray]:
         return (self.tokens[start : start + _CHUNK_TOKENS] for start in range(0, len(self.tokens), _CHUNK_TOKENS))
@@ -111,7 +125,7 @@ def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarr
     byte_offsets = np.frombuffer(content, np.int64, count, HEADER.size + 4 * count)
     boundaries = np.frombuffer(content, np.int64, boundary_count, boundaries_at)
     require(
-        boundary_count and boundaries[0] == 0 and boundaries[-1] == count,
+        boundary_count and boundaries[0] == 0 and 0 <= boundaries[-1] <= count,
         f"{path} is corrupt: its document boundaries do not run from 0 to {count:,}. {_REMAKE}",
     )
     if (bad := _native.first_misplaced_document(lengths, byte_offsets, token_type.itemsize)) >= 0:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from megatron_lite.console import printable
 from megatron_lite.data.indexed_dataset import IndexedDataset
 from megatron_lite.data.sidecar import Sidecar
 from megatron_lite.data.tokenizer import Tokenizer
@@ -26,7 +27,9 @@ def check_and_describe(corpus: IndexedDataset, sidecar: Sidecar | None, tokenize
     )
     groups = len(corpus.boundaries()) - 1
     grouping = f" (sequences, which the index groups into {groups:,})" if groups != len(corpus) else ""
-    made_with = f"{sidecar.tokenizer.name}, {sidecar.tokenizer.vocab_size:,} tokens" if sidecar else "not recorded"
+    made_with = (
+        f"{printable(sidecar.tokenizer.name)}, {sidecar.tokenizer.vocab_size:,} tokens" if sidecar else "not recorded"
+    )
     return [
         f"{corpus.prefix}: no fault found",
         f"  documents  {len(corpus):,}{grouping}",
@@ -49,7 +52,7 @@ def render(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
         if token in marks:
             pieces += [tokenizer.decode(ids[start:at]), marks[token]]
             start = at + 1
-    return "".join([*pieces, tokenizer.decode(ids[start:])])
+    return printable("".join([*pieces, tokenizer.decode(ids[start:])]))
 
 
 def _describe_documents(corpus: IndexedDataset) -> list[str]:

@@ -41,6 +41,9 @@ class PackedSamples:
             # A twin, made before anything is cached, goes through the mask in the same order.
             self._mask_reader = copy.copy(self)
             self._mask_reader.corpus, self._mask_reader._indices = self.mask, {}
+        for corpus in (self.corpus, self.mask):
+            if corpus is not None:
+                corpus.require_whole()
         tokens = self._read(positions)
         self.corpus.check_ids(tokens, self.vocab_size)
         batch = next_token_batch(tokens)

@@ -8,12 +8,13 @@ from typing import Any
 from megatron_lite.config.data import GPT2_TYPE, SENTENCEPIECE_TYPES
 from megatron_lite.errors import UserError, require
 from megatron_lite.hub import resolve_folder
-from megatron_lite.json_files import read_json
+from megatron_lite.json_files import read_json, read_text
 
 # The file that holds the tokenizer in a folder, in order of preference.
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model", "*.model", "vocab.json")
 # Where these disagree, the later one counts.
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+NAMED_TEMPLATES = "additional_chat_templates"
 _COMPANION_FILES = (*_SETTINGS_FILES, "added_tokens.json", "chat_template.jinja")
 
 
@@ -37,13 +38,18 @@ class TokenizerSettings:
         spellings = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
         return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
 
-    def chat_template(self) -> str | None:
-        if (file := self._folder / "chat_template.jinja").is_file():
-            return file.read_text("utf-8-sig", errors="replace")
-        template = self._values.get("chat_template")
-        if isinstance(template, list):
-            template = next((each.get("template") for each in template if each.get("name") == "default"), None)
-        return template if isinstance(template, str) else None
+    def chat_templates(self) -> dict[str, str]:
+        """By name. The usual one is "default", and transformers takes "tool_use" for chats with tools."""
+        files = {path.stem: path for path in sorted(self._folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+        if (default := self._folder / "chat_template.jinja").is_file():
+            files["default"] = default
+        if files:
+            return {name: read_text(path) for name, path in files.items()}
+        listed = self._values.get("chat_template")
+        if isinstance(listed, list):
+            listed = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
+        named = listed if isinstance(listed, dict) else {"default": listed}
+        return {name: template for name, template in named.items() if isinstance(template, str)}
 
     def sentinel_count(self) -> int:
         count = self._values.get("extra_ids")

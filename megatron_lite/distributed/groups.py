@@ -46,6 +46,7 @@ class World:
     device: torch.device
     group: Group = Group()
     timeout: timedelta | None = None
+    store: dist.Store | None = None  # for what ranks must agree on outside of collectives
     _handles: dict[tuple[Ranks, str], Any] = field(default_factory=dict)  # each costs memory on a GPU
 
     @property

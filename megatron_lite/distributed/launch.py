@@ -7,7 +7,7 @@ import secrets
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import NoReturn
@@ -15,9 +15,11 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
+from megatron_lite.console import say
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.local_launch import run_locally
-from megatron_lite.distributed.rank import Seat, Task, describe_failure
+from megatron_lite.distributed.rank import Task, describe_failure
+from megatron_lite.distributed.seat import Seat, launcher_seat
 from megatron_lite.errors import UserError, require
 
 _FAILURE_KEY = "failure"
@@ -54,31 +56,6 @@ def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> Non
         watcher.join()  # a thread that is inside the store's C++ as Python exits aborts the process
     except Exception as error:
         _report_once(describe_failure(error, seat.rank), store)
-
-
-def is_first_rank() -> bool:
-    """For what one process should do while a job is prepared, before there are groups."""
-    return (launcher_seat(os.environ) or Seat()).rank == 0
-
-
-def launcher_seat(environment: Mapping[str, str]) -> Seat | None:
-    def number(*names: str) -> int:
-        found = (re.match(r"\d+", environment.get(name, "")) for name in names)
-        return next((int(match[0]) for match in found if match), 0)
-
-    if "RANK" in environment:
-        local_size = number("LOCAL_WORLD_SIZE", "LOCAL_SIZE") or 1
-        seat = Seat(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK"), local_size)
-    elif "OMPI_COMM_WORLD_RANK" in environment:
-        seat = Seat(*(number(f"OMPI_COMM_WORLD_{name}") for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
-    elif "SLURM_STEP_ID" in environment and "SLURM_PTY_PORT" not in environment:
-        # A batch script and an interactive shell have most of SLURM's variables too, but run us once.
-        world_size = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
-        local_size = max(1, world_size // (number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or 1))
-        seat = Seat(number("SLURM_PROCID"), world_size, number("SLURM_LOCALID"), local_size)
-    else:
-        return None
-    return seat if seat.world_size > 1 else None
 
 
 def first_host(node_list: str) -> str:
@@ -148,8 +125,9 @@ def _report_once(message: str, store: dist.Store) -> NoReturn:
     with suppress(dist.DistError):
         is_first = store.add(_FAILURE_KEY, 1) == 1
     if is_first:
-        sys.stdout.flush()
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        with suppress(OSError):
+            sys.stdout.flush()
+        say(f"error: {message}", sys.stderr)
     time.sleep(2 * _POLL_SECONDS)
     os._exit(1)  # an orderly exit would wait for collectives that can no longer finish
 
@@ -164,5 +142,5 @@ def _exit_on_failure_elsewhere(store: dist.Store, has_finished: threading.Event)
     except dist.DistError:
         if has_finished.wait(_PARTING_SECONDS):
             return
-        print("error: Rank 0 or its launcher has gone, which ends the job.", file=sys.stderr, flush=True)
+        say("error: Rank 0 or its launcher has gone, which ends the job.", sys.stderr)
     os._exit(1)

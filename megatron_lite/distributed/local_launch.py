@@ -17,7 +17,8 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_lite.distributed.device import require_devices
-from megatron_lite.distributed.rank import Seat, Task, describe_failure
+from megatron_lite.distributed.rank import Task, describe_failure
+from megatron_lite.distributed.seat import Seat
 from megatron_lite.distributed.signals import STOP_SIGNALS, on_stop_signals
 from megatron_lite.errors import JobFailed
 
@@ -77,8 +78,10 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
             try:
                 failure, results[reader] = pickle.loads(reader.recv_bytes())
             except EOFError:
-                # A death comes before the errors that it causes in other ranks.
-                raise JobFailed(_describe_death(ranks[reader])) from None
+                ranks[reader].join()
+                if ranks[reader].exitcode:  # a death comes before the errors that it causes in other ranks
+                    raise JobFailed(_describe_death(ranks[reader])) from None
+                failure, results[reader] = None, None  # its watchdog has saved and stopped it
             failures += [failure] if failure else []
         if failures:
             raise JobFailed(failures[0])
@@ -88,12 +91,12 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
 
 
 def _describe_death(process: BaseProcess) -> str:
-    process.join()
     code = process.exitcode or 0
     if code >= 0:
         return f"{process.name} exited with status {code}, which ends the job."
     hint = {
         signal.SIGKILL: " The usual cause is that the machine ran out of memory.",
+        signal.SIGBUS: " A token file or checkpoint was truncated under it, or /dev/shm is full.",
         signal.SIGABRT: " NCCL does that when another rank does not answer within --distributed-timeout-minutes.",
     }.get(signal.Signals(-code), "")
     return f"{process.name} was ended by {signal.Signals(-code).name}, which ends the job.{hint}"
@@ -117,7 +120,8 @@ def _rank_main(pickled_task: bytes, rank: int, port: int, environment: dict[str,
         seat = Seat(rank, task.world_size, rank, task.world_size)
         report.send_bytes(pickle.dumps((None, task.run(seat, dist.TCPStore(_LOOPBACK, port)))))
     except BaseException as error:
-        sys.stdout.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
         with suppress(BrokenPipeError):
             report.send_bytes(pickle.dumps((describe_failure(error, rank), None)))
         watcher.join()  # stay connected until we are killed, so that no other rank fails because of us

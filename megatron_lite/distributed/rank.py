@@ -13,17 +13,8 @@ import torch.distributed as dist
 from megatron_lite.distributed.backends import Backend, GlooBackend
 from megatron_lite.distributed.device import claim_device
 from megatron_lite.distributed.groups import Group, World
+from megatron_lite.distributed.seat import Seat
 from megatron_lite.errors import UserError
-
-
-@dataclass(frozen=True)
-class Seat:
-    """A rank's place in the job and on its machine."""
-
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -47,7 +38,7 @@ class Task:
         store.set_timeout(self.timeout)
         dist.init_process_group(name, store=store, rank=seat.rank, world_size=seat.world_size, timeout=self.timeout)
         group = Group(tuple(range(seat.world_size)), seat.rank, dist.group.WORLD, backend=backend)
-        result = self.function(World(device, group, self.timeout))
+        result = self.function(World(device, group, self.timeout, store))
         # Not on failure: closing our connections would bury the cause under every other rank's errors.
         group.gather_objects(None)
         dist.destroy_process_group()

@@ -5,20 +5,29 @@ from dataclasses import dataclass
 from megatron_lite.config.optimizer import LossScaleConfig
 from megatron_lite.errors import require
 
+_OVERFLOWS_AT_A_FIXED_SCALE = 20
+
 
 @dataclass(frozen=True)
 class LossScale:
     scale: float
-    credit: int  # overflows to go until the scale is halved
+    credit: int  # overflows to go until the scale is halved, or a fixed one is given up
     clean_steps: int = 0  # since the last overflow
 
     @staticmethod
     def initial(config: LossScaleConfig) -> "LossScale":
-        return LossScale(config.loss_scale or config.initial_loss_scale, config.hysteresis)
+        if config.loss_scale:
+            return LossScale(config.loss_scale, _OVERFLOWS_AT_A_FIXED_SCALE)
+        return LossScale(config.initial_loss_scale, config.hysteresis)
 
     def after_step(self, overflowed: bool, config: LossScaleConfig) -> "LossScale":
         if config.loss_scale:
-            return self
+            require(
+                self.credit > 1 or not overflowed,
+                f"{_OVERFLOWS_AT_A_FIXED_SCALE} steps in a row overflowed fp16 at the fixed loss scale {self.scale:g}, "
+                "so the run stops. Lower --loss-scale, drop it for a dynamic scale, or use --bf16.",
+            )
+            return LossScale(self.scale, self.credit - 1) if overflowed else self.initial(config)
         if not overflowed:
             doubles = self.clean_steps > 0 and self.clean_steps % config.loss_scale_window == 0
             credit = config.hysteresis if doubles or config.consecutive_hysteresis else self.credit

@@ -60,7 +60,7 @@ def _candidates(
     model: Model, given: Mapping[str, Any], cluster: ClusterConfig, global_batch: int
 ) -> Iterator[tuple[dict[str, Any], Candidate]]:
     divisors = [count for count in range(1, cluster.gpus + 1) if cluster.gpus % count == 0]
-    sets_recompute = {"checkpoint_activations", "recompute_num_layers"} & set(given)
+    sets_recompute = {"checkpoint_activations", "recompute_num_layers", "recompute_method"} & set(given)
     choices: dict[str, list[Any]] = {
         "tp": [count for count in divisors if count <= cluster.gpus_per_node],
         "pp": [count for count in divisors if count <= 32],

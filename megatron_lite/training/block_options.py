@@ -31,7 +31,7 @@ _keeping_costly = partial(create_selective_checkpoint_contexts, _COSTLY)
 
 
 def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
-    limit = compute.recompute_num_layers
+    limit = compute.recomputed_layers
     is_chosen = partition.blocks[index].is_layer and (limit is None or partition.earlier_layers(index) < limit)
     return compute.recompute if is_chosen else None
 

@@ -1,29 +1,26 @@
 """Reasons to stop early. Any rank may see one; the vote that ends each step makes all of them agree."""
 
+import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 from megatron_lite import IMPORTED_AT
 from megatron_lite.config.checkpoint import ControlConfig
+from megatron_lite.training.watchdog import SIGNALLED, Watchdog
 
-SIGNALLED = "a signal asked for it"
 _REASONS = (SIGNALLED, "--exit-duration-in-mins has passed", "the kill switch exists")
 
 
 class RunControl:
-    def __init__(self, config: ControlConfig) -> None:
-        self._config = config
+    def __init__(self, config: ControlConfig, watchdog: Watchdog) -> None:
+        self._config, self._watchdog = config, watchdog
         self._skipped = config.skipped_steps()
-        self._is_signalled = False
-
-    def note_signal(self) -> None:
-        self._is_signalled = True
 
     def vote(self) -> list[float]:
         minutes, switch = self._config.exit_duration_in_mins, self._config.kill_switch_path
         is_late = minutes is not None and time.time() - IMPORTED_AT > 60 * minutes
-        return [self._is_signalled, is_late, switch is not None and Path(switch).expanduser().exists()]
+        is_switched_off = switch is not None and os.path.exists(os.path.expanduser(switch))
+        return [self._watchdog.reason is not None, is_late, is_switched_off]
 
     def reason_to_stop(self, step: int, votes: Sequence[float]) -> str | None:
         interval = self._config.exit_interval

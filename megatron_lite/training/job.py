@@ -58,6 +58,10 @@ class Job:
         return self.record.lora
 
     @property
+    def unfinished_evaluation(self) -> list[str]:
+        return self.start.unevaluated_splits if self.settings.output.eval_iters else []
+
+    @property
     def adapt(self) -> Callable[[nn.Module], None] | None:
         if self.lora:
             return partial(add_adapters, self.lora)
@@ -83,6 +87,7 @@ class Job:
             "LoRA": str(self.lora),
             "the scoring": self.scorer.describe() if self.scorer else "none",
             "the step that --save holds, which all machines must share,": str(self.start.progress.step),
+            "the unfinished evaluation": str(self.unfinished_evaluation),
             "the weights": stored.weights.fingerprint() if stored else "random",
         }
 
@@ -96,12 +101,17 @@ class Job:
         switch = self.settings.control.kill_switch_path
         if switch and Path(switch).expanduser().exists():
             return f"The kill switch {switch} exists, so the run does not start. Remove that file to go on."
-        if self.start.stored and self.start.resumes and self.start.progress.step >= self.steps:
-            hint = "Raise its length to go on." if self.start.is_own else "Raise its length, or add --finetune."
-            hint += " --train-iters 0 evaluates it again." * bool(self.scorer)
-            where = f"{self.start.stored.folder} is at step {self.start.progress.step} of {self.steps}"
-            return f"This run is already finished: {where}. {hint}"
-        return None
+        start = self.start
+        if not (start.stored and start.resumes) or start.progress.step < self.steps or self.unfinished_evaluation:
+            return None
+        require(
+            start.has_learnt or not self.steps,
+            f"The run in {start.stored.folder} has ended without learning anything. Start again with a new --save.",
+        )
+        hint = "Raise its length to go on." if start.is_own else "Raise its length, or add --finetune."
+        hint += " --train-iters 0 evaluates it again." * bool(self.scorer)
+        where = f"{start.stored.folder} is at step {start.progress.step}, and the flags ask for {self.steps}"
+        return " ".join([f"This run is already finished: {where}. {hint}", *start.notices])
 
 
 def plan_job(
@@ -132,7 +142,7 @@ def plan_job(
     open_data = partial(open_data, train_samples=samples)
     data = open_data(tokenizer=tokenizer)
     settings = _with_intervals_in_steps(settings, data.train.per_epoch, sizes.full)
-    remarks = [*notices, *settings.notices(), *data.notices]
+    remarks = [*start.notices, *notices, *settings.notices(), *data.notices]
     _check_evaluation(settings, data, scorer, remarks)
     schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
     identity = {"data": data.fingerprint, "seed": run.seed}

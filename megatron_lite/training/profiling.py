@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_lite.config.run import OutputConfig
+from megatron_lite.console import say, warn
 from megatron_lite.distributed.groups import World
 from megatron_lite.errors import UserError
 
@@ -36,6 +37,9 @@ class StepProfiler:
     def finish(self) -> None:
         if self._profile is not None:
             self._profile.stop()
-            self._profile.export_chrome_trace(str(self._path))
+            try:
+                self._profile.export_chrome_trace(str(self._path))
+                say(f"Wrote {self._path}")
+            except (OSError, RuntimeError) as error:
+                warn(f"Cannot write the trace {self._path} ({error}). The run goes on.")
             self._profile = None
-            print(f"Wrote {self._path}", flush=True)

@@ -12,8 +12,8 @@ class Progress:
     step: int = 0
     consumed_samples: int = 0  # also the position in the data
     consumed_tokens: int = 0
-    updates: int = 0  # skipped steps count neither here
-    updated_samples: int = 0  # nor here, where the learning rate looks
+    updates: int = 0  # without the steps that were skipped or that overflowed
+    updated_samples: int = 0  # where the learning rate looks. As in Megatron, an overflow does not move it.
 
 
 def resumed_schedule(

@@ -1,57 +1,95 @@
 """The console, the metrics file, TensorBoard and Weights & Biases. One rank writes them all."""
 
-import hashlib
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from megatron_lite.config.run import OutputConfig
+from megatron_lite.console import say, warn
 from megatron_lite.errors import UserError
 
 
 class Reporter:
-    def __init__(self, config: OutputConfig, is_writer: bool, run_folder: Path | None = None) -> None:
-        self._is_writer = is_writer
+    """An output that cannot be opened is an error. One that fails later gets a warning, and the run goes on."""
+
+    def __init__(self, config: OutputConfig, is_writer: bool) -> None:
+        self._config, self._is_writer = config, is_writer
         switches = {
             "_time_s": config.log_timers_to_tensorboard,
             "batch_size": config.log_batch_size_to_tensorboard,
             "_ppl": config.log_validation_ppl_to_tensorboard,
         }
         self._not_on_board = ("step", *(ending for ending, is_on in switches.items() if not is_on))
-        self._metrics = _open_metrics(config.metrics_file) if is_writer and config.metrics_file else None
-        self._wandb = _open_wandb(config, run_folder) if is_writer and config.wandb_project else None
-        self._board = _open_board(config) if is_writer and config.tensorboard_dir else None
+        self._metrics: BinaryIO | None = None
+        self._wandb: Any = None
+        self._board: Any = None
+        self._failed: set[str] = set()
+        self._is_line_torn = False
+        self.wandb_id: str | None = None
+
+    def open(self, wandb_id: str | None) -> None:
+        """`wandb_id` is that of the run to go on with."""
+        config, self.wandb_id = self._config, wandb_id
+        if self._is_writer and config.metrics_file:
+            self._metrics = _open_metrics(config.metrics_file)
+        if self._is_writer and config.wandb_project:
+            self._wandb = _open_wandb(config, os.environ.get("WANDB_RUN_ID") or wandb_id)
+            self.wandb_id = self._wandb.id
+        if self._is_writer and config.tensorboard_dir:
+            self._board = _open_board(config)
 
     def say(self, text: str) -> None:
         if self._is_writer:
-            print(text, flush=True)
+            say(text)
 
     def record(self, row: Mapping[str, float]) -> None:
         if self._metrics:
-            # JSON has no NaN.
-            line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
-            try:
-                self._metrics.write(f"{line}\n".encode())
-            except OSError as error:
-                raise UserError(f"Cannot write to --metrics-file {self._metrics.name}: {error.strerror}.") from None
+            with self._optional("--metrics-file"):
+                self._write_line(self._metrics, row)
         if self._wandb:
-            self._wandb.log(dict(row))
+            with self._optional("Weights & Biases"):
+                self._wandb.log(dict(row))
         if self._board:
-            for name, value in row.items():
-                if not name.endswith(self._not_on_board):
-                    self._board.add_scalar(name, value, row["step"])
-            for name in {"loss", "lr", "grad_norm", "loss_scale"} & set(row):
-                for unit in ("samples", "tokens"):
-                    self._board.add_scalar(f"by_{unit}/{name}", row[name], row[f"consumed_{unit}"])
+            with self._optional("--tensorboard-dir"):
+                self._write_scalars(row)
 
     def close(self) -> None:
-        for output in (self._metrics, self._board):
+        for name, output in (("--metrics-file", self._metrics), ("--tensorboard-dir", self._board)):
             if output:
-                output.close()
+                with self._optional(name):
+                    output.close()
         if self._wandb:
-            self._wandb.finish()
+            with self._optional("Weights & Biases"):
+                self._wandb.finish()
+
+    def _write_line(self, file: BinaryIO, row: Mapping[str, float]) -> None:
+        # JSON has no NaN.
+        line = json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()})
+        content = ("\n" * self._is_line_torn + line + "\n").encode()
+        self._is_line_torn = file.write(content) < len(content)
+        if self._is_line_torn:
+            raise OSError("the disk is full")
+
+    def _write_scalars(self, row: Mapping[str, float]) -> None:
+        for name, value in row.items():
+            if not name.endswith(self._not_on_board):
+                self._board.add_scalar(name, value, row["step"])
+        for name in {"loss", "lr", "grad_norm", "loss_scale"} & set(row):
+            for unit in ("samples", "tokens"):
+                self._board.add_scalar(f"by_{unit}/{name}", row[name], row[f"consumed_{unit}"])
+
+    @contextmanager
+    def _optional(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # another library's writer can fail in any way
+            if name not in self._failed:
+                warn(f"Cannot write to {name} ({error}). The run goes on, and rows will be missing there.")
+            self._failed.add(name)
 
 
 def _open_metrics(name: str) -> BinaryIO:
@@ -68,11 +106,9 @@ def _open_metrics(name: str) -> BinaryIO:
     return file
 
 
-def _open_wandb(config: OutputConfig, run_folder: Path | None) -> Any:
+def _open_wandb(config: OutputConfig, name: str | None) -> Any:
     import wandb
 
-    # A resume goes on in the same run there, if that has a folder to know it by.
-    name = hashlib.sha256(bytes(run_folder.resolve())).hexdigest()[:12] if run_folder else None
     try:
         run = wandb.init(
             project=config.wandb_project,

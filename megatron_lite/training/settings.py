@@ -6,14 +6,13 @@ from typing import Any, Self
 
 import torch
 
-from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
 from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.deepspeed_json import with_deepspeed_json
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.legacy import LegacyConfig
-from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
-from megatron_lite.config.options import Settings, flag_name, idle_notices
-from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH, OutputConfig, RunConfig
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.optimizer import LossScaleConfig
+from megatron_lite.config.options import flag_name, idle_notices
+from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH
+from megatron_lite.config.training import TrainingGroups
 from megatron_lite.errors import require
 from megatron_lite.machine import require_extra
 from megatron_lite.optim.apex import require_apex
@@ -23,24 +22,9 @@ _DYNAMIC_SCALE = set(LossScaleConfig.options()) - {"loss_scale"}
 
 
 @dataclass(frozen=True)
-class TrainingSettings:
-    layout: LayoutConfig
-    compute: ComputeConfig
-    run: RunConfig
-    optimizer: OptimizerConfig
-    learning_rate: LearningRateConfig
-    loss_scale: LossScaleConfig
-    checkpoint: CheckpointConfig
-    control: ControlConfig
-    output: OutputConfig
-    legacy: LegacyConfig
-    cluster: ClusterConfig
+class TrainingSettings(TrainingGroups):
     given: frozenset[str] = frozenset()  # the options that the user named
     remarks: tuple[str, ...] = ()  # on a DeepSpeed JSON
-
-    @classmethod
-    def groups(cls) -> dict[str, type[Settings]]:
-        return {name: group for name, group in cls.__annotations__.items() if name not in ("given", "remarks")}
 
     @classmethod
     def from_flags(cls, given: Mapping[str, Any], world_size: int | None = None) -> Self:

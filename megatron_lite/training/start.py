@@ -1,6 +1,8 @@
 """The loading rules: what a run starts from."""
 
+import hashlib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.megatron_reader import find_megatron_step
-from megatron_lite.checkpoint.run_folder import saved_steps
+from megatron_lite.checkpoint.run_folder import read_scores, saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.run import RunConfig
@@ -16,6 +18,12 @@ from megatron_lite.errors import require
 from megatron_lite.training.progress import Progress
 
 SAVING_OPTIONS = ("save", "async_save", "metric_for_best")  # how their names begin
+# What Megatron-LM, DeepSpeed, transformers, torchtitan, Lightning and NeMo leave in a run's folder.
+_FOREIGN_CHECKPOINT = re.compile(
+    r"latest|latest_checkpointed_iteration\.txt|release|\.metadata|(iter|global_step|step|checkpoint|epoch)[-_=]?\d+"
+    r"|(mp_rank|layer|zero_pp_rank)_\d.*"
+    r"|.*\.(ckpt|distcp|nemo)|(ckpt|checkpoint|model|pytorch_model).*\.(pt|pth|bin|safetensors)"
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Start:
     name: str = ""  # as the user gave it
     resumes: bool = False  # everything is restored, not just the weights
     is_own: bool = False  # it lies in --save
+    notices: tuple[str, ...] = ()
 
     @staticmethod
     def find(
@@ -34,11 +43,9 @@ class Start:
         """`open_stored` takes a name and the flag that gave it."""
         save = config.save_folder
         if save and saved_steps(save):
-            return Start(open_stored(str(save), "--save"), str(save), resumes=True, is_own=True)
-        require(
-            not (save and any((save / name).exists() for name in ("index.json", "config.json"))),
-            f"--save {save} holds a model, not a run's checkpoints. Give it as --load, with a new --save.",
-        )
+            return Start(open_stored(str(save), "--save"), str(save), True, True, _on_unused_load(config.load, save))
+        if save:
+            _require_free(save, config)
         if config.load is not None and not _may_be_empty(Path(config.load).expanduser(), config):
             stored = open_stored(config.load, "--load")
             takes_weights_only = config.finetune or run.train_iters == 0  # without steps there is no run to continue
@@ -54,6 +61,24 @@ class Start:
             return Progress()
         progress = Progress(**self.state["progress"])
         return progress if self.stored.moment_kinds else replace(progress, updates=0)  # their bias correction is new
+
+    @property
+    def has_learnt(self) -> bool:
+        return bool(self.state and self.state.get("has_learnt", self.state["progress"]["updates"]))
+
+    @property
+    def unevaluated_splits(self) -> list[str]:
+        """Those that were due at the step of a run's own checkpoint, if the run ended before it had their scores."""
+        if not (self.is_own and self.stored and self.state) or read_scores(self.stored.folder) is not None:
+            return []
+        return self.state.get("due_splits", [])
+
+    @property
+    def wandb_id(self) -> str | None:
+        if not (self.is_own and self.stored and self.state):
+            return None
+        by_path = hashlib.sha256(bytes(self.stored.folder.parent.resolve())).hexdigest()[:12]  # as release 0.1.0 had it
+        return self.state.get("wandb_id", by_path)
 
     @property
     def state(self) -> Mapping[str, Any] | None:
@@ -75,3 +100,26 @@ def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:
         return find_megatron_step(load) is None
     is_hub_name = not load.is_absolute() and len(load.parts) == 2 and not load.parent.exists()
     return config.pretrained_checkpoint is not None and not (is_hub_name or (load.is_dir() and os.listdir(load)))
+
+
+def _on_unused_load(load: str | None, save: Path) -> tuple[str, ...]:
+    if load is None or Path(load).expanduser().resolve() == save.resolve():
+        return ()
+    return (f"--load {load} is not read, as --save holds a run to resume. To start from it, give a new --save.",)
+
+
+def _require_free(save: Path, config: CheckpointConfig) -> None:
+    """A folder without checkpoints of ours is not therefore empty."""
+    names = sorted(os.listdir(save)) if save.is_dir() else []
+    require(
+        not {"index.json", "config.json", "adapter_config.json"} & set(names),
+        f"--save {save} holds a model, not a run's checkpoints. Give it as --load, with a new --save.",
+    )
+    if config.load is not None and not _may_be_empty(Path(config.load).expanduser(), config):
+        return
+    foreign = [name for name in names if _FOREIGN_CHECKPOINT.fullmatch(name)]
+    require(
+        not foreign,
+        f"--save {save} holds {', '.join(foreign[:3])}: checkpoints that this run cannot resume from, so it would "
+        "start afresh among them. Give a new --save, and a model that can be read as --load.",
+    )

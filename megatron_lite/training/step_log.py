@@ -24,6 +24,11 @@ class StepLog:
     def is_due(self, step: int) -> bool:
         return step % self._job.settings.output.log_interval == 0 or step == self._job.steps
 
+    def skipped(self, progress: Progress, lr: float) -> None:
+        consumed = {"consumed_samples": progress.consumed_samples, "consumed_tokens": progress.consumed_tokens}
+        self._reporter.record({"step": progress.step, "skipped": 1, "lr": lr} | consumed)
+        self._reporter.say(f"step {progress.step} skipped")
+
     def step(
         self,
         progress: Progress,

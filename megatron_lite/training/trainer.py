@@ -45,6 +45,16 @@ class StepResult:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
+@dataclass(frozen=True)
+class SummedLoss:
+    loss: float
+    labels: int
+
+    @property
+    def mean(self) -> float:
+        return self.loss / max(self.labels, 1)
+
+
 class Trainer:
     """Every rank of the world creates one, and all call its methods together. Its weights start as zeros."""
 
@@ -113,14 +123,14 @@ class Trainer:
         """The last block's result for each, or nothing on a rank without that block."""
         return self._run(forward_schedule(self.partition.placement, len(batches)), batches)
 
-    def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> float:
-        """The mean loss over all labelled tokens. Each round of micro-batches goes through the pipeline as one."""
+    def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> SummedLoss:
+        """The loss over all labelled tokens. Each round of micro-batches goes through the pipeline as one."""
         results, labels = [], 0
         for batches in rounds:
             results += self.forward([self._on_device(batch, 1.0, False) for batch in batches])
             labels += sum(batch.label_count for batch in batches)
         loss, _, total_labels = self._share(self._own_sums(results), [self._own(labels)]).sum(0).tolist()
-        return loss / max(total_labels, 1)
+        return SummedLoss(loss, int(total_labels))
 
     def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
         """Another rank's blocks are only looked at, so not even their buffers get memory."""

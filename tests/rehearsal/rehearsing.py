@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.plan import TRAINING_GROUPS
 from megatron_lite.cli.verify import mock_samples
+from megatron_lite.config.commands import PRETRAINING_GROUPS
 from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.distributed.groups import Group
@@ -20,7 +20,7 @@ from megatron_lite.training.trainer import Trainer
 
 def rehearse(flags, samples=None, steps=2, micro_batches=2, rank=0):
     torch._dynamo.reset()
-    given = parse_flags(["--dry-run", *shlex.split(flags)], (*TRAINING_GROUPS, LoraConfig), "", "")
+    given = parse_flags(["--dry-run", *shlex.split(flags)], (*PRETRAINING_GROUPS, LoraConfig), "", "")
     model, settings = ModelFlags(given).named_model(), TrainingSettings.from_flags(given)
     adapt = partial(add_adapters, LoraConfig.from_flags(given)) if "lora_rank" in given else None
     samples, size = samples or mock_samples(model, 0), settings.run.micro_batch_size

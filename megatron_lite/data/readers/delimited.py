@@ -53,6 +53,7 @@ def read_delimited(
         skipinitialspace=len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:]),
         strict=True,
     )
+    has_joined_rows = False
     while True:
         number = header.line + rows.line_num + 1
         try:
@@ -65,6 +66,13 @@ def read_delimited(
                 "Mend its quotes, or add --no-csv-quotes if quotes in this file are plain text."
             )
             continue
+        last = header.line + rows.line_num
+        if last > number and not has_joined_rows and _look_like_rows(cells, header):
+            has_joined_rows = True
+            notify(
+                f"{file}: quotes join lines {number} to {last} into one row, though each looks like a row itself. "
+                "If quotes in this file are plain text, rows are being lost: add --no-csv-quotes."
+            )
         content = [cell.strip() for cell in cells]
         if any(content[len(names) :]):
             yield BadRecord(
@@ -74,6 +82,13 @@ def read_delimited(
         # Joining files repeats their header.
         elif any(content) and not (content == header_names and header.width > 1):
             yield Record(origin, number, dict(zip(names, cells, strict=False)))
+
+
+def _look_like_rows(cells: Sequence[str], header: _Header) -> bool:
+    """Whether each of a row's lines has as many cells as the header. Any line of a one-column CSV would."""
+    lines = [line for line in header.delimiter.join(cells).splitlines() if line]
+    is_telling = len(header.cells) > 1 or header.delimiter == "\t"
+    return is_telling and all(line.count(header.delimiter) == len(header.cells) - 1 for line in lines)
 
 
 def _whole_lines(file: InputFile, text: TextIO) -> Iterator[str]:

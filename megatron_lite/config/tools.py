@@ -1,0 +1,87 @@
+"""The options that belong to one of the smaller commands."""
+
+import re
+from dataclasses import MISSING, dataclass
+
+from megatron_lite.config.options import Settings, option
+from megatron_lite.config.preprocess import require_file_name
+from megatron_lite.errors import UserError, require
+
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateConfig(Settings):
+    """Generation."""
+
+    load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
+    prompt: tuple[str, ...] = option((), "One prompt or several.")
+    input: tuple[str, ...] = option((), "In place of that: files of records, of which --source-field is the prompt.")
+    chat: bool = option(False, "Give each prompt as a user's turn, through the chat template.")
+    output: str | None = option(None, "Write JSON Lines with source and prediction here, in place of printing.")
+    micro_batch_size: int = option(8, "Prompts at a time on each replica.", aliases=("batch_size",), at_least=1)
+    seed: int = option(1234, "Decides what is sampled.", at_least=0, below=2**63)
+
+    def check(self) -> None:
+        require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Settings):
+    """Conversion."""
+
+    load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
+    save: str = option(MISSING, "A new or empty folder.")
+    to: str = option(
+        MISSING, "The format. peft is LoRA adapters alone, which the others merge in.", choices=("hf", "native", "peft")
+    )
+    dtype: str | None = option(None, "Default: the source's.", choices=(*_PRECISIONS.values(), *_PRECISIONS))
+    max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
+    verify: bool = option(False, "Compare logits with transformers, which holds the model in memory in fp32.")
+
+    @property
+    def precision(self) -> str | None:
+        return self.dtype and _PRECISIONS.get(self.dtype, self.dtype)
+
+    @property
+    def shard_bytes(self) -> int:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(i?))?b?", self.max_shard_size.lower())
+        if match is None:
+            raise UserError(f"--max-shard-size is {self.max_shard_size}, but must be a size such as 500MB or 5GB.")
+        return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Settings):
+    """Merging."""
+
+    input: tuple[str, ...] = option(MISSING, "Prefixes of token files, folders of them, or globs.")
+    output_prefix: str = option(MISSING, "The output is PREFIX.bin and .idx.")
+
+    def check(self) -> None:
+        require_file_name(self.output_prefix)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig(Settings):
+    """What to show. Default: the counts, after a check of every token."""
+
+    document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
+    step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
+    ids: bool = option(False, "Show those as token ids, not as text.")
+
+    rivals = (("document", "step"),)
+
+    def check(self) -> None:
+        require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
+
+    @property
+    def shows_counts(self) -> bool:
+        return self.document is None and self.step is None
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectExamplesConfig(Settings):
+    """Which examples to show."""
+
+    example: tuple[int, ...] = option((0,), "Their numbers in each split, counted from 0.", at_least=0)

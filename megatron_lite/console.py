@@ -1,0 +1,28 @@
+"""Printing that cannot fail a run, and cannot drive the terminal."""
+
+import os
+import re
+import sys
+from typing import TextIO
+
+_CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Prints a line, by default to standard output. A stream that fails is silent from then on."""
+    stream = stream or sys.stdout
+    try:
+        print(text, file=stream, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit fails too
+        if stream is not sys.stderr:
+            warn(f"Cannot write to standard output ({error.strerror}), so the run goes on without it.")
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}", sys.stderr)
+
+
+def printable(text: str) -> str:
+    """The text with its control codes spelled out as escapes, except for tabs and line feeds."""
+    return _CONTROL_CODES.sub(lambda code: code[0].encode("unicode_escape").decode(), text)
