@@ -22,7 +22,9 @@ from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name, idle_notices
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
+from megatron_lite.config.run import RunConfig
 from megatron_lite.data.datasets import held
+from megatron_lite.data.examples import ExampleReader
 from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import PairSamples
 from megatron_lite.data.tokenizer import Tokenizer
@@ -46,35 +48,56 @@ def main(argv: Sequence[str]) -> None:
 
 def plan(argv: Sequence[str], world_size: int | None) -> Job:
     given = _with_defaults(COMMANDS["finetune"].parse(argv))
-    settings, pairs = TrainingSettings.from_flags(given, world_size), PairsConfig.from_flags(given)
+    settings = TrainingSettings.from_flags(given, world_size)
     decoding, scoring = DecodingConfig.from_flags(given), ScoringConfig.from_flags(given)
     if "rouge" in scoring.metrics:
         require_extra("rouge", "rouge_score", "--metrics rouge")
     flags = ModelFlags(given)
-    start, notices = flags.start(), flags.notices
+    start, notices = _leaving_pretraining(flags.start()), flags.notices
     require(start.stored or flags.names_sizes, "There is no model to tune. Give --load, or --model for random weights.")
     config, tokenizer = flags.architecture(start.stored), flags.required_tokenizer(start.stored)
-    encoder = PairEncoder(tokenizer, pairs, decoding.max_target_length, has_encoder=config.family == "t5")
-    splits = open_pairs(pairs, InstructionConfig.from_flags(given), encoder, settings.run.seed, notices)
+    record, companions = flags.record(start.stored, config)
+    stops = stop_ids(record, companions, tokenizer)
+    splits = open_splits(given, flags, tokenizer, config.family == "t5", stops)
     require("train" in splits or settings.run.train_iters == 0, "There are no examples to train on. See --train-data.")
     evaluates = settings.output.eval_iters and set(splits) - {"train"}
     require(evaluates or not scoring.metrics, "--metrics needs examples to evaluate on. See --valid-data.")
     require(evaluates or settings.run.train_iters != 0, "There is nothing to evaluate on.")
     notices += _idle_flags(given, splits)
+    if scoring.metrics:
+        flags.review_decoding(start.stored)
     settings = _through_whole_epochs(settings, splits["train"].per_epoch if "train" in splits else 0)
     model = flags.for_pairs(config, [pair for samples in splits.values() for pair in samples.pairs], decoding)
-    record, companions = flags.record(start.stored, config)
     record = replace(record, adapter=_adapter(given, start, settings))
     if record.adapter and start.stored and start.stored.state and not start.resumes:
         notices.append(f"The adapters will need {start.stored.folder}, so see that its own run does not prune it.")
     model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
-    generator = Generator(decoding, config.vocab_size, stop_ids(record, companions, tokenizer), settings.run.seed)
+    generator = Generator(decoding, config.vocab_size, stops, settings.run.seed)
     examples = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
     scorer = Scorer(scoring.metrics, generator, tokenizer, _output_folder(scoring, settings), examples)
     if scoring.input_record_file and is_first_rank() and not settings.cluster.dry_run:
         _record_inputs(Path(scoring.input_record_file).expanduser(), splits, tokenizer)
     open_data = partial(held, as_datasets(splits))
     return plan_job(settings, start, model, record, companions, open_data, tokenizer, notices, scorer)
+
+
+def open_splits(
+    given: Mapping[str, Any], flags: ModelFlags, tokenizer: Tokenizer, has_encoder: bool, stops: Collection[int]
+) -> dict[str, PairSamples]:
+    """The examples that the flags name, as tokens."""
+    pairs, seed = PairsConfig.from_flags(given), RunConfig.from_flags(given).seed
+    reader = ExampleReader(pairs, tokenizer, has_encoder, flags.chat_template)
+    encoder = PairEncoder(tokenizer, pairs, DecodingConfig.from_flags(given).max_target_length, has_encoder, stops)
+    return open_pairs(pairs, InstructionConfig.from_flags(given), reader, encoder, seed, flags.notices)
+
+
+def _leaving_pretraining(start: Start) -> Start:
+    """A pretraining run gives its weights alone, as its steps and its schedule mean nothing to these examples."""
+    if not (start.state and "sequence length" in start.state["data"]):
+        return start
+    require(not start.is_own, f"--save {start.name} holds a pretraining run. Give it as --load, with a new --save.")
+    notice = f"{start.name} is a pretraining run, so only its weights are taken, as with --finetune."
+    return replace(start, resumes=False, notices=(*start.notices, notice))
 
 
 def _with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,6 +184,7 @@ def _record_inputs(path: Path, splits: Mapping[str, PairSamples], tokenizer: Tok
         {"split": split}
         | {side: tokenizer.decode(getattr(pair, side), keep_special=True) for side in ("source", "target")}
         | {"source_ids": pair.source.tolist(), "target_ids": pair.target.tolist()}
+        | {"loss_mask": pair.loss_mask.astype(int).tolist()}
         for split, samples in splits.items()
         for pair in samples.pairs
     )

@@ -20,8 +20,9 @@ from megatron_lite.config.options import idle_notices
 from megatron_lite.config.pairs import PromptConfig
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.config.tools import GenerateConfig
-from megatron_lite.data.chat import Chat
-from megatron_lite.data.examples import Example, read_examples
+from megatron_lite.data.chat.conversation import Conversation
+from megatron_lite.data.chat.template import Chat
+from megatron_lite.data.examples import Example, ExampleReader
 from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import Pair, PairSamples
 from megatron_lite.data.readers.files import find_input_files
@@ -86,10 +87,14 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
         *settings.layout.idle_rules(),
     ]
     notices += idle_notices(given, idle)
+    flags.review_decoding(stored)
     architecture, tokenizer = flags.architecture(stored), flags.required_tokenizer(stored)
-    encoder = PairEncoder(tokenizer, prompts, decoding.max_target_length, has_encoder=architecture.family == "t5")
-    pairs = encoder.encode(_examples(config, prompts, encoder, notices))
-    if cut := sum(pair.is_source_cut for pair in pairs):
+    has_encoder = architecture.family == "t5"
+    examples = _examples(config, prompts, ExampleReader(prompts, tokenizer, has_encoder, flags.chat_template), notices)
+    has_chats = any(isinstance(example, Chat) for example in examples)
+    notices += idle_notices(given, [(not has_chats, ("chat_template",), "without --chat")])
+    pairs = PairEncoder(tokenizer, prompts, decoding.max_target_length, has_encoder).encode(examples)
+    if cut := sum(pair.source_tokens_cut > 0 for pair in pairs):
         notices.append(f"{cut:,} prompts were cut at --max-source-length.")
     model = flags.for_pairs(architecture, pairs, decoding)
     model.check_layout(settings.layout)
@@ -109,19 +114,21 @@ def _prepare(argv: Sequence[str], world_size: int | None) -> Task:
 
 
 def _examples(
-    config: GenerateConfig, prompts: PromptConfig, encoder: PairEncoder, notices: list[str]
+    config: GenerateConfig, prompts: PromptConfig, reader: ExampleReader, notices: list[str]
 ) -> list[Example | Chat]:
     examples: list[Example | Chat] = [Example(prompt, "") for prompt in config.prompt]
     if config.input:
         files = {Path(file.path).resolve() for file in find_input_files(config.input, "--input", prompts.input_format)}
         is_input = config.output and Path(config.output).expanduser().resolve() in files
         require(not is_input, f"--output {config.output} is part of --input, and would be overwritten.")
-        examples = read_examples(config.input, "--input", prompts, None, None, lambda: encoder.template, notices)
+        examples = reader.read(config.input, "--input", None, None, notices)
         require(examples, f"--input {' '.join(config.input)} holds no prompts.")
     if not config.chat:
         return examples
     return [
-        encoder.template.prompt([{"role": "user", "content": each.source}]) if isinstance(each, Example) else each
+        reader.template.prompt(Conversation([{"role": "user", "content": each.source}]))
+        if isinstance(each, Example)
+        else each
         for each in examples
     ]
 

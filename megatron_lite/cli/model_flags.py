@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from megatron_lite.checkpoint.companions import own_tokenizer, with_tokenizer
+from megatron_lite.checkpoint.companions import (
+    check_tokenizer,
+    generation_settings,
+    has_tokenizer,
+    own_tokenizer,
+    require_own_tokenizer,
+    with_tokenizer,
+)
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.trimming import trimmed
@@ -12,12 +19,15 @@ from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig
+from megatron_lite.config.huggingface_generation import unapplied_notices
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.options import flag_name, idle_notices
+from megatron_lite.config.pairs import ChatConfig
 from megatron_lite.config.presets import PRESETS, T5_PRESETS, ModelChoice
 from megatron_lite.config.run import RunConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.config.t5 import T5Config
+from megatron_lite.data.chat.template import read_chat_template
 from megatron_lite.data.pairs import Pair
 from megatron_lite.data.span_corruption import SENTINELS, named_sentinels
 from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer
@@ -39,10 +49,14 @@ class ModelFlags:
         tokenizer = TokenizerConfig.from_flags(given)
         self.tokenizer = load_configured_tokenizer(tokenizer) if tokenizer.tokenizer else None
         self.names_sizes = bool(self._choice.model or {"num_layers", "hidden_size", "num_attention_heads"} & set(given))
-        self.notices: list[str] = []
+        self.notices: list[str] = list(self.tokenizer.notices) if self.tokenizer else []
+        template = ChatConfig.from_flags(given).chat_template
+        self.chat_template = None if template is None else read_chat_template(template)
 
     def open(self, name: str) -> StoredModel:
-        return self._trimmed(self._as_stored(name, "--load"))
+        stored = self._as_stored(name, "--load")
+        self._review(stored, resumes=False)
+        return self._trimmed(stored)
 
     def start(self) -> Start:
         given = self._given
@@ -50,6 +64,7 @@ class ModelFlags:
         require(start.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
         if start.stored is None:
             return start
+        self._review(start.stored, start.resumes)
         stored = self._trimmed(start.stored)
         require(
             stored is start.stored or not start.is_own,
@@ -109,18 +124,37 @@ class ModelFlags:
         return self.for_pretraining(self.start().stored)
 
     def tokenizer_for(self, stored: StoredModel | None) -> Tokenizer | None:
-        return self.tokenizer or (own_tokenizer(stored) if stored else None)
+        own = own_tokenizer(stored) if stored and not self.tokenizer else None
+        self.notices += [notice for notice in (own.notices if own else ()) if notice not in self.notices]
+        return self.tokenizer or own
 
     def required_tokenizer(self, stored: StoredModel | None) -> Tokenizer:
         if tokenizer := self.tokenizer_for(stored):
             return tokenizer
-        raise UserError("The model comes without a tokenizer that fits it. Give --tokenizer NAME_OR_PATH.")
+        try:
+            require(stored, "It starts from random weights.")
+            assert stored
+            return require_own_tokenizer(stored)
+        except UserError as error:
+            advice = "Give --tokenizer NAME_OR_PATH."
+            raise UserError(f"The model comes without a tokenizer that fits it. {error} {advice}") from None
+
+    def review_decoding(self, stored: StoredModel | None) -> None:
+        """Notes the model's generation settings that are not applied."""
+        if stored:
+            settings, start = generation_settings(stored.companions), stored.record.config.get("decoder_start_id")
+            self.notices += unapplied_notices(settings, DecodingConfig.from_flags(self._given), self._given, start)
 
     def record(self, stored: StoredModel | None, config: Architecture) -> tuple[ModelRecord, Mapping[str, bytes]]:
         """What a checkpoint says of this model, and the files that it carries."""
         record = stored.record if stored else ModelRecord(config.family, {})
         record = replace(record, config=asdict(config), adapter=None)
-        return with_tokenizer(record, stored.companions if stored else {}, self.tokenizer)
+        record, companions = with_tokenizer(record, stored, self.tokenizer)
+        if self.chat_template is None:
+            return record, companions
+        require(has_tokenizer(companions), "--chat-template is saved with a tokenizer, and the model has none. Give --tokenizer.")
+        others = {name: content for name, content in companions.items() if not name.endswith(".jinja")}
+        return record, others | {"chat_template.jinja": self.chat_template.encode()}
 
     def _as_stored(self, name: str, flag: str) -> StoredModel:
         def for_megatron_files() -> LlamaConfig:
@@ -134,6 +168,11 @@ class ModelFlags:
 
         needs_weights = not self._given.get("dry_run") or bool(self._choice.keep_tokens)
         return open_model(name, flag, for_megatron_files, self._choice.base_model, needs_weights)
+
+    def _review(self, stored: StoredModel, resumes: bool) -> None:
+        self.notices += stored.notices
+        if self.tokenizer and not self._choice.keep_tokens:  # which has a check of its own
+            self.notices += check_tokenizer(stored, self.tokenizer, resumes)
 
     def _trimmed(self, stored: StoredModel) -> StoredModel:
         return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored

@@ -14,12 +14,22 @@ from megatron_lite.data.samples import IGNORED_LABEL, derive_seed, padded_rows
 class Pair:
     source: np.ndarray
     target: np.ndarray
-    is_source_cut: bool
-    is_target_cut: bool
+    source_tokens_cut: int
+    target_tokens_cut: int
     reference: str  # the target's text, uncut
     task: str = ""
     dataset: str = ""
-    source_has_loss: np.ndarray | None = None  # the earlier answers of a chat
+    has_loss: np.ndarray | None = None  # of a chat, for each of `tokens`
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.source, self.target])
+
+    @property
+    def loss_mask(self) -> np.ndarray:
+        """Which of `tokens` are trained. Nothing comes before the first, so it never is."""
+        positions = np.arange(len(self.source) + len(self.target))
+        return positions >= len(self.source) if self.has_loss is None else self.has_loss & (positions > 0)
 
 
 @dataclass(frozen=True)
@@ -53,8 +63,8 @@ class PairSamples:
                 "target_lengths": np.array([len(pair.target) for pair in pairs]),
             }
         # Padding needs no mask here, as no token sees what follows it.
-        tokens = [np.concatenate([pair.source, pair.target[:-1]]) for pair in pairs]
-        labels = [np.concatenate([_source_labels(pair)[1:], pair.target]) for pair in pairs]
+        tokens = [pair.tokens[:-1] for pair in pairs]
+        labels = [np.where(pair.loss_mask, pair.tokens, IGNORED_LABEL)[1:] for pair in pairs]
         return {"tokens": padded_rows(tokens), "labels": padded_rows(labels, IGNORED_LABEL)}
 
     def fingerprint(self) -> str:
@@ -66,11 +76,27 @@ class PairSamples:
         return digest.hexdigest()[:16]
 
     def describe(self) -> str:
-        sources = sum(pair.is_source_cut for pair in self.pairs)
-        targets = sum(pair.is_target_cut for pair in self.pairs)
+        sources = sum(pair.source_tokens_cut > 0 for pair in self.pairs)
+        targets = sum(pair.target_tokens_cut > 0 for pair in self.pairs)
         tokens = sum(len(pair.source) + len(pair.target) for pair in self.pairs)
-        return f"{len(self.pairs):,} examples, {tokens:,} tokens; {sources:,} sources and {targets:,} targets were cut"
+        trained = sum(int(pair.loss_mask.sum()) for pair in self.pairs)
+        return (
+            f"{len(self.pairs):,} examples, {tokens:,} tokens, {trained:,} with loss; "
+            f"{sources:,} sources and {targets:,} targets were cut"
+        )
 
-
-def _source_labels(pair: Pair) -> np.ndarray:
-    return np.where(False if pair.source_has_loss is None else pair.source_has_loss, pair.source, IGNORED_LABEL)
+    def cut_notices(self, split: str) -> list[str]:
+        """How many tokens each length limit costs, and the limit that would keep them all."""
+        sides = {
+            "source": [(len(pair.source), pair.source_tokens_cut) for pair in self.pairs if pair.source_tokens_cut],
+            "target": [(len(pair.target), pair.target_tokens_cut) for pair in self.pairs if pair.target_tokens_cut],
+        }
+        notices = []
+        for side, cuts in sides.items():
+            if cuts:
+                total, longest = sum(lost for _, lost in cuts), max(kept + lost for kept, lost in cuts)
+                notices.append(
+                    f"{len(cuts):,} of the {len(self.pairs):,} {split} {side}s are cut, and lose {total:,} tokens. "
+                    f"--max-{side}-length {longest} would keep all."
+                )
+        return notices

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
-from megatron_lite.data.chat import Chat
+from megatron_lite.data.chat.template import Chat
 from megatron_lite.data.datasets import Datasets
-from megatron_lite.data.examples import Example, read_examples
+from megatron_lite.data.examples import Example, ExampleReader
 from megatron_lite.data.instructions import InstructionTasks
 from megatron_lite.data.pair_encoder import PairEncoder
 from megatron_lite.data.pairs import PairSamples
@@ -16,7 +16,12 @@ SPLITS = ("train", "valid", "test")
 
 
 def open_pairs(
-    config: PairsConfig, tasks: InstructionConfig, encoder: PairEncoder, seed: int, notices: list[str]
+    config: PairsConfig,
+    tasks: InstructionConfig,
+    reader: ExampleReader,
+    encoder: PairEncoder,
+    seed: int,
+    notices: list[str],
 ) -> dict[str, PairSamples]:
     """The splits that have examples."""
     names_files = config.train_data or config.valid_data or config.test_data
@@ -34,18 +39,23 @@ def open_pairs(
             examples = [examples[index] for index in sorted(shuffled_indices(len(examples), "limit")[:limit])]
         elif names:
             target = config.target_field if is_train else config.eval_target_field or config.target_field
-            examples = read_examples(names, f"--{split}-data", config, target, limit, lambda: encoder.template, notices)
+            examples = reader.read(names, f"--{split}-data", target, limit, notices)
             require(examples, f"--{split}-data {' '.join(names)} holds no examples.")
         if is_train and examples and (count := config.n_dataset_fractions):
             require(count <= len(examples), f"--n-dataset-fractions {count} is more than the {len(examples)} examples.")
             chosen = shuffled_indices(len(examples), seed, "fractions")[config.train_fraction_number :: count]
             examples = [examples[index] for index in sorted(chosen)]
-        if empty := sum(not example.target.strip() for example in examples):
+        if empty := sum(map(_is_empty, examples)):
             notices.append(f"{empty:,} of the {len(examples):,} {split} examples have an empty target.")
         if examples:
             splits[split] = PairSamples(encoder.encode(examples), encoder.has_encoder, seed if is_train else None)
+            notices += splits[split].cut_notices(split)
     require(splits, "There are no examples. Give --train-data FILE, --valid-data FILE to only evaluate, or --data-dir.")
     return splits
+
+
+def _is_empty(example: Example | Chat) -> bool:
+    return example.is_answer_empty if isinstance(example, Chat) else not example.target.strip()
 
 
 def as_datasets(splits: Mapping[str, PairSamples]) -> Datasets:

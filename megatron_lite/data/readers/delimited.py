@@ -35,14 +35,21 @@ class _Header:
 
 
 def read_delimited(
-    file: InputFile, text: TextIO, keys: Sequence[str], flag: str, config: ReadingConfig, notify: Callable[[str], None]
+    file: InputFile,
+    text: TextIO,
+    key_sets: Sequence[Sequence[str]],
+    flag: str,
+    config: ReadingConfig,
+    notify: Callable[[str], None],
 ) -> Iterator[Record | BadRecord]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _whole_lines(file, text)
     top = list(islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
         return
-    header = _find_header(file, top, keys, flag, config)
+    rows_on_top = _readings(file, top, config)
+    keys = next((keys for keys in key_sets if any(_widest_with(keys, row) for row in rows_on_top)), key_sets[0])
+    header = _find_header(file, rows_on_top, keys, flag)
     if any(line.strip() for line in top[: header.line - 1]):
         notify(f"{file}: line {header.line} is the header, and the lines above it were left out.")
     names, header_names, origin = _field_names(file, header, keys), header.names, f"{file}, line"
@@ -98,13 +105,17 @@ def _whole_lines(file: InputFile, text: TextIO) -> Iterator[str]:
         yield line
 
 
-def _find_header(file: InputFile, top: list[str], keys: Sequence[str], flag: str, config: ReadingConfig) -> _Header:
+def _readings(file: InputFile, top: list[str], config: ReadingConfig) -> list[list[_Header]]:
+    """Each line that may be the header, under each delimiter that the file may have."""
     delimiters = config.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
-    rows = [
+    return [
         [_Header(number, delimiter, next(csv.reader([line], delimiter=delimiter))) for delimiter in delimiters]
         for number, line in enumerate(top, 1)
         if line.strip()
     ]
+
+
+def _find_header(file: InputFile, rows: list[list[_Header]], keys: Sequence[str], flag: str) -> _Header:
     matches = [_widest_with(keys, readings) for readings in rows]
     for header, following in zip(matches, [*matches[1:], None], strict=True):
         if header is None:

@@ -30,16 +30,25 @@ class Cursor:
 class RecordReader:
     """`keys` are the fields that the caller needs. The two flags are those that gave `names` and `keys`, for messages.
 
-    Set `on_bytes_read` to follow progress.
+    A table may have the columns of one of the `alternative_keys` instead. Of Parquet's other columns, only the
+    `optional_keys` are read. Set `on_bytes_read` to follow progress.
     """
 
     def __init__(
-        self, names: Sequence[str], flag: str, keys: Sequence[str], keys_flag: str, config: ReadingConfig
+        self,
+        names: Sequence[str],
+        flag: str,
+        keys: Sequence[str],
+        keys_flag: str,
+        config: ReadingConfig,
+        alternative_keys: Sequence[Sequence[str]] = (),
+        optional_keys: Sequence[str] = (),
     ) -> None:
         self.files = find_input_files(names, flag, config.format)
         self.on_bytes_read: Callable[[int], object] = lambda count: None
         self.first_faults: list[str] = []
         self._keys, self._keys_flag, self._config = keys, keys_flag, config
+        self._key_sets, self._optional_keys = [keys, *alternative_keys], optional_keys
         self._file = self._records = self._bad = 0
         self._remarks: list[str] = []
         for file in self.files:
@@ -81,7 +90,9 @@ class RecordReader:
 
     def _parse(self, file: InputFile) -> Iterator[Record | BadRecord]:
         if file.format == "parquet":
-            yield from parquet.read_parquet(file, self._keys, self._keys_flag, self.on_bytes_read)
+            yield from parquet.read_parquet(
+                file, self._key_sets, self._optional_keys, self._keys_flag, self.on_bytes_read
+            )
             return
         with open_text(file, self._config.input_encoding, self.on_bytes_read) as text:
             if file.format == "json":
@@ -89,7 +100,7 @@ class RecordReader:
             elif file.format == "text":
                 yield from read_plain_text(str(file), text, self._config.text_unit or "file")
             else:
-                yield from read_delimited(file, text, self._keys, self._keys_flag, self._config, self._remark)
+                yield from read_delimited(file, text, self._key_sets, self._keys_flag, self._config, self._remark)
 
     def _skip(self, fault: BadRecord) -> None:
         if not self._config.skip_bad_records:

@@ -38,15 +38,20 @@ class Record:
             raise BadRecord(f"{self.where}: {key!r} holds {shown}, not text. Mend the record, or see {flag}.")
         if len(value) > MAX_RECORD_CHARACTERS:
             raise too_long(self.where)
-        if not value.isascii():
-            try:
-                value.encode()
-            except UnicodeError:
-                raise BadRecord(
-                    f"{self.where} is not valid UTF-8, or holds half of a surrogate pair. Save the file as UTF-8, "
-                    "or name its encoding, as in --input-encoding cp1252."
-                ) from None
+        require_unicode(value, self.where)
         return value
+
+
+def require_unicode(text: str, where: str) -> None:
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeError:
+        raise BadRecord(
+            f"{where} is not valid UTF-8, or holds half of a surrogate pair. Save the file as UTF-8, "
+            "or name its encoding, as in --input-encoding cp1252."
+        ) from None
 
 
 def too_long(where: str, fix: str = "Split it into several.") -> BadRecord:

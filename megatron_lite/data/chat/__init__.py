@@ -1,0 +1,1 @@
+"""Chats: from records to messages, through a template, to text with the assistant's turns marked."""
