@@ -140,11 +140,13 @@ class _Parser(argparse.ArgumentParser):
         return [flag for flag in dict.fromkeys(flags) if flag not in self._option_string_actions]
 
     def require_known(self, argv: Sequence[str]) -> None:
-        named = []
-        for flag in self.unknown(argv):
+        unknown, hints = self.unknown(argv), []
+        for flag in unknown:
             meant = [known for known in self._option_string_actions if _is_slip_for(flag, known)]
-            named.append(f"{flag} (did you mean {meant[0]}?)" if len(meant) == 1 else flag)
-        require(not named, f"Unknown flag{'s' * (len(named) > 1)} {', '.join(named)}. See --help.")
+            if len(meant) == 1:
+                hints.append(f"Did you mean {meant[0]}?")
+        advice = " ".join(hints) or "See --help."
+        require(not unknown, f"Unknown flag{'s' if len(unknown) > 1 else ''} {', '.join(unknown)}. {advice}")
 
 
 def _is_slip_for(typed: str, known: str) -> bool:
