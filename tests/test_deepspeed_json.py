@@ -91,6 +91,23 @@ def test_learning_rates_equal_deepspeeds(tmp_path, kind, extra):
         scheduler.step()
 
 
+@pytest.mark.parametrize("kind", ["WarmupLR", "WarmupDecayLR"])
+def test_a_scheduler_without_a_peak_reaches_deepspeeds(tmp_path, kind):
+    params = {"warmup_num_steps": 2} | ({"total_num_steps": 9} if "Decay" in kind else {})
+    content = {"optimizer": {"type": "AdamW", "params": {"lr": 2e-5}}, "scheduler": {"type": kind, "params": params}}
+    theirs = getattr(lr_schedules, kind)(torch.optim.SGD([torch.zeros(1)], lr=2e-5), **params)
+    assert [settings_for(tmp_path, content).learning_rate.lr] == theirs.max_lrs
+
+
+def test_the_file_is_read_as_hjson(tmp_path):
+    flags = {"deepspeed_config": f"{tmp_path}/ds.json", "device": "cpu"}
+    (tmp_path / "ds.json").write_text('{\n  // why\n  "gradient_clipping": 0.5, # more\n}')
+    assert TrainingSettings.from_flags(flags).optimizer.clip_grad == 0.5
+    (tmp_path / "ds.json").write_text('{"gradient_clipping": 0.5, "gradient_clipping": 1}')
+    with pytest.raises(UserError, match="gradient_clipping twice"):
+        TrainingSettings.from_flags(flags)
+
+
 def deepspeeds_scaler(config, monkeypatch):
     monkeypatch.setattr("deepspeed.comm.get_rank", lambda: 1)  # it asks only to decide who logs
     return loss_scaler.DynamicLossScaler(

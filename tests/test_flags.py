@@ -1,10 +1,15 @@
 """The command line, YAML files, and the notes on flags that do nothing."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from megatron_lite.config.commands import COMMANDS
+from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.errors import UserError
-from tests.commands import SMALL, pretrain
+from tests.commands import ROOT, SMALL, pretrain
 
 
 def read(tmp_path, text, *words, command="pretrain-llama"):
@@ -53,3 +58,27 @@ def test_flags_that_do_nothing_and_a_batch_that_follows_the_layout_are_noted(cap
     said = "".join(capsys.readouterr())
     assert all(f"{flag} has no effect" in said for flag in idle.split() if flag.startswith("--"))
     assert "A step has 9 samples" in said and "--loss-scale has" not in said
+
+
+@pytest.mark.quick
+def test_unknown_flags_are_named_together_with_hints_only_for_slips(tmp_path):
+    with pytest.raises(UserError) as refusal:
+        read(tmp_path, "swiglu: true", "--no-load-optim", "--num-layer=2")
+    assert str(refusal.value) == "Unknown flags --no-load-optim, --num-layer, --swiglu. Did you mean --num-layers?"
+
+
+@pytest.mark.parametrize("flag", ["--help", "--num-layer"])
+def test_help_and_slips_do_not_wait_for_torch(tmp_path, flag):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    command = [sys.executable, "-m", "megatron_lite", "finetune", flag]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}, capture_output=True, text=True
+    )
+    assert "--num-layers" in done.stdout + done.stderr
+
+
+@pytest.mark.quick
+def test_uniform_recomputation_covers_every_layer():
+    flags = {"recompute_num_layers": 1}
+    assert ComputeConfig.from_flags(flags).recomputed_layers == 1
+    assert ComputeConfig.from_flags(flags | {"recompute_method": "uniform"}).recomputed_layers is None

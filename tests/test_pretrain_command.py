@@ -17,7 +17,7 @@ from megatron_lite.data.datasets import open_datasets
 from megatron_lite.distributed.collectives import gather_rows
 from megatron_lite.distributed.launch import _name_this_attempt, first_host
 from megatron_lite.distributed.seat import Seat, launcher_seat
-from megatron_lite.errors import JobFailed
+from megatron_lite.errors import JobFailed, UserError
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from tests.commands import SMALL, column, finish, pretrain, read_metrics, refusal, start, torchrun
 from tests.ranks import on_ranks
@@ -130,6 +130,10 @@ def test_launchers_environments():
     assert launcher_seat({f"SLURM_{name}": value for name, value in step.items()}) == Seat(11, 16, 3, 8)
     mpi = {"RANK": "5", "SIZE": "8", "LOCAL_RANK": "1", "LOCAL_SIZE": "4"}
     assert launcher_seat({f"OMPI_COMM_WORLD_{name}": value for name, value in mpi.items()}) == Seat(5, 8, 1, 4)
+    mpich = {"PMI_RANK": "5", "PMI_SIZE": "8", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4"}
+    assert launcher_seat(mpich | {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "2"}) == Seat(5, 8, 1, 4)
+    with pytest.raises(UserError, match="whole job alone"):
+        launcher_seat({"PMIX_RANK": "1"})
     assert first_host("gpu[07-09,12],cpu1") == "gpu07"
 
 
