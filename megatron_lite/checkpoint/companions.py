@@ -1,64 +1,150 @@
-"""The tokenizer travels with the weights, through checkpoints and into exports."""
+"""The tokenizer and the generation settings travel with the weights, through checkpoints and into exports."""
 
 import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatch
 from typing import Any
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
+from megatron_lite.config.huggingface_generation import GENERATION_FILE, TOKEN_KEYS, eos_ids
+from megatron_lite.data.sidecar import TokenizerIdentity
 from megatron_lite.data.span_corruption import SENTINELS, named_sentinels
 from megatron_lite.data.tokenizer import Tokenizer, load_tokenizer
-from megatron_lite.errors import UserError
+from megatron_lite.data.tokenizer_files import SETTINGS_FILES, TokenizerSettings, template_file
+from megatron_lite.errors import UserError, require
+
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+COMPANIONS = (*_MAIN_FILES, "merges.txt", *SETTINGS_FILES, GENERATION_FILE)
+
+
+def has_tokenizer(companions: Mapping[str, bytes]) -> bool:
+    return any(name in companions for name in _MAIN_FILES)
 
 
 def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
     """The one that the model came with, if it can be read and fits."""
     with suppress(UserError):
-        tokenizer = load_tokenizer(stored.folder) if stored.companions else None
-        return tokenizer if tokenizer and tokenizer.vocab_size <= stored.record.config["vocab_size"] else None
+        return require_own_tokenizer(stored)
     return None
 
 
-def stop_ids(record: ModelRecord, companions: Mapping[str, bytes], tokenizer: Tokenizer) -> frozenset[int]:
+def require_own_tokenizer(stored: StoredModel) -> Tokenizer:
+    tokenizer, rows = _stored_tokenizer(stored), stored.record.config["vocab_size"]
+    require(tokenizer.vocab_size <= rows, f"Its own has {tokenizer.vocab_size:,} tokens, and it has {rows:,}.")
+    return tokenizer
+
+
+def check_tokenizer(stored: StoredModel, tokenizer: Tokenizer, resumes: bool) -> list[str]:
+    """Compares --tokenizer with the model's own, and refuses an unrelated one if the run `resumes`. Returns notices."""
+    is_bare_copy = len(tokenizer.files) == 1 and tokenizer.files[0].read_bytes() in stored.companions.values()
+    own = None if is_bare_copy or _is_carried(tokenizer, stored.companions) else _readable_tokenizer(stored)
+    if own is None:
+        return []
+    before, now = (TokenizerIdentity.of(each, probes_all=True) for each in (own, tokenizer))
+    context = f"The model in {stored.folder} has another tokenizer than --tokenizer {tokenizer.name}"
+    try:
+        return list(filter(None, [before.compare(now, context)]))
+    except UserError as error:
+        require(not resumes, f"{error} To change the tokenizer, start anew with --load, --finetune and a new --save.")
+        return [f"{context}. Most ids now mean other tokens, and its stop tokens are replaced."]
+
+
+def generation_settings(companions: Mapping[str, bytes]) -> dict[str, Any]:
+    with suppress(ValueError, TypeError):  # release 0.1.0 carried the file without reading it
+        return dict(json.loads(companions.get(GENERATION_FILE, b"{}")))
+    return {}
+
+
+def stop_ids(record: ModelRecord, companions: Mapping[str, bytes], tokenizer: Tokenizer | None) -> frozenset[int]:
     """The tokens that end an answer. A chat model's settings can name several."""
-    named = [tokenizer.eos_id, record.huggingface.get("eos_token_id")]
-    with suppress(ValueError, AttributeError):
-        named.append(json.loads(companions.get("generation_config.json", b"{}")).get("eos_token_id"))
-    flat = (token for each in named for token in (each if isinstance(each, list) else [each]))
-    return frozenset(token for token in flat if isinstance(token, int))
+    own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
+    return frozenset([*own, *eos_ids(record.huggingface), *eos_ids(generation_settings(companions))])
 
 
 def with_tokenizer(
-    record: ModelRecord, companions: Mapping[str, bytes], tokenizer: Tokenizer | None
+    record: ModelRecord, stored: StoredModel | None, tokenizer: Tokenizer | None
 ) -> tuple[ModelRecord, Mapping[str, bytes]]:
     """Puts this tokenizer in place of the one that the model came with, unless it is that one."""
-    if tokenizer is None:
+    companions = stored.companions if stored else {}
+    if tokenizer is None or _is_carried(tokenizer, companions):
         return record, companions
+    own, files = _readable_tokenizer(stored) if stored else None, _files_of(tokenizer)
+    if own:
+        same = {number for token, number in own.vocabulary.items() if tokenizer.vocabulary.get(token) == number}
+        is_same = len(same) == len(own.vocabulary)
+        files = _inherited_files(own, tokenizer) | files if is_same else files
+    else:  # only the model's stop tokens can tell whether it was made with this tokenizer
+        is_same = tokenizer.eos_id in stop_ids(record, companions, None)
+        same = set(range(tokenizer.vocab_size)) if is_same else set()
+    if "spiece.model" in files and "tokenizer_config.json" not in files:
+        has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(tokenizer)
+        files["tokenizer_config.json"] = json.dumps({"extra_ids": SENTINELS if has_room else 0}).encode()
+    settings = {
+        key: value for key, value in generation_settings(companions).items() if is_same or key not in TOKEN_KEYS
+    }
+    files[GENERATION_FILE] = json_bytes(_with_special_ids(settings, tokenizer, same))
+    return replace(record, huggingface=_with_special_ids(record.huggingface, tokenizer, same)), files
+
+
+def json_bytes(content: Mapping[str, object]) -> bytes:
+    return json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def _stored_tokenizer(stored: StoredModel) -> Tokenizer:
+    require(has_tokenizer(stored.companions), "It has no tokenizer's files.")
+    if stored.base and not any((stored.folder / name).exists() for name in _MAIN_FILES):
+        return _stored_tokenizer(stored.base)
+    return load_tokenizer(stored.folder)
+
+
+def _readable_tokenizer(stored: StoredModel) -> Tokenizer | None:
+    with suppress(UserError):
+        return _stored_tokenizer(stored)
+    return None
+
+
+def _is_carried(tokenizer: Tokenizer, companions: Mapping[str, bytes]) -> bool:
+    """Whether these files, read again, give just this tokenizer."""
+    files = _files_of(tokenizer)
+    main, first = (next((name for name in _MAIN_FILES if name in each), None) for each in (files, companions))
+    settings = {name for name in companions if any(fnmatch(name, pattern) for pattern in SETTINGS_FILES)}
+    return main == first and settings <= set(files) and files.items() <= companions.items()
+
+
+def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
+    """Under the names by which transformers finds them."""
     main, *others = tokenizer.files
-    files = {path.name: path.read_bytes() for path in others}
-    is_same, defaults = main.read_bytes() in companions.values(), {}
-    if main.suffix.lower() != ".json":
-        name, settings = _as_transformers_reads_it(tokenizer, record)
-        files[name], defaults["tokenizer_config.json"] = main.read_bytes(), json.dumps(settings).encode()
-    elif others and others[0].suffix == ".txt":
-        files |= {"vocab.json": main.read_bytes(), "merges.txt": files.pop(others[0].name)}
-    else:
-        files["tokenizer.json"] = main.read_bytes()
-    if is_same and all(companions.get(name) == content for name, content in files.items()):
-        return record, companions
-    special = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id, "pad_token_id": None}
-    # The old generation settings would name the old special tokens.
-    kept = {name: content for name, content in companions.items() if is_same and name != "generation_config.json"}
-    return replace(record, huggingface=dict(record.huggingface) | special), defaults | kept | files
+    settings = TokenizerSettings(main.parent).files
+    files = {path.relative_to(main.parent).as_posix(): path.read_bytes() for path in settings}
+    if merges := [path for path in others if path not in settings]:
+        return files | {"vocab.json": main.read_bytes(), "merges.txt": merges[0].read_bytes()}
+    if main.suffix.lower() == ".json":
+        return files | {"tokenizer.json": main.read_bytes()}
+    is_t5 = [tokenizer.vocabulary.get(token) for token in ("<pad>", "</s>", "<unk>")] == [0, 1, 2]
+    return files | {"spiece.model" if is_t5 else "tokenizer.model": main.read_bytes()}
 
 
-def _as_transformers_reads_it(tokenizer: Tokenizer, record: ModelRecord) -> tuple[str, dict[str, Any]]:
-    """A SentencePiece model's file name and settings. Without those, the model's type would choose the class."""
-    if [tokenizer.vocabulary.get(token) for token in ("<pad>", "</s>", "<unk>")] != [0, 1, 2]:
-        return "tokenizer.model", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": False}
-    has_room = tokenizer.vocab_size + SENTINELS <= record.config["vocab_size"] and not named_sentinels(tokenizer)
-    settings: dict[str, Any] = {"tokenizer_class": "T5Tokenizer", "extra_ids": SENTINELS * has_room}
-    if pieces := [token for token in tokenizer.vocabulary if token.startswith("<extra_id_")]:
-        settings["additional_special_tokens"] = pieces
-    return "spiece.model", settings
+def _inherited_files(own: Tokenizer, new: Tokenizer) -> dict[str, bytes]:
+    """What a tokenizer with the same vocabulary lacks, and can take from the model's own without changing its ids."""
+    old_settings, new_settings = (TokenizerSettings(each.files[0].parent) for each in (own, new))
+    is_alike = own.vocab_size == new.vocab_size and own.encode_batch(["a"]) == new.encode_batch(["a"])
+    if is_alike and not new_settings.files and new.eos_id in (None, own.eos_id):
+        return {name: data for name, data in _files_of(own).items() if name not in (*_MAIN_FILES, "merges.txt")}
+    if new_settings.chat_templates():
+        return {}
+    return {template_file(name): text.encode() for name, text in old_settings.chat_templates().items()}
+
+
+def _with_special_ids(settings: Mapping[str, Any], tokenizer: Tokenizer, same: set[int]) -> dict[str, Any]:
+    """Of the old ids, those stay that mean the `same` token as before."""
+    stops = [token for token in eos_ids(settings) if token in same]
+    if tokenizer.eos_id is not None and tokenizer.eos_id not in stops:
+        stops.insert(0, tokenizer.eos_id)
+    bos, pad = (settings.get(key) if settings.get(key) in same else None for key in ("bos_token_id", "pad_token_id"))
+    return dict(settings) | {
+        "bos_token_id": bos if tokenizer.bos_id is None else tokenizer.bos_id,
+        "eos_token_id": stops if len(stops) > 1 else next(iter(stops), None),
+        "pad_token_id": pad,
+    }

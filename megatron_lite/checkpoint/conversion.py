@@ -1,21 +1,26 @@
 """Rewrites a stored model in either format, in one process and a few rows at a time."""
 
-import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from megatron_lite.checkpoint.adapters import changed_options
+from megatron_lite.checkpoint.companions import json_bytes, stop_ids
+from megatron_lite.checkpoint.exported_companions import write_companions
 from megatron_lite.checkpoint.files import safetensors_chunks, sync_folder, write_file
 from megatron_lite.checkpoint.native import write_index, write_share
-from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
+from megatron_lite.config.huggingface_generation import eos_ids
+from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.errors import UserError, require
 from megatron_lite.models.families import family_named
@@ -25,14 +30,11 @@ from megatron_lite.tensor_parallel.sharding import WEIGHT, LogicalTensor
 _ELEMENTS_AT_A_TIME = 1 << 22
 
 
-def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
-    record, dtype = stored.record, DTYPES[precision]
+def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
+    """Like the other exports, it returns notices."""
+    record, dtype, family = stored.record, DTYPES[precision], family_named(stored.record.family)
     dtype_name = str(dtype).removeprefix("torch.")
-    family = family_named(record.family)
-    config = family.export_config(family.config.from_stored(record.config), record.huggingface.get("model_type"))
-    config = dict(record.huggingface) | config | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    if config.get("pad_token_id") is None and "decoder_start_token_id" in config:  # transformers needs one for a T5
-        config["pad_token_id"] = config["decoder_start_token_id"]
+    config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
     tensors, copies = _model_tensors(stored), {}
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
         copies[family.output_layer] = family.embedding
@@ -44,16 +46,20 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
             shapes = {tensor.name: tensor.shape for tensor in shard}
             read = [replace(tensor, name=copies.get(tensor.name, tensor.name)) for tensor in shard]
             write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, read, dtype)))
-        files = dict(stored.companions) | {"config.json": _pretty(config)}
+        notices = write_companions(folder, stored, config)
+        files = {"config.json": json_bytes(config)}
         if len(shards) > 1:
             size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
             places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
-            files["model.safetensors.index.json"] = _pretty({"metadata": {"total_size": size}, "weight_map": places})
+            files["model.safetensors.index.json"] = json_bytes({"metadata": {"total_size": size}, "weight_map": places})
         for name, content in files.items():
             write_file(folder / name, [content])
+    if config.get("scale_decoder_outputs") and not config["tie_word_embeddings"]:
+        notices.append("transformers 4 cannot scale the outputs of an untied T5, so open this with transformers 5.")
+    return notices
 
 
-def export_native(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
+def export_native(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
     """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
         manifests = [
@@ -66,34 +72,56 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
         ]
         record = replace(stored.record, dtype=precision, adapter=None)
         write_index(folder, manifests, record, stored.companions, state=None)
+    return []
 
 
-def export_peft(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> None:
+def export_peft(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
     """The adapters alone. They are small, so they stay in one file."""
-    config, record, dtype = stored.record.lora, stored.record, DTYPES[precision]
-    if not (config and record.adapter):
-        raise UserError(f"--to peft writes LoRA adapters, and {stored.folder} holds a whole model. Use --to hf.")
-    assert stored.base
-    base = os.path.abspath(stored.base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
-    adapters = stored.tensors[WEIGHT]
+    record, base, dtype = stored.record, stored.base, DTYPES[precision]
+    if not (record.lora and record.adapter and base):
+        held = "PEFT's already" if base else "a whole model"
+        raise UserError(f"--to peft writes a run's LoRA adapters, and {stored.folder} holds {held}. Use --to hf.")
+    base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
+    adapters, config = stored.tensors[WEIGHT], _huggingface_config(record)
     tensors = [LogicalTensor(name, tensor.shape) for name, tensor in adapters.tensors.items()]
     targets = {name.partition(DOWN)[0].rpartition(".")[2] for name in adapters.tensors if DOWN in name}
-    settings = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if record.family == "t5" else "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "r": config.lora_rank,
-        "lora_alpha": config.lora_alpha,
-        "lora_dropout": config.lora_dropout,
-        "target_modules": sorted(config.lora_targets or targets),
-    }
+    files = {ADAPTER_CONFIG: to_peft(record.lora, base_name, targets, has_encoder="is_encoder_decoder" in config)}
+    changes = changed_options(base.record, record)
+    if (context := record.config.get("max_position_embeddings")) != base.record.config.get("max_position_embeddings"):
+        changes.append(f"--max-position-embeddings {context}")
+    if changes:
+        files[BASE_CONFIG] = config
     with _appearing_whole(destination) as folder:
-        shapes = {f"base_model.model.{tensor.name}": tensor.shape for tensor in tensors}
-        write_file(
-            folder / "adapter_model.safetensors", safetensors_chunks(shapes, dtype, _rows(adapters, tensors, dtype))
+        shapes = {TENSOR_PREFIX + tensor.name: tensor.shape for tensor in tensors}
+        write_file(folder / ADAPTER_WEIGHTS[0], safetensors_chunks(shapes, dtype, _rows(adapters, tensors, dtype)))
+        notices = write_companions(folder, stored, config)
+        for name, content in files.items():
+            write_file(folder / name, [json_bytes(content)])
+    if changes:
+        notices.append(
+            f"The adapters were trained with {' '.join(changes)}, which PEFT does not apply by itself. Give "
+            f'PeftModel a model opened with config=AutoConfig.from_pretrained("{destination / BASE_CONFIG}"), or use '
+            "--to hf."
         )
-        for name, content in {**stored.companions, "adapter_config.json": _pretty(settings)}.items():
-            write_file(folder / name, [content])
+    if extra := stop_ids(record, stored.companions, None) - stop_ids(base.record, base.companions, None):
+        notices.append(
+            f"PEFT generates with the model's settings, which lack the stop tokens {sorted(extra)}. Pass "
+            f'generation_config=GenerationConfig.from_pretrained("{destination}").'
+        )
+    if base.files or base.base:
+        notices.append(f"PEFT cannot open their model, {base.folder}, until that is converted with --to hf.")
+    return notices
+
+
+def _huggingface_config(record: ModelRecord) -> dict[str, Any]:
+    family = family_named(record.family)
+    own = family.export_config(family.config.from_stored(record.config), record.huggingface.get("model_type"))
+    config = dict(record.huggingface) | own
+    if own.get("eos_token_id") in eos_ids(record.huggingface)[:1]:  # a T5's own option is only the first of them
+        config["eos_token_id"] = record.huggingface["eos_token_id"]
+    if config.get("pad_token_id") is None and "decoder_start_token_id" in config:  # transformers needs one for a T5
+        config["pad_token_id"] = config["decoder_start_token_id"]
+    return config
 
 
 def _model_tensors(stored: StoredModel) -> list[LogicalTensor]:
@@ -141,7 +169,9 @@ def _appearing_whole(destination: Path) -> Iterator[Path]:
             (folder := Path(scratch, "model")).mkdir()
             yield folder
             if home == destination:
-                for file in sorted(folder.iterdir(), key=lambda file: file.name in ("config.json", "index.json")):
+                for file in sorted(
+                    folder.iterdir(), key=lambda file: file.name in ("config.json", "index.json", ADAPTER_CONFIG)
+                ):
                     shutil.move(file, destination)
             else:
                 folder.rename(destination)
@@ -149,7 +179,3 @@ def _appearing_whole(destination: Path) -> Iterator[Path]:
         sync_folder(destination.parent)
     except OSError as error:
         raise UserError(f"Cannot write to --save {destination}: {error.strerror}.") from None
-
-
-def _pretty(content: Mapping[str, object]) -> bytes:
-    return json.dumps(content, indent=2, sort_keys=True).encode() + b"\n"

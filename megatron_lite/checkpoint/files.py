@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.stored_model import FileRecord
+from megatron_lite.data.tokenizer_files import NAMED_TEMPLATES
 from megatron_lite.tensor_parallel.boxes import Box
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -19,6 +20,8 @@ _CHUNK_BYTES = 1 << 22
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
     """On return, the content is on the disk."""
     size = crc = 0
+    if path.parent.name == NAMED_TEMPLATES:  # the only folder inside a model's
+        path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         for chunk in chunks:
             size, crc = size + file.write(chunk), zlib.crc32(chunk, crc)

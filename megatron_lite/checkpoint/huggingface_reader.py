@@ -1,12 +1,15 @@
 """Opens a Hugging Face folder. Its tensors are simply pieces that each cover a whole logical tensor."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import safe_open
 
+from megatron_lite.checkpoint.companions import COMPANIONS, json_bytes
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import (
     ROWS_AT_A_TIME,
@@ -16,6 +19,9 @@ from megatron_lite.checkpoint.stored_tensors import (
     load_pickled,
     reading,
 )
+from megatron_lite.config.huggingface_generation import GENERATION_FILE, GENERATION_KEYS, eos_ids
+from megatron_lite.config.huggingface_keys import KEPT_KEYS, check_keys
+from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG
 from megatron_lite.errors import UserError, require
 from megatron_lite.hub import resolve_folder
 from megatron_lite.json_files import read_json
@@ -23,20 +29,7 @@ from megatron_lite.models.families import FAMILIES, Family
 from megatron_lite.tensor_parallel.boxes import Box
 from megatron_lite.tensor_parallel.sharding import WEIGHT
 
-COMPANIONS = (
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-)
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_KEPT_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id")
 _DTYPES = {
     **{"F32": "fp32", "BF16": "bf16", "F16": "fp16", "F64": "fp32"},
     **{"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float64": "fp32"},
@@ -45,40 +38,93 @@ _DTYPES = {
 
 def download(name: str, flag: str, needs_weights: bool = True) -> Path:
     """Fetches the configuration first, so that an unsupported model is refused before its weights are."""
-    folder = resolve_folder(name, ("config.json", *COMPANIONS), flag)
-    _read_record(folder)
+    folder = resolve_folder(name, ("config.json", ADAPTER_CONFIG, BASE_CONFIG, *COMPANIONS), flag)
+    if has_adapters := (folder / ADAPTER_CONFIG).exists():
+        folder = resolve_folder(name, ADAPTER_WEIGHTS, flag, beside=folder)
+        if not (folder / "config.json").exists():
+            return folder
+    else:
+        read_record(folder / "config.json")
     if not needs_weights:
         return folder
     for patterns in (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*.bin*",)):
         folder = resolve_folder(name, patterns, flag, beside=folder)
         if any(folder.glob(patterns[0])):
             return folder
-    raise UserError(f"{flag} {name} has no weights, or the hub cannot be reached and they are not in {folder}.")
+    require(has_adapters, f"{flag} {name} has no weights, or the hub cannot be reached and they are not in {folder}.")
+    return folder
+
+
+def has_weights(folder: Path) -> bool:
+    return any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
 
 
 def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
     """Unless it `needs_weights`, a folder that has none gives a model without tensors."""
-    record = _read_record(folder)
-    companions = {name: (folder / name).read_bytes() for name in COMPANIONS if (folder / name).is_file()}
-    if not (needs_weights or any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))):
-        return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, companions)
-    family, tensors, dtypes = FAMILIES[record.family], {}, Counter[str]()
-    for file in _weight_files(folder):
-        for name, shape, dtype in _list_tensors(file):
-            if name.endswith(family.spare_tensors):
-                continue
-            require(dtype in _DTYPES, f"{name} in {file} has the type {dtype}. Quantised weights are not supported.")
-            box = Box.whole(shape)
-            tensors[name] = StoredTensor(shape, (Piece(box, file, name),))
-            dtypes[_DTYPES[dtype]] += box.numel
-    require(tensors, f"The weight files in {folder} hold no tensors.")
+    record, notices = read_record(folder / "config.json")
+    companions = read_companions(folder)
+    if GENERATION_FILE not in companions:  # transformers then takes these settings from config.json
+        stored = read_json(folder / "config.json")
+        companions[GENERATION_FILE] = json_bytes({key: stored[key] for key in GENERATION_KEYS if key in stored})
+    if not (needs_weights or has_weights(folder)):
+        return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, companions, notices=notices)
+    family = FAMILIES[record.family]
+    tensors, dtype = read_tensors(_weight_files(folder), family.spare_tensors)
     for alias in sorted(set(family.embedding_aliases) & set(tensors)):
         tensors.setdefault(family.embedding, tensors.pop(alias))
     is_tied = _is_tied(record, family, StoredTensors(folder, tensors))
     if is_tied and family.output_layer in tensors:
         tensors.setdefault(family.embedding, tensors.pop(family.output_layer))
-    record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtypes.most_common(1)[0][0])
-    return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, companions)
+    record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtype)
+    return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, companions, notices=notices)
+
+
+def read_companions(folder: Path) -> dict[str, bytes]:
+    if (path := folder / GENERATION_FILE).is_file():
+        settings = read_json(path)
+        with naming_file(path):
+            eos_ids(settings)
+    paths = (path for pattern in COMPANIONS for path in sorted(folder.glob(pattern)) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def read_tensors(files: Sequence[Path], spare: tuple[str, ...] = ()) -> tuple[dict[str, StoredTensor], str]:
+    """Those whose names do not end with one of `spare`, and the precision of most of their elements."""
+    tensors, dtypes = {}, Counter[str]()
+    for file in files:
+        for name, shape, dtype in _list_tensors(file):
+            if name.endswith(spare):
+                continue
+            require(dtype in _DTYPES, f"{name} in {file} has the type {dtype}. Quantised weights are not supported.")
+            box = Box.whole(shape)
+            tensors[name] = StoredTensor(shape, (Piece(box, file, name),))
+            dtypes[_DTYPES[dtype]] += box.numel
+    require(tensors, f"The weight files hold no tensors: {', '.join(map(str, files))}.")
+    return tensors, dtypes.most_common(1)[0][0]
+
+
+def read_record(path: Path) -> tuple[ModelRecord, tuple[str, ...]]:
+    """What a config.json says, and notices about its keys that are not applied."""
+    stored = read_json(path)
+    families, kind = {name: each for each in FAMILIES.values() for name in each.model_types}, stored.get("model_type")
+    with naming_file(path):
+        require(kind in families, f"model_type {kind!r} is not supported. These are: {', '.join(families)}.")
+        family = families[str(kind)]
+        notices = check_keys(stored, [key for key in family.unread_keys(stored) if key not in GENERATION_KEYS])
+        config = family.import_config(stored)
+        eos_ids(stored)
+    kept = {key: stored[key] for key in KEPT_KEYS if key in stored}
+    return ModelRecord(config.family, asdict(config), huggingface=kept), tuple(notices)
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError, re.error) as error:
+        raise UserError(f"In {path}: a setting has the wrong type ({error}).") from None
 
 
 def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool:
@@ -94,23 +140,6 @@ def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool
     rows = range(stored.tensors[family.embedding].shape[0])
     chunks = (rows[start : start + ROWS_AT_A_TIME] for start in rows[::ROWS_AT_A_TIME])
     return all(stored.read(names[0], chunk).equal(stored.read(names[1], chunk)) for chunk in chunks)
-
-
-def _read_record(folder: Path) -> ModelRecord:
-    path = folder / "config.json"
-    stored = read_json(path)
-    families, kind = {name: each for each in FAMILIES.values() for name in each.model_types}, stored.get("model_type")
-    try:
-        require(kind in families, f"model_type {kind!r} is not supported. These are: {', '.join(families)}.")
-        require(not stored.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
-        config = families[str(kind)].import_config(stored)
-    except UserError as error:
-        raise UserError(f"In {path}: {error}") from None
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
-        raise UserError(f"In {path}: a setting has the wrong type ({error}).") from None
-    return ModelRecord(
-        config.family, asdict(config), huggingface={key: stored[key] for key in _KEPT_KEYS if key in stored}
-    )
 
 
 def _weight_files(folder: Path) -> list[Path]:

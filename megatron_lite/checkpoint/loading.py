@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from megatron_lite.checkpoint.adapters import on_base
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
 from megatron_lite.checkpoint.megatron_reader import find_megatron_step, open_megatron
 from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damage, open_native
+from megatron_lite.checkpoint.peft_reader import holds_adapters, open_peft
 from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.llama import LlamaConfig
@@ -24,7 +26,7 @@ def open_model(
     base: str | None = None,
     needs_weights: bool = True,
 ) -> StoredModel:
-    """From a run's folder (its newest step), one checkpoint, a Hugging Face folder or a hub name.
+    """From a run's folder (its newest step), one checkpoint, a Hugging Face or PEFT folder, or a hub name.
 
     Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record. `base` is where the
     model of LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
@@ -35,7 +37,9 @@ def open_model(
         earlier = f", and {len(steps) - _LISTED_STEPS} earlier ones" if len(steps) > _LISTED_STEPS else ""
         raise UserError(f"{flag} {name} does not exist. The run in {folder.parent} has {listed}{earlier}.")
     if not (name and folder.is_dir()):
-        return open_huggingface(download(name, flag, needs_weights), needs_weights)
+        folder = download(name, flag, needs_weights)
+    if holds_adapters(folder):
+        return open_peft(folder, base, partial(_open_base, folder, needs_weights=needs_weights), needs_weights)
     if steps := saved_steps(folder):
         return _open_checkpoint(step_folder(folder, steps[-1]), base)
     if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
@@ -66,8 +70,11 @@ def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
         raise UserError(f"{error} {advice_on_damage(folder)}") from None
     if stored.record.adapter is None:
         return stored
+    return on_base(stored, _open_base(folder, base or stored.record.adapter["base"]))
+
+
+def _open_base(adapters: Path, name: str, needs_weights: bool = True) -> StoredModel:
     try:
-        model = open_model(base or stored.record.adapter["base"], "--base-model")
+        return open_model(name, "--base-model", needs_weights=needs_weights)
     except UserError as error:
-        raise UserError(f"{folder} holds LoRA adapters, whose model cannot be opened. {error}") from None
-    return on_base(stored, model)
+        raise UserError(f"{adapters} holds LoRA adapters, whose model cannot be opened. {error}") from None

@@ -89,7 +89,8 @@ def open_native(folder: Path) -> StoredModel:
     index = read_index(folder)
     try:
         files = {
-            file_in(folder, name, folder / INDEX).name: FileRecord(**facts) for name, facts in index["files"].items()
+            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord(**facts)
+            for name, facts in index["files"].items()
         }
         for name, expected in files.items():
             _check_size(folder / name, expected)

@@ -7,6 +7,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.lora import LoraConfig
+from megatron_lite.data.tokenizer_files import NAMED_TEMPLATES
 from megatron_lite.errors import require
 from megatron_lite.tensor_parallel.sharding import WEIGHT
 
@@ -45,6 +46,7 @@ class StoredModel:
     files: Mapping[str, FileRecord] = field(default_factory=dict)  # those that have checksums
     base: "StoredModel | None" = None  # the model that `tensors` adapt
     merged: StoredTensors | None = None  # its weights with them
+    notices: tuple[str, ...] = ()  # about settings in its files that are not applied
 
     @property
     def weights(self) -> StoredTensors:
@@ -57,6 +59,7 @@ class StoredModel:
 
 def file_in(folder: Path, name: object, index: Path) -> Path:
     """A stranger's index must not make us read other files."""
-    is_plain = isinstance(name, str) and name not in ("", ".", "..") and not set(name) & set("/\\\0")
+    last = name.removeprefix(f"{NAMED_TEMPLATES}/") if isinstance(name, str) else ""
+    is_plain = last not in ("", ".", "..") and not set(last) & set("/\\\0")
     require(is_plain, f"{index} names the file {name!r}, which is not in its own folder.")
     return folder / str(name)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from megatron_lite.checkpoint.adapters import changed_options
+from megatron_lite.checkpoint.companions import has_tokenizer, own_tokenizer
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
@@ -15,7 +17,7 @@ from megatron_lite.config.tools import ConvertConfig
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.groups import Group
 from megatron_lite.errors import require
-from megatron_lite.evaluation.compare import logit_error
+from megatron_lite.evaluation.compare import comparison_length, encodes_alike, logit_error
 from megatron_lite.machine import require_extra
 
 _TOLERANCE = 1e-4
@@ -33,29 +35,65 @@ def main(argv: Sequence[str]) -> None:
         require_extra("transformers", "transformers", "--verify")
     stored, destination = flags.open(config.load), Path(config.save).expanduser()
     require_intact(stored, Group())
-    record, companions = flags.record(stored, flags.architecture(stored))
+    source, (record, companions) = stored, flags.record(stored, flags.architecture(stored))
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), companions=companions)
-    require(
-        not config.verify or config.to == "hf" or (stored.folder / "config.json").exists(),
-        "--verify compares with transformers, so the source or the result must be a Hugging Face folder.",
-    )
     for notice in flags.notices:
-        print(notice)
+        print(f"note: {notice}")
+    is_unchanged = "keep_tokens" not in given and not changed_options(source.record, record)
+    checks_source = config.verify and is_unchanged and _transformers_opens(source)
+    checks_result = config.to == "hf" or (config.to == "peft" and source.base and _transformers_opens(source.base))
+    require(
+        not config.verify or checks_source or checks_result,
+        "--verify compares with transformers, so the result, or a source that no flag changes, must be a Hugging Face "
+        "folder, or PEFT adapters for one.",
+    )
+    if config.verify and (config.to == "peft" or (checks_source and source.base)):
+        require_extra("transformers", "peft", "--verify of adapters")
+    errors = {}
+    if checks_source and config.to != "native":
+        errors["the source"] = _checked_error(source, source, torch.float32)
     precision = config.precision or ("fp32" if config.to == "peft" else stored.record.dtype)
-    _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
-    tokenizer_note = "" if stored.companions else " It has no tokenizer; --tokenizer adds one."
+    notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
+    tokenizer_note = "" if has_tokenizer(companions) else " It has no tokenizer; --tokenizer adds one."
     print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
-    if config.to == "peft" and stored.base and stored.base.files:
-        print(f"PEFT cannot open their model, {stored.base.folder}, until that is converted with --to hf.")
+    for notice in notices:
+        print(f"note: {notice}")
     if config.verify:
-        _verify(config, stored, destination)
+        _verify(config, stored, open_model(str(destination)), errors)
 
 
-def _verify(config: ConvertConfig, source: StoredModel, destination: Path) -> None:
-    if config.to == "hf":
-        error = logit_error(source, destination, DTYPES[config.precision or source.record.dtype])
-    else:
-        error = logit_error(open_model(str(destination)), source.folder, torch.float32)
-    outcome = f"differ from transformers' by at most {error:.1e} of the largest logit"
-    require(error <= _TOLERANCE, f"Verification failed: the logits {outcome}, and {_TOLERANCE:.0e} is allowed.")
-    print(f"Verified: the logits {outcome}.")
+def _transformers_opens(stored: StoredModel) -> bool:
+    if stored.files:
+        return False
+    if stored.base:
+        return stored.base.base is None and _transformers_opens(stored.base)
+    return (stored.folder / "config.json").exists()
+
+
+def _verify(config: ConvertConfig, source: StoredModel, result: StoredModel, errors: dict[str, float]) -> None:
+    if config.to == "native":
+        errors["the source"] = _checked_error(result, source, torch.float32)
+    elif config.to == "hf":
+        errors["the export"] = _checked_error(source, result, DTYPES[config.precision or source.record.dtype])
+        require(
+            own_tokenizer(result) is None or encodes_alike(result.folder),
+            f"Verification failed: AutoTokenizer gives other ids or another EOS for {result.folder} than training.",
+        )
+    else:  # rounding the adapters is not rounding their sum with the weights
+        errors["the export"] = _checked_error(
+            source if config.precision in (None, "fp32") else result, result, torch.float32
+        )
+    print(
+        f"Verified: over {comparison_length(source):,} tokens, the logits differ from transformers' for "
+        f"{' and '.join(errors)} by at most {max(errors.values()):.1e} of the largest logit."
+    )
+
+
+def _checked_error(ours: StoredModel, theirs: StoredModel, dtype: torch.dtype) -> float:
+    error = logit_error(ours, theirs.folder, dtype, theirs.base.folder if theirs.base else None)
+    require(
+        error <= _TOLERANCE,
+        f"Verification failed: the logits differ from transformers' for {theirs.folder} by {error:.1e} of the largest "
+        f"logit, and {_TOLERANCE:.0e} is allowed.",
+    )
+    return error

@@ -131,13 +131,13 @@ class ModelFlags:
     def required_tokenizer(self, stored: StoredModel | None) -> Tokenizer:
         if tokenizer := self.tokenizer_for(stored):
             return tokenizer
+        fault, advice = "The model comes without a tokenizer that fits it.", "Give --tokenizer NAME_OR_PATH."
+        if stored is None:
+            raise UserError(f"{fault} {advice}")
         try:
-            require(stored, "It starts from random weights.")
-            assert stored
             return require_own_tokenizer(stored)
         except UserError as error:
-            advice = "Give --tokenizer NAME_OR_PATH."
-            raise UserError(f"The model comes without a tokenizer that fits it. {error} {advice}") from None
+            raise UserError(f"{fault} {error} {advice}") from None
 
     def review_decoding(self, stored: StoredModel | None) -> None:
         """Notes the model's generation settings that are not applied."""
@@ -152,7 +152,10 @@ class ModelFlags:
         record, companions = with_tokenizer(record, stored, self.tokenizer)
         if self.chat_template is None:
             return record, companions
-        require(has_tokenizer(companions), "--chat-template is saved with a tokenizer, and the model has none. Give --tokenizer.")
+        require(
+            has_tokenizer(companions),
+            "--chat-template is saved with a tokenizer, and the model has none. Give --tokenizer.",
+        )
         others = {name: content for name, content in companions.items() if not name.endswith(".jinja")}
         return record, others | {"chat_template.jinja": self.chat_template.encode()}
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from megatron_lite.config.huggingface_keys import require_switches
 from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.errors import UserError, require
 
@@ -12,6 +13,7 @@ from megatron_lite.errors import UserError, require
 MODEL_TYPES: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "ministral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
     "qwen3": {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
 }
@@ -31,6 +33,31 @@ _KEYS = {
     "init_method_std": "initializer_range",
 }
 _TURN_KEYS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+# The other keys that are read: for every family, inside the rotary settings, and for each family.
+_SHARED_KEYS = (
+    *("hidden_act", "rope_theta", "rope_scaling", "rope_parameters", "rope_interleaved", "partial_rotary_factor"),
+    "original_max_position_embeddings",
+)
+_ROTARY_KEYS = (
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("attention_factor", "mscale", "mscale_all_dim", "truncate", *_TURN_KEYS["llama3"], *_TURN_KEYS["yarn"]),
+)
+_QWEN_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "layer_types")
+_OWN_KEYS = {
+    "llama": ("attention_bias", "mlp_bias"),
+    "mistral": ("sliding_window", "layer_types"),  # with layer_types, transformers takes it for a Ministral
+    "ministral": ("sliding_window", "layer_types"),
+    "qwen2": _QWEN_KEYS,
+    "qwen3": (*_QWEN_KEYS, "attention_bias"),
+}
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def unread_keys(stored: Mapping[str, Any]) -> list[str]:
+    """The keys with a value that neither `from_huggingface` nor transformers' class for this model reads."""
+    read = (*_KEYS.values(), *_SHARED_KEYS, *_OWN_KEYS[stored["model_type"]])
+    inner = [f"the rotary {key}" for key, value in _rotary(stored).items() if value and key not in _ROTARY_KEYS]
+    return [key for key, value in stored.items() if value not in (None, False) and key not in read] + inner
 
 
 def from_huggingface(stored: Mapping[str, Any]) -> LlamaConfig:
@@ -52,15 +79,17 @@ def to_huggingface(config: LlamaConfig, preferred_family: str | None = None) -> 
     """Under the first family whose config.json reads back as this same model."""
     stored = {key: getattr(config, name) for name, key in _KEYS.items()} | _write_rotary(config)
     windows = [config.window(layer) for layer in range(config.num_layers)]
+    layer_types = [_SLIDING if window else _FULL for window in windows]
     qwen_window = {
         "use_sliding_window": config.sliding_window is not None,
         "sliding_window": config.sliding_window,
-        "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
+        "layer_types": layer_types,
         "max_window_layers": len(config.full_attention_layers),
     }
     own_keys: dict[str, dict[str, Any]] = {
         "llama": {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias},
         "mistral": {"sliding_window": config.sliding_window},
+        "ministral": {"sliding_window": config.sliding_window, "layer_types": layer_types},
         "qwen2": qwen_window,
         "qwen3": qwen_window | {"attention_bias": config.qkv_bias},
     }
@@ -99,6 +128,8 @@ def _write_rotary(config: LlamaConfig) -> dict[str, Any]:
 def _refuse_unsupported(config: Mapping[str, Any]) -> None:
     for key in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"):
         require(isinstance(config.get(key), int), f"{key} is {config.get(key)!r}, but must be a whole number.")
+    require_switches(config, ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"))
+    require(not config.get("is_encoder_decoder"), "is_encoder_decoder is true, but the model has no encoder.")
     activation = config.get("hidden_act", "silu")
     require(activation in ("silu", "swish"), f"hidden_act {activation!r} is not supported, only 'silu'.")
     require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
@@ -107,20 +138,32 @@ def _refuse_unsupported(config: Mapping[str, Any]) -> None:
 
 
 def _read_window(config: Mapping[str, Any]) -> dict[str, Any]:
-    if config["model_type"] == "mistral":
-        return {"sliding_window": config["sliding_window"]}
-    if config["model_type"] == "llama" or not (config.get("use_sliding_window") and config["sliding_window"]):
+    if config["model_type"] == "llama":
         return {}
-    layers = range(config["num_hidden_layers"])
+    is_qwen, layers = config["model_type"].startswith("qwen"), range(config["num_hidden_layers"])
+    window = config["sliding_window"] if config.get("use_sliding_window") or not is_qwen else None
     if kinds := config.get("layer_types"):
-        full = tuple(layer for layer in layers if kinds[layer] == "full_attention")
+        require(
+            isinstance(kinds, list) and len(kinds) == len(layers),
+            f"layer_types must list one kind for each of the {len(layers)} layers.",
+        )
+        others = sorted(set(kinds) - {_SLIDING, _FULL})
+        require(not others, f"layer_types has {', '.join(others)}. Only {_FULL} and {_SLIDING} are supported.")
+        require(window or _SLIDING not in kinds, f"layer_types has {_SLIDING}, but no sliding_window is in use.")
+        full = tuple(layer for layer in layers if kinds[layer] == _FULL)
     else:
-        full = tuple(layers[: config["max_window_layers"]])
-    return {"sliding_window": config["sliding_window"], "full_attention_layers": full}
+        full = tuple(layers[: config["max_window_layers"]]) if is_qwen else ()
+    return {"sliding_window": window, "full_attention_layers": full} if window else {}
+
+
+def _rotary(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
 def _read_rotary(config: Mapping[str, Any]) -> dict[str, Any]:
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = _rotary(config)
+    nested = [key for key, value in rope.items() if isinstance(value, dict)]
+    require(not nested, f"rope_parameters for each kind of layer ({', '.join(nested)}) are not supported.")
     kind = rope.get("rope_type") or rope.get("type") or "default"
     require(
         kind in ("default", "linear", "llama3", "yarn"),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from megatron_lite.config.huggingface_keys import require_switches
 from megatron_lite.config.t5 import T5Config
 from megatron_lite.errors import require
 
@@ -28,11 +29,28 @@ _KEYS = {
     "hidden_dropout": "dropout_rate",
 }
 _SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new"}
+# Other names of keys. In transformers they win.
+_ALIASES = {
+    "hidden_size": "d_model",
+    "num_attention_heads": "num_heads",
+    "num_hidden_layers": "num_layers",
+    "head_dim": "d_kv",
+}
+_SWITCHES = ("tie_word_embeddings", "scale_decoder_outputs", "is_gated_act")
+
+
+def unread_keys(stored: Mapping[str, Any]) -> list[str]:
+    """The keys with a value that neither `from_huggingface` nor transformers' class for this model reads."""
+    read = (*_KEYS.values(), *_ALIASES, *_SWITCHES, "feed_forward_proj", "dense_act_fn")
+    return [key for key, value in stored.items() if value not in (None, False) and key not in read]
 
 
 def from_huggingface(stored: Mapping[str, Any]) -> T5Config:
     """transformers 5 calls every T5 tied, so the weights have the last word on that."""
     config = MODEL_TYPES[stored["model_type"]] | dict(stored)
+    config["num_decoder_layers"] = config.get("num_decoder_layers") or config["num_layers"]
+    config |= {key: config[alias] for alias, key in _ALIASES.items() if config.get(alias) is not None}
+    require_switches(config, _SWITCHES)
     for name in config.get("architectures") or ():
         is_whole = name.endswith(("ForConditionalGeneration", "WithLMHeadModel"))
         require(is_whole, f"The architecture {name} is not supported, only an encoder and a decoder with their head.")
@@ -53,7 +71,7 @@ def from_huggingface(stored: Mapping[str, Any]) -> T5Config:
 
 def to_huggingface(config: T5Config, preferred_type: str | None = None) -> dict[str, Any]:
     model_type = "mt5" if preferred_type == "mt5" and not config.scale_outputs else "t5"
-    projection = "gated-" * config.gated_mlp + config.activation
+    projection = f"gated-{config.activation}" if config.gated_mlp else config.activation
     return {key: getattr(config, name) for name, key in _KEYS.items()} | {
         "model_type": model_type,
         "architectures": [f"{model_type.upper()}ForConditionalGeneration"],

@@ -61,7 +61,7 @@ def preprocess(
         _require_documents(config, reader, files.outputs)
         files.publish(_sidecar(config, tokenizer))
     hint = speed_hint(tokenizer) if files.outputs[0].tokens >= _HINT_TOKENS else None
-    for notice in filter(None, [*reader.notices(), hint]):
+    for notice in filter(None, [*tokenizer.notices, *reader.notices(), hint]):
         notify(notice)
     return files.outputs[: 1 if config.uses_fields else None]
 

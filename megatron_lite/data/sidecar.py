@@ -25,10 +25,14 @@ class TokenizerIdentity:
     probes: Mapping[str, str]  # a few tokens by id, which tell another tokenizer from an edited one
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer) -> Self:
+    def of(cls, tokenizer: Tokenizer, probes_all: bool = False) -> Self:
+        """One that `probes_all` tokens is too large to store, but tells even the smallest vocabularies apart."""
         tokens = {number: token for token, number in sorted(tokenizer.vocabulary.items())}
         digest = hashlib.sha256(json.dumps([tokens.get(number) for number in range(tokenizer.vocab_size)]).encode())
-        probes = {str(number): tokens[number] for number in _PROBE_IDS if number in tokens}
+        probed = _PROBE_IDS
+        if probes_all:
+            probed = [number for number in sorted(tokens) if len(tokens[number]) > 1 and tokens[number][:3] != "<0x"]
+        probes = {str(number): tokens[number] for number in probed if number in tokens}
         return cls(tokenizer.name, tokenizer.vocab_size, digest.hexdigest()[:16], probes)
 
     def compare(self, other: Self, context: str) -> str | None:

@@ -23,7 +23,7 @@ from megatron_lite.data.tokenizer import Tokenizer
 from megatron_lite.errors import require
 
 _NOTICES = "notices.txt"  # every start repeats them, such as a count of skipped records
-_RECIPE = 1  # raise it when the same text and flags would give other tokens
+_RECIPE = 2  # raise it when the same text and flags would give other tokens
 
 
 def with_tokenized(data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]) -> DataConfig:
@@ -61,7 +61,7 @@ def _tokenized(
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if not folder.exists():
                     _build(folder, config)
-        notices += (folder / _NOTICES).read_text().splitlines()
+        notices += [line for line in (folder / _NOTICES).read_text().splitlines() if line not in tokenizer.notices]
     return str(folder / config.output_prefixes()[0])
 
 

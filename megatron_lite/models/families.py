@@ -20,6 +20,7 @@ class Family:
     build: Callable[[Any, int, int], Model]  # from a config, and the most tokens in a source and in a target
     model_types: Collection[str]  # in config.json
     import_config: Callable[[Mapping[str, Any]], Architecture]
+    unread_keys: Callable[[Mapping[str, Any]], list[str]]  # of a config.json
     export_config: Callable[[Any, str | None], dict[str, Any]]  # given the model_type that it came with
     embedding: str
     output_layer: str
@@ -38,6 +39,7 @@ FAMILIES = {
         build=lambda config, source, target: llama.Llama(config, source + target),
         model_types=huggingface_llama.MODEL_TYPES,
         import_config=huggingface_llama.from_huggingface,
+        unread_keys=huggingface_llama.unread_keys,
         export_config=huggingface_llama.to_huggingface,
         embedding=llama.EMBEDDING,
         output_layer=llama.OUTPUT_LAYER,
@@ -50,6 +52,7 @@ FAMILIES = {
         build=T5,
         model_types=huggingface_t5.MODEL_TYPES,
         import_config=huggingface_t5.from_huggingface,
+        unread_keys=huggingface_t5.unread_keys,
         export_config=huggingface_t5.to_huggingface,
         embedding=t5_blocks.EMBEDDING,
         output_layer=t5_blocks.OUTPUT_LAYER,

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -74,6 +75,49 @@ def test_tokens_added_to_a_sentencepiece_model_count(tmp_path, pieces):
     tokenizer = load_tokenizer(tmp_path)
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (61, 60)
     assert tokenizer.decode([*pieces.encode("fox"), 60]) == "fox"
+
+
+@pytest.mark.parametrize(("legacy", "after"), [(True, ["▁", "z"]), (False, ["z"])])
+def test_sentencepiece_finds_added_tokens_and_in_chats_its_own(tmp_path, pieces, legacy, after):
+    settings = {"legacy": legacy, "added_tokens_decoder": {"60": {"content": "<end>"}, "2": {"content": "</s>"}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer, rest = pickle.loads(pickle.dumps(load_tokenizer(tmp_path))), pieces.piece_to_id(after)
+    assert tokenizer.encode_batch(["a<end>z", "a</s>z"]) == [[*pieces.encode("a"), 60, *rest], pieces.encode("a</s>z")]
+    assert tokenizer.encode_chat(["a</s>z"]) == [[*pieces.encode("a"), 2, *rest]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "text", "expected", "noted"),
+    [
+        ({"add_bos_token": True}, "", [0], "BOS"),
+        ({"add_bos_token": True, "add_eos_token": True}, "<extra>", [0, 263, 1], "EOS"),
+        ({"added_tokens_decoder": {"264": {"content": "<new>", "lstrip": True}}}, " <new>", [264], None),
+        ({"added_tokens_decoder": {"270": {"content": "<new>"}}}, "<new>", [264], "the id 270"),
+        ({"additional_special_tokens": ["<new>"]}, "<new>", [264], None),
+        ({"split_special_tokens": True}, "<s>", [29, 84, 31], None),
+        ({"pad_token": "<p>"}, "<p>", [29, 81, 31], "pad_token"),
+        ({"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, "", [], "auto_map"),
+    ],
+)
+def test_settings_complete_a_tokenizer_json(tmp_path, bpe, settings, text, expected, noted):
+    (tmp_path / MAIN).write_text(json.dumps(bpe | {"post_processor": bpe["decoder"]}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode_batch([text]) == [expected]
+    assert noted in tokenizer.notices[-1] if noted else not tokenizer.notices
+
+
+def test_the_models_settings_name_an_eos_that_no_other_file_does(tmp_path, bpe):
+    (tmp_path / MAIN).write_text(json.dumps(bpe).replace("</s>", "<fin>"))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": [263, 1]}))
+    assert load_tokenizer(tmp_path).eos_id == 263
+
+
+@pytest.mark.parametrize("settings", [{"add_bos_token": "false"}, {"added_tokens_decoder": {"<end>": 60}}])
+def test_malformed_settings_are_refused_by_name(tmp_path, pieces, settings):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match=next(iter(settings))):
+        load_tokenizer(tmp_path)
 
 
 def test_tokenizer_json_keeps_special_tokens_and_drops_truncation_and_padding(tmp_path, bpe):

@@ -1,0 +1,136 @@
+"""Opens a folder of PEFT's LoRA adapters, as the whole model that they make of their base."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from megatron_lite.checkpoint.adapters import MergedTensors, changed_options
+from megatron_lite.checkpoint.companions import has_tokenizer
+from megatron_lite.checkpoint.huggingface_reader import (
+    has_weights,
+    naming_file,
+    open_huggingface,
+    read_companions,
+    read_record,
+    read_tensors,
+)
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
+from megatron_lite.config.huggingface_generation import GENERATION_FILE
+from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, PeftConfig
+from megatron_lite.errors import UserError, require
+from megatron_lite.json_files import read_json
+from megatron_lite.models.families import family_named
+from megatron_lite.models.lora import DOWN, UP
+from megatron_lite.tensor_parallel.sharding import WEIGHT
+
+_ADAPTER_TENSOR = re.compile(rf"(.+)(?:{re.escape(DOWN)}|{re.escape(UP)})\.weight")
+_SPARE_TENSORS = (".modules_to_save.weight", ".original_module.weight")  # copies of an embedding, which PEFT ignores
+
+
+def holds_adapters(folder: Path) -> bool:
+    """A merged model may have been published with the adapters' settings left beside it."""
+    has_adapters = any((folder / name).exists() for name in ADAPTER_WEIGHTS)
+    return (folder / ADAPTER_CONFIG).exists() and (has_adapters or not has_weights(folder))
+
+
+def open_peft(
+    folder: Path, base_name: str | None, open_base: Callable[[str], StoredModel], needs_weights: bool
+) -> StoredModel:
+    """`base_name` takes the place of the model that the adapters name."""
+    settings = read_json(folder / ADAPTER_CONFIG)
+    with naming_file(folder / ADAPTER_CONFIG):
+        config = PeftConfig.from_stored(settings)
+        name = base_name or config.base
+    if base_name is None and has_weights(folder):  # as in transformers
+        base = open_huggingface(folder)
+        notices = [f"{folder} holds a model and PEFT adapters, which are applied to it."]
+    else:
+        is_other = name and Path(name).expanduser().resolve() != folder.resolve()
+        require(is_other, f"The PEFT adapters in {folder} do not name their model. Give it as --base-model.")
+        base, notices = open_base(name), []
+    record = replace(base.record, adapter=None)
+    if (folder / BASE_CONFIG).exists():
+        tied = {"tie_embeddings": record.config["tie_embeddings"]}  # the weights have decided that
+        record = replace(record, config={**read_record(folder / BASE_CONFIG)[0].config, **tied})
+    elif (folder / "config.json").exists():
+        notices += _on_unused_config(folder / "config.json", base)
+    companions = read_companions(folder)
+    inherited = {
+        n: each for n, each in base.companions.items() if n == GENERATION_FILE or not has_tokenizer(companions)
+    }
+    companions = inherited | companions if has_tokenizer(companions) else companions | inherited
+    stored = StoredModel(folder, record, base.tensors, companions, base=base, notices=(*base.notices, *notices))
+    if not (needs_weights or base.weights.tensors):
+        return stored
+    file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
+    if file is None:
+        raise UserError(f"The PEFT adapters in {folder} have no weights: neither {' nor '.join(ADAPTER_WEIGHTS)}.")
+    tensors = {
+        name.removeprefix(TENSOR_PREFIX).replace(".base_layer.", "."): tensor
+        for name, tensor in read_tensors([file], _SPARE_TENSORS)[0].items()
+    }
+    return _merged(stored, base, tensors, config)
+
+
+def _on_unused_config(path: Path, base: StoredModel) -> list[str]:
+    try:
+        changes = ", ".join(changed_options(base.record, read_record(path)[0]))
+    except UserError:  # it often has the quantization_config of a QLoRA run
+        return [f"{path} is not read, as in PEFT. The settings are those of {base.folder}."]
+    return [f"{path} is not read, as in PEFT. If the adapters were trained with it, give {changes}."] if changes else []
+
+
+def _merged(
+    stored: StoredModel, base: StoredModel, tensors: Mapping[str, StoredTensor], config: PeftConfig
+) -> StoredModel:
+    """Beside the adapters, the file has whole tensors: modules_to_save, biases and a resized embedding."""
+    folder, family, options = stored.folder, family_named(stored.record.family), dict(stored.record.config)
+    modules = {match[1] for name in tensors if (match := _ADAPTER_TENSOR.fullmatch(name))}
+    whole = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_TENSOR.fullmatch(name)}
+    embedding, head = family.embedding, family.output_layer
+    unknown = sorted(set(whole) - {*base.weights.tensors, head} - set(family.embedding_aliases))
+    require(
+        not unknown, f"The PEFT adapters in {folder} have tensors that are not supported: {', '.join(unknown[:3])}."
+    )
+    for alias in family.embedding_aliases:
+        whole.pop(alias, None)
+    require(
+        not (family.embedding_aliases and embedding in whole and config.modules_to_save),
+        f"modules_to_save in {folder / ADAPTER_CONFIG} is not supported with an embedding that an encoder shares.",
+    )
+    shapes, copies = {**base.weights.tensors, **whole}, {}
+    if options["tie_embeddings"] and config.ensure_weight_tying and embedding in whole:
+        whole.pop(head, None)
+        shapes.pop(head, None)
+    elif options["tie_embeddings"] and (head in whole or head.removesuffix(".weight") in modules):
+        options["tie_embeddings"] = False
+        shapes.setdefault(head, base.weights.tensors[embedding])
+        copies[head] = embedding
+    elif options["tie_embeddings"] and embedding in whole and config.modules_to_save:  # the head keeps the old one
+        options["tie_embeddings"] = False
+        shapes[head], copies[head] = base.weights.tensors[embedding], embedding
+    options["vocab_size"] = shapes[embedding].shape[0]
+    with naming_file(folder / ADAPTER_CONFIG):
+        scales = {module: config.scale(module) for module in sorted(modules)}
+        for module in scales:
+            require(config.adapts(module), f"target_modules and its kin leave out {module}, which has an adapter.")
+            _require_fit(module, config.rank(module), tensors, shapes, base.folder)
+    own = StoredTensors(
+        folder, {name: tensor for name, tensor in tensors.items() if name in whole or name not in shapes}
+    )
+    merged = MergedTensors(folder, shapes, base.weights, own, scales, copies)
+    return replace(stored, record=replace(stored.record, config=options), tensors={WEIGHT: own}, merged=merged)
+
+
+def _require_fit(
+    module: str, rank: int, adapters: Mapping[str, StoredTensor], model: Mapping[str, StoredTensor], folder: Path
+) -> None:
+    weight = model.get(f"{module}.weight")
+    shapes = [adapters[name].shape for half in (DOWN, UP) if (name := f"{module}{half}.weight") in adapters]
+    require(
+        weight and shapes == [(rank, weight.shape[-1]), (weight.shape[0], rank)],
+        f"the adapter of {module} has the shapes {shapes}, which do not fit r {rank} and the model in {folder}. "
+        "See --base-model.",
+    )

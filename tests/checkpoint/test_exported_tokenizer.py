@@ -1,0 +1,93 @@
+"""AutoTokenizer must give the ids of training, from the files that we read and from those that we write."""
+
+import io
+import json
+import shutil
+
+import pytest
+import sentencepiece
+import tokenizers
+import transformers
+
+from megatron_lite.data.tokenizer import load_tokenizer
+from tests.commands import run
+from tests.data.corpora import TEXTS
+
+PROBES = [*TEXTS, " = Title = \n\n a <unk>  b   \t\u6771\u4eac ", "", " ", "<|turn|>a <|turn|> b<|turn|>", "a<sep> b"]
+LLAMA = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+LLAMA |= {"byte_fallback": True, "vocab_size": 330, "user_defined_symbols": ["<sep>"]}
+T5 = {"vocab_size": 40, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+TURN = {"additional_special_tokens": ["<|turn|>"]}
+
+
+def write_pieces(folder, **options):
+    with io.BytesIO() as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS), model_writer=model, minloglevel=2, **options
+        )
+        (folder / "tokenizer.model").write_bytes(model.getvalue())
+
+
+def write_bpe(folder, as_pair=False):
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator(TEXTS, 300, 1, show_progress=False, special_tokens=["<|endoftext|>", "<go>"])
+    if as_pair:
+        bpe.save_model(str(folder))
+    else:
+        bpe.save(str(folder / "tokenizer.json"))
+
+
+@pytest.mark.parametrize(
+    ("write", "options", "settings"),
+    [
+        pytest.param(write_pieces, LLAMA, None, marks=pytest.mark.quick),
+        (
+            write_pieces,
+            LLAMA,
+            TURN | {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "unk_token": "<unk>"},
+        ),
+        (write_pieces, LLAMA, TURN | {"legacy": False}),
+        (write_pieces, LLAMA, TURN | {"add_prefix_space": False}),
+        (write_pieces, T5, None),
+        (write_pieces, T5, TURN | {"legacy": False}),
+        (write_bpe, {}, None),
+        (write_bpe, {}, {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": ["<|turn|>"]}),
+        (write_bpe, {}, {"tokenizer_class": "LlamaTokenizerFast", "bos_token": "<go>", "add_bos_token": True}),
+        (write_bpe, {"as_pair": True}, None),
+        (write_bpe, {"as_pair": True}, TURN | {"add_prefix_space": True}),
+    ],
+)
+def test_an_export_gives_the_ids_of_training(references, tmp_path, write, options, settings):
+    (folder := tmp_path / "tokenizer").mkdir()
+    write(folder, **options)
+    if settings:
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    run("convert", f"--load {references.folder('wide')} --tokenizer {folder} --save {tmp_path}/hf --to hf")
+    ours, theirs = load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert dict(theirs(PROBES)).keys() == {"input_ids", "attention_mask"}
+    assert theirs(PROBES).input_ids == ours.encode_batch(PROBES) == load_tokenizer(tmp_path / "hf").encode_batch(PROBES)
+    assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)
+    chat = [f"<|turn|>user: a{theirs.eos_token} b"]
+    assert theirs(chat, add_special_tokens=False).input_ids == ours.encode_chat(chat)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"added_tokens_decoder": {"300": {"content": "<|turn|>", "lstrip": True}}}},
+        {"tokenizer_config.json": {"added_tokens_decoder": {"305": {"content": "<|turn|>", "rstrip": True}}}},
+        {"tokenizer_config.json": {"pad_token": "<sep>"} | TURN},
+        {"tokenizer_config.json": {"split_special_tokens": True} | TURN},
+        {"added_tokens.json": {"<sep>": 301, "<|turn|>": 300}},
+        {"tokenizer_config.json": {"eos_token": "<|endoftext|>"}, "special_tokens_map.json": {"eos_token": "<go>"}},
+    ],
+)
+def test_settings_beside_a_tokenizer_json_are_read_as_transformers_does(references, tmp_path, files):
+    write_bpe(tmp_path)
+    shutil.copy(references.folder("wide") / "config.json", tmp_path)
+    usual = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|endoftext|>"}
+    for name, content in (files | {"tokenizer_config.json": usual | files.get("tokenizer_config.json", {})}).items():
+        (tmp_path / name).write_text(json.dumps(content))
+    ours, theirs = load_tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode_batch(PROBES) == theirs(PROBES).input_ids
+    assert (ours.vocabulary, ours.eos_id) == (theirs.get_vocab(), theirs.eos_token_id)

@@ -1,0 +1,112 @@
+"""PEFT's folders in and out, with PEFT's own logits as the reference."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import peft
+import pytest
+import torch
+import transformers
+
+from megatron_lite.checkpoint.conversion import export_peft
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.evaluation.compare import logits
+from tests.checkpoint.test_conversion import TOKENS
+from tests.checkpoint.test_settings import update
+from tests.commands import refusal, run
+from tests.reference import load_model
+from tests.tuning import finetune, records, with_tokenizer, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+
+def save_adapters(base, folder, vocab_size=None, **settings):
+    torch.manual_seed(0)
+    model = load_model(base)
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**{"r": 2, "target_modules": "all-linear"} | settings))
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def assert_gives(folder, model):
+    expected = model(input_ids=TOKENS, labels=TOKENS).logits.flatten(0, 1)
+    torch.testing.assert_close(logits(open_model(str(folder)), TOKENS), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [
+        pytest.param("untied", {"use_rslora": True}, marks=pytest.mark.quick),
+        ("untied", {"rank_pattern": {"q_proj": 5}, "alpha_pattern": {r"1\.mlp.up_proj": 3}, "use_rslora": True}),
+        ("untied", {"target_modules": ["v_proj"], "layers_to_transform": [1]}),
+        ("untied", {"target_modules": r".*\.[qk]_proj", "exclude_modules": ["0.self_attn.q_proj"]}),
+        ("untied", {"target_modules": ["lm_head"]}),
+        ("untied", {"vocab_size": 110, "modules_to_save": ["embed_tokens", "lm_head", "norm"]}),
+        ("biases", {"bias": "all"}),
+        ("tied", {"modules_to_save": ["lm_head"]}),
+        ("tied", {"modules_to_save": ["embed_tokens"]}),
+        ("tied", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("tied", {"target_modules": ["lm_head"]}),
+        ("tied", {"vocab_size": 110}),
+        ("flan", {"task_type": "SEQ_2_SEQ_LM"}),
+    ],
+)
+def test_adapters_give_pefts_model(references, tmp_path, model, settings):
+    reference = save_adapters(references.folder(model), tmp_path / "adapters", **settings)
+    shutil.copy(references.folder(model) / "config.json", tmp_path / "adapters")
+    run("convert", f"--load {tmp_path}/adapters --save {tmp_path}/hf --to hf --verify")
+    assert_gives(tmp_path / "hf", reference)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"from_a_later_version": 1}, "from_a_later_version"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights"),
+        ({"peft_type": "IA3"}, "peft_type"),
+        ({"task_type": "SEQ_CLS"}, "task_type"),
+        ({"r": 3}, "do not fit r 3"),
+        ({"target_modules": ["q_proj"]}, "target_modules"),
+        ({"base_model_name_or_path": None}, "--base-model"),
+        ({"base_model_name_or_path": "/moved"}, "--base-model /moved"),
+    ],
+)
+def test_other_adapters_are_refused_by_name(references, tmp_path, change, expected):
+    save_adapters(references.folder("untied"), tmp_path / "adapters")
+    update(tmp_path / "adapters/adapter_config.json", **change)
+    assert expected in refusal("convert", f"--load {tmp_path}/adapters --save {tmp_path}/hf --to hf")
+
+
+def test_adapters_can_be_tuned_further_with_their_models_tokenizer(references, tmp_path):
+    base = with_tokenizer(references.folder("untied"), tmp_path / "base")
+    reference = save_adapters(base, tmp_path / "adapters")
+    moved, data = shutil.move(base, tmp_path / "moved"), write(tmp_path / "data.jsonl", records(4))
+    flags = f"--load {tmp_path}/adapters --base-model {moved} --train-data {data} --lr 0 --tp 2"
+    finetune(f"{flags} --save {tmp_path}/run", tmp_path / "m")
+    assert_gives(tmp_path / "run", reference)
+
+
+def test_an_export_carries_the_rotary_settings_and_the_revision(references, tmp_path, capsys):
+    base, data = with_tokenizer(references.folder("untied"), tmp_path / "base"), write(tmp_path / "d.jsonl", records(4))
+    flags = "--lora-rank 2 --lr 1e-2 --rope-scaling linear --rope-scaling-factor 4"
+    finetune(f"--load {base} --train-data {data} {flags} --save {tmp_path}/run", tmp_path / "m")
+    run("convert", f"--load {tmp_path}/run --save {tmp_path}/peft --to peft --verify")
+    assert "trained with --rope-scaling linear --rope-scaling-factor 4.0" in capsys.readouterr().out
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "peft/base_model_config.json")
+    reference = peft.PeftModel.from_pretrained(
+        transformers.AutoModelForCausalLM.from_pretrained(base, config=config), tmp_path / "peft"
+    )
+    assert_gives(tmp_path / "run", reference)
+    assert_gives(tmp_path / "peft", reference)
+
+    stored = open_model(f"{tmp_path}/run")
+    pinned = replace(stored.record, adapter={**stored.record.adapter, "base": "some/model@v2"})
+    export_peft(replace(stored, record=pinned), tmp_path / "pinned", "fp32", 0)
+    settings = json.loads((tmp_path / "pinned/adapter_config.json").read_text())
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("some/model", "v2")
