@@ -12,7 +12,8 @@ def say(text: str, stream: TextIO | None = None) -> None:
     """Prints a line, by default to standard output. A stream that fails is silent from then on."""
     stream = stream or sys.stdout
     try:
-        print(text, file=stream, flush=True)
+        encoding = stream.encoding or "utf-8"  # a batch job's locale may have only ASCII
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit fails too
         if stream is not sys.stderr:

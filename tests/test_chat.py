@@ -6,6 +6,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
+import sentencepiece
 import transformers
 
 from megatron_lite.config.pairs import InstructionConfig, PairsConfig
@@ -15,6 +16,7 @@ from megatron_lite.data.tokenizer import load_tokenizer
 from megatron_lite.data.tuning_data import open_pairs
 from megatron_lite.errors import UserError
 from tests.commands import refusal, run
+from tests.data.corpora import write_pieces
 from tests.tuning import TEMPLATE, finetune, ids, read, with_tokenizer, write
 
 WITH_TOOLS = "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + TEMPLATE.replace(
@@ -266,3 +268,15 @@ def test_a_model_learns_to_answer(references, tmp_path):
     flags = f"--load {folder} --train-data {data} --valid-data {data} --messages-field turns --metrics exact_match"
     sizes = "--global-batch-size 4 --micro-batch-size 4 --train-iters 40 --lr 2e-2"
     assert finetune(f"{flags} {sizes}", tmp_path / "metrics")[1][0]["exact_match"] == 100
+
+
+def test_a_sentencepiece_model_keeps_the_special_tokens_of_a_template(tmp_path):
+    write_pieces(tmp_path, model_type="bpe", vocab_size=60)
+    model = tmp_path / "tokenizer.model"
+    template = "{{ bos_token }}{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+    settings = {"chat_template": template, "bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    pieces = sentencepiece.SentencePieceProcessor(model_file=str(model))
+    tokens, labels = batch_of(model, chat("a test", "the end"), tmp_path)
+    assert labels == [*pieces.encode("the end"), pieces.eos_id()]
+    assert tokens == [pieces.bos_id(), *pieces.encode("a test"), pieces.eos_id(), *labels[:-1]]

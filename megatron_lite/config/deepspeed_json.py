@@ -11,7 +11,7 @@ import hjson
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
+from megatron_lite.json_files import read_json, read_text
 
 # Keys that are simply a flag: its name and type.
 _FLAGS: dict[str, tuple[str, type]] = {
@@ -206,7 +206,7 @@ def _read_file(path: str) -> dict[str, Any]:
         return dict(pairs)
 
     settings = read_json(Path(path), parse=partial(hjson.loads, object_pairs_hook=without_repeats))
-    require(settings, f"{path} holds no settings.")
+    require(settings or "{" in read_text(Path(path)), f"{path} is empty.")  # Hjson takes that for {}
     return settings
 
 

@@ -88,11 +88,6 @@ class ExampleReader:
             return "The template makes a chat's whole text. Drop --source-prefix and --source-suffix."
         if "default" not in self._template_sources:
             return f"The tokenizer {name} has no chat template. Give --chat-template, or --tokenizer of a chat model."
-        if self._tokenizer.files[0].suffix != ".json":
-            return (
-                f"A chat spells out special tokens, which the SentencePiece model {name} would take for text. "
-                "Give --tokenizer with a tokenizer.json."
-            )
         return None
 
     def _has_default_fields(self, target_field: str | None) -> bool:

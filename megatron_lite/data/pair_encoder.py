@@ -73,7 +73,7 @@ class PairEncoder:
 
         A long answer loses its end, and with it the token that ends its turn: the model must not learn to stop there.
         """
-        (ids,) = self._ids(chat.text)
+        (ids,) = self.tokenizer.encode_chat([chat.text])
         tokens = self._tokens_at(chat.text, ids, {chat.answer_start, *(edge for span in chat.trained for edge in span)})
         has_loss = [False] * len(ids)
         for span in chat.trained:
@@ -96,9 +96,9 @@ class PairEncoder:
         tokens, known_offset, known_token = {0: range(0), len(text): range(len(ids), len(ids))}, 0, 0
         for offset in sorted(set(offsets) - set(tokens)):
             # Going on from the last boundary keeps the cost linear.
-            first, (piece,) = known_token, self._ids(text[known_offset:offset])
+            first, (piece,) = known_token, self.tokenizer.encode_chat([text[known_offset:offset]])
             if piece and piece[:1] != ids[first : first + 1]:  # a tokenizer may begin a text in a way of its own
-                first, (piece,) = 0, self._ids(text[:offset])
+                first, (piece,) = 0, self.tokenizer.encode_chat([text[:offset]])
             shared = _shared_start(piece, ids[first : first + len(piece)])
             tokens[offset] = self._token_after(piece[shared:], ids, first + shared)
             if not tokens[offset]:

@@ -1,31 +1,21 @@
 """AutoTokenizer must give the ids of training, from the files that we read and from those that we write."""
 
-import io
 import json
 import shutil
 
 import pytest
-import sentencepiece
 import tokenizers
 import transformers
 
 from megatron_lite.data.tokenizer import load_tokenizer
 from tests.commands import run
-from tests.data.corpora import TEXTS
+from tests.data.corpora import TEXTS, write_pieces
 
 PROBES = [*TEXTS, " = Title = \n\n a <unk>  b   \t\u6771\u4eac ", "", " ", "<|turn|>a <|turn|> b<|turn|>", "a<sep> b"]
 LLAMA = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 LLAMA |= {"byte_fallback": True, "vocab_size": 330, "user_defined_symbols": ["<sep>"]}
 T5 = {"vocab_size": 40, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
 TURN = {"additional_special_tokens": ["<|turn|>"]}
-
-
-def write_pieces(folder, **options):
-    with io.BytesIO() as model:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter(TEXTS), model_writer=model, minloglevel=2, **options
-        )
-        (folder / "tokenizer.model").write_bytes(model.getvalue())
 
 
 def write_bpe(folder, as_pair=False):

@@ -1,10 +1,12 @@
 """Small inputs that the data tests share."""
 
+import io
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import sentencepiece
 from hypothesis import settings
 
 from megatron_lite.config.preprocess import PreprocessConfig
@@ -72,6 +74,15 @@ def write_word_tokenizer(folder: Path, vocabulary: dict[str, int] = WORDS, add_b
     folder.mkdir(exist_ok=True)
     (folder / "tokenizer.json").write_text(json.dumps(description))
     return folder
+
+
+def write_pieces(folder: Path, **options) -> None:
+    """Trains a SentencePiece model, as tokenizer.model."""
+    with io.BytesIO() as model:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS), model_writer=model, minloglevel=2, **options
+        )
+        (folder / "tokenizer.model").write_bytes(model.getvalue())
 
 
 def many_words(stem: str = "w") -> dict[str, int]:

@@ -109,7 +109,7 @@ def test_a_missing_file_or_one_cut_at_any_byte_is_named(tmp_path, extension):
         (34, b"\xff" * 4, "document 0, of -1 tokens"),
         (42, b"\1", "has 12 bytes, but c.idx describes 10"),
         (54, b"\7", "document 1, of 1 tokens at byte 7"),
-        (94, b"\2", "boundaries do not run from 0 to 3"),
+        (94, b"\4", "boundaries do not run from 0 to 3"),
     ],
 )
 def test_a_corrupt_index_is_refused(tmp_path, offset, patch, message):

@@ -120,7 +120,7 @@ def read_chat_template(given: str) -> str:
         return given
     path = Path(given).expanduser()
     if os.path.isfile(path):
-        source = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+        source = read_json(path).get("chat_template") if path.suffix == ".json" else read_text(path).rstrip()
         is_template = isinstance(source, str) and ("{{" in source or "{%" in source)
         require(is_template, f"--chat-template {given} holds no Jinja template.")
         return str(source)

@@ -38,6 +38,7 @@ def read_delimited(
     file: InputFile,
     text: TextIO,
     key_sets: Sequence[Sequence[str]],
+    optional_keys: Sequence[str],
     flag: str,
     config: ReadingConfig,
     notify: Callable[[str], None],
@@ -52,7 +53,9 @@ def read_delimited(
     header = _find_header(file, rows_on_top, keys, flag)
     if any(line.strip() for line in top[: header.line - 1]):
         notify(f"{file}: line {header.line} is the header, and the lines above it were left out.")
-    names, header_names, origin = _field_names(file, header, keys), header.names, f"{file}, line"
+    names = _field_names(file, header, keys, optional_keys)
+    header_names = header.names
+    origin = f"{file}, line"
     rows = csv.reader(
         chain(top[header.line :], lines),
         delimiter=header.delimiter,
@@ -139,9 +142,12 @@ def _widest_with(keys: Sequence[str], readings: list[_Header]) -> _Header | None
     return max(fitting, key=lambda reading: len(reading.cells), default=None)
 
 
-def _field_names(file: InputFile, header: _Header, keys: Sequence[str]) -> list[str]:
+def _field_names(file: InputFile, header: _Header, keys: Sequence[str], optional_keys: Sequence[str]) -> list[str]:
     """The header's names, with the wanted ones spelled as the user did."""
     names = header.names
+    for key in optional_keys:
+        if len(columns := header.columns_named(key)) == 1:
+            names[columns[0]] = key
     for key in keys:
         column, *others = header.columns_named(key)
         require(not others, f"{file}, line {header.line} has several columns named {key!r}. Rename all but one.")

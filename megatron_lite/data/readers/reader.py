@@ -100,7 +100,9 @@ class RecordReader:
             elif file.format == "text":
                 yield from read_plain_text(str(file), text, self._config.text_unit or "file")
             else:
-                yield from read_delimited(file, text, self._key_sets, self._keys_flag, self._config, self._remark)
+                yield from read_delimited(
+                    file, text, self._key_sets, self._optional_keys, self._keys_flag, self._config, self._remark
+                )
 
     def _skip(self, fault: BadRecord) -> None:
         if not self._config.skip_bad_records:
