@@ -32,7 +32,7 @@ test-installs:
 test-torch: .venv/dev-installed
 	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --target .venv-torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
-		$(patsubst %,tests/test_%.py,layouts t5 generation) tests/checkpoint/test_resume.py $(ARGS)
+		tests/training/test_layouts.py tests/models/test_t5.py tests/generation tests/checkpoint/test_resume.py $(ARGS)
 
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.data.fuzz $(ARGS)

@@ -14,14 +14,15 @@ from benchmarks.train import write_model
 from megatron_lite.checkpoint.saver import Saver
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.config.presets import PRESETS
-from megatron_lite.distributed.groups import World
+from megatron_lite.config.commands import VERIFY
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
-from megatron_lite.models.llama import Llama
-from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.models.registry import preset_named
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.model_source import named_model
 
 # The command reports its own peak: the kernel's figure for a child would include the process that started it.
 _CONVERT = """
@@ -49,9 +50,9 @@ def main() -> None:
 
 
 def _pauses(folder: Path, rounds: int, world: World) -> dict[bool, list[float]]:
-    settings = TrainingSettings.from_flags({"device": "cpu"}, world.group.size)
-    model = Llama(LlamaConfig.from_flags(PRESETS["llama-56m"]), 512)
-    engine = Trainer(model, world, settings.layout, settings.compute, settings.optimizer).engine
+    settings = VERIFY.resolve(["--model", "llama-56m", "--device", "cpu"], Environment(world.group.size))
+    model = named_model(settings)
+    engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer).zero
     configs = {
         mode: CheckpointConfig(save=str(folder / str(mode)), async_save=mode, save_total_limit=1)
         for mode in (False, True)
@@ -62,14 +63,14 @@ def _pauses(folder: Path, rounds: int, world: World) -> dict[bool, list[float]]:
         for mode, saver in savers.items():
             world.group.gather_objects(None)
             started = time.perf_counter()
-            saver.save(step, engine.state(), {"scores": {}})
+            saver.save(step, engine.checkpoint_pieces(with_optimizer=True, with_frozen=False), {"scores": {}})
             pauses[mode].append(max(world.group.gather_objects(time.perf_counter() - started)))
             saver.wait()
     return pauses
 
 
 def _conversions(folder: Path) -> None:
-    config = LlamaConfig.from_flags(PRESETS["llama3.2-1b"])
+    config = DecoderConfig.from_values(preset_named("llama3.2-1b")[1])
     write_model(config, str(folder / "source"))
     largest = config.vocab_size * config.hidden_size * 4
     for source, target in (("source", "native"), ("native", "hf")):

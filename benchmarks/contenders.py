@@ -22,13 +22,15 @@ from benchmarks import peers
 from benchmarks.link import Link
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import pretrain_llama, pretrain_t5
+from megatron_lite.config.resolve import Environment
 from megatron_lite.data.samples import Samples
 from megatron_lite.distributed.device import peak_memory_mib
-from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
-from megatron_lite.errors import require
-from megatron_lite.kernels.gemm import multiply
+from megatron_lite.kernels.gemm import matmul
+from megatron_lite.models.registry import family_named
+from megatron_lite.utils.errors import require
 
 SEED = 0
 _CHECKOUT = Path(__file__).parent.parent
@@ -57,14 +59,17 @@ class Work:
 
     def command(self) -> list[str]:
         """Ours, with the flags that name the data."""
-        return [f"pretrain-{open_model(self.model).record.family}", "--mock-data", "--seq-length", str(self.seq_length)]
+        is_t5 = family_named(open_model(self.model).record.family).model.is_encoder_decoder
+        return ["pretrain-t5" if is_t5 else "pretrain-llama", "--mock-data", "--seq-length", str(self.seq_length)]
 
     def samples(self) -> Samples:
         """Those of that command, for the peers."""
         command, *flags = self.command()
         plan = pretrain_t5.plan if command == "pretrain-t5" else pretrain_llama.plan
         return (
-            plan([*flags, "--load", self.model, "--seed", str(SEED), "--device", "cpu"], Path(), None).open_data().train
+            plan([*flags, "--load", self.model, "--seed", str(SEED), "--device", "cpu"], Path(), Environment())
+            .open_data()
+            .train
         )
 
     def rate(self, seconds: list[float]) -> float:
@@ -165,7 +170,7 @@ def _matmul_rate(world: World) -> float:
     for _ in range(8):
         world.group.gather_objects(None)
         started = time.perf_counter()
-        multiply(left, right, out)[0, 0].item()
+        matmul(left, right, out)[0, 0].item()
         best = max(best, 2 * size**3 / (time.perf_counter() - started))
     return best
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 import torch
 
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.llama import LlamaConfig
 from megatron_lite.config.optimizer import OptimizerConfig
-from megatron_lite.config.presets import LLAMA_PRESETS
 from megatron_lite.data.samples import MockSamples
-from megatron_lite.distributed.groups import Group
-from megatron_lite.models.llama import Llama
+from megatron_lite.distributed.mesh import Group
+from megatron_lite.models.decoder import Decoder
+from megatron_lite.models.registry import preset_named
 from megatron_lite.rehearsal.counts import Counts
 from megatron_lite.rehearsal.steps import rehearse_steps
 from megatron_lite.rehearsal.world import rehearsed_rank
-from megatron_lite.training.batches import deal
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Step:
     micro_batches: int
 
     @property
-    def model(self) -> Llama:
-        return Llama(LlamaConfig.from_flags(LLAMA_PRESETS[self.preset]), self.seq_length)
+    def model(self) -> Decoder:
+        return Decoder(DecoderConfig.from_values(preset_named(self.preset)[1]), self.seq_length)
 
     @property
     def tokens(self) -> int:
@@ -65,9 +65,12 @@ def count_ours(step: Step, compiled: bool = True) -> Counts:
     torch._dynamo.reset()
     model, compute = step.model, ComputeConfig(compile=compiled).on_machine(has_gpu=True)
     samples = MockSamples(step.seq_length, model.config.vocab_size, seed=0)
-    batches = deal(samples, range(step.micro_batch * step.micro_batches), step.micro_batch, Group())
+    batches = make_micro_batches(samples, range(step.micro_batch * step.micro_batches), step.micro_batch, Group())
     rehearsed = rehearse_steps(
-        lambda world: Trainer(model, world, LayoutConfig(), compute, OptimizerConfig()), [batches[:1], batches], 0, 1
+        lambda world: TrainEngine(model, world, LayoutConfig(), compute, OptimizerConfig()),
+        [batches[:1], batches],
+        0,
+        1,
     )
     return rehearsed[-1].counts
 

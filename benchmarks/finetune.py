@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from benchmarks.contenders import SEED, Measurement, Work, measure
 from benchmarks.train import report
-from megatron_lite.cli import finetune
+from megatron_lite.config.commands import FINETUNE
 from megatron_lite.data.samples import Samples
+from megatron_lite.training.finetuning import plan_finetuning
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Tuning(Work):
 
     def samples(self) -> Samples:
         flags = [*self.command()[1:], "--load", self.model, "--seed", str(SEED), "--device", "cpu"]
-        return finetune.plan(flags, None).open_data().train
+        return plan_finetuning(FINETUNE.resolve(flags)).open_data().train
 
     def rate(self, seconds: list[float]) -> float:
         """Batches differ in length, so every timed step counts."""

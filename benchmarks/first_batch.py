@@ -12,8 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.indexed_dataset import HEADER
+from megatron_lite.data.indexed.dataset import HEADER
+from megatron_lite.data.pretrain.splits import open_datasets
 
 SEQ_LENGTH, VOCAB_SIZE, BATCH, SEED, SPLIT = 2048, 50_000, 32, 1234, "969,30,1"
 

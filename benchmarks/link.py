@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
 _BITS = {"kbit": 1e3, "mbit": 1e6, "gbit": 1e9}
 _UNSHARE = ("unshare", "--user", "--map-root-user", "--net")  # a user namespace needs no privilege

@@ -10,11 +10,11 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.memory import measure_memory, set_up
 from megatron_lite.data.samples import MockSamples
-from megatron_lite.distributed.groups import World
 from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
-from megatron_lite.training.batches import deal
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
 
 MODEL = (
     "--num-layers 2 --hidden-size 64 --num-attention-heads 1 --ffn-hidden-size 256 --vocab-size 256 "
@@ -48,12 +48,14 @@ def _step_seconds(flags: str, world: World) -> float:
     torch.set_num_threads(1)
     threadpool_limits(1, "blas")
     model, settings, batch = set_up(flags)
-    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
-    batches = deal(MockSamples(model.seq_length, model.config.vocab_size, 0), range(batch), 1, trainer.context.dp)
+    engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer)
+    batches = make_micro_batches(
+        MockSamples(model.seq_length, model.config.vocab_size, 0), range(batch), 1, engine.mesh.dp
+    )
     for _ in range(2):  # the first warms up
         started = time.perf_counter()
-        trainer.update(trainer.compute_gradients(batches), 1e-4)
-    trainer.engine.wait()
+        engine.update(engine.compute_gradients(batches), 1e-4)
+    engine.zero.wait()
     return time.perf_counter() - started
 
 

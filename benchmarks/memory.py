@@ -11,20 +11,18 @@ from typing import Any
 
 import torch
 
-from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.cli.verify import mock_samples
-from megatron_lite.config.commands import PRETRAINING_GROUPS
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.distributed.groups import World
+from megatron_lite.config.commands import VERIFY
+from megatron_lite.config.resolve import Environment
+from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
-from megatron_lite.models.llama import Llama
-from megatron_lite.models.t5 import T5
+from megatron_lite.models.family import Transformer
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
-from megatron_lite.training.batches import deal
-from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.model_source import named_model
 
 LAYOUTS = (
     "--dp 2",
@@ -52,11 +50,10 @@ def main() -> None:
         print(f"{layout:76}{peak / 2**20:8.0f}{planned.total / 2**20:8.0f}{planned.total / peak - 1:+7.1%}", flush=True)
 
 
-def set_up(flags: str) -> tuple[Llama | T5, TrainingSettings, int]:
+def set_up(flags: str) -> tuple[Transformer, TrainingSettings, int]:
     """The model, the settings and the global batch size."""
-    given = parse_flags(shlex.split(flags), PRETRAINING_GROUPS, "", "")
-    settings = TrainingSettings.from_flags(given)
-    return ModelFlags(given).named_model(), settings, settings.run.samples_per_step(settings.layout.replicas)
+    settings = VERIFY.resolve(shlex.split(flags), Environment(has_gpu=torch.cuda.is_available()))
+    return named_model(settings), settings, settings.run.samples_per_step(settings.layout.replicas)
 
 
 def measure_memory(flags: str) -> tuple[int, int]:
@@ -67,7 +64,7 @@ def measure_memory(flags: str) -> tuple[int, int]:
 def _on_ranks(measure: Callable[..., Any], flags: str) -> Any:
     model, settings, batch = set_up(flags)
     task = Task(partial(measure, model, settings, batch), settings.layout.world_size, str(settings.compute.device))
-    preload = [Trainer.__module__, *["deepspeed", "torch._inductor.compile_fx"] * (task.device == "cpu")]
+    preload = [TrainEngine.__module__, *(["deepspeed", "torch._inductor.compile_fx"] if task.device == "cpu" else [])]
     return max(run_locally(task, preload))
 
 
@@ -79,29 +76,29 @@ def _compare_stages(flags: str) -> None:
         print(f"{f'--zero-stage {stage}{engine}':32}{held / parameters:6.2f}", flush=True)
 
 
-def _live_bytes(model: Llama | T5, settings: TrainingSettings, batch: int, world: World) -> int:
+def _live_bytes(model: Transformer, settings: TrainingSettings, batch: int, world: World) -> int:
     """Counted from Python's side: the profiler misses what gloo's threads free for DeepSpeed."""
-    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
-    samples = mock_samples(model, 0)
-    trainer.compute_gradients(deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp))
+    engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer)
+    samples = model.mock_samples(0)
+    engine.compute_gradients(make_micro_batches(samples, range(batch), settings.run.micro_batch_size, engine.mesh.dp))
     tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
     tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
     storages = (each.untyped_storage() for each in tensors if not each.is_meta)
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
 
 
-def _measure(model: Llama | T5, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
+def _measure(model: Transformer, settings: TrainingSettings, batch: int, world: World) -> tuple[int, int]:
     """Bytes of tensors at the peak, and those that stay from one step to the next."""
 
-    def one_step() -> Trainer:
-        trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer)
-        samples = mock_samples(model, 0)
-        result = trainer.compute_gradients(
-            deal(samples, range(batch), settings.run.micro_batch_size, trainer.context.dp)
+    def one_step() -> TrainEngine:
+        engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer)
+        samples = model.mock_samples(0)
+        result = engine.compute_gradients(
+            make_micro_batches(samples, range(batch), settings.run.micro_batch_size, engine.mesh.dp)
         )
-        trainer.update(result, 1e-4)
-        trainer.engine.wait()
-        return trainer
+        engine.update(result, 1e-4)
+        engine.zero.wait()
+        return engine
 
     if world.device.type == "cuda":
         _kept = one_step()

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_lite.config.architecture import Architecture
-from megatron_lite.models.families import FAMILIES
+from megatron_lite.models.registry import FAMILIES, huggingface_form
 
 Step = Callable[[Tensor, Tensor], Tensor]
 LR, WEIGHT_DECAY, CLIP = 3e-4, 0.1, 1.0
@@ -59,7 +59,8 @@ def model_class(config: Any) -> Any:
 def huggingface_config(config: Architecture) -> Any:
     import transformers
 
-    stored = FAMILIES[config.family].export_config(config, None)
+    family = next(each for each in FAMILIES.values() if each.model.config_class is type(config))
+    _, stored = huggingface_form(family, config, None)
     return transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 # The kernel's figure for a child's memory includes this process, which therefore loads no tokenizer itself.
 _DESCRIBE = """
 import sys
-from megatron_lite.data.tokenizer import load_tokenizer
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
 tokenizer = load_tokenizer(sys.argv[1])
 print(tokenizer.files[0], tokenizer.vocab_size, tokenizer.eos_id, sep="\\n")
 """

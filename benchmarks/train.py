@@ -11,12 +11,10 @@ import torch
 from benchmarks.contenders import Measurement, Work, check_contender, is_ours, matmul_flops, measure
 from benchmarks.link import Link, enter_link
 from benchmarks.peers import huggingface_config, model_class
-from megatron_lite.cli.commands import exiting_on_mistakes
-from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.architecture import Architecture
-from megatron_lite.config.commands import MODEL_GROUPS
-from megatron_lite.config.flags import parse_flags
-from megatron_lite.errors import UserError, require
+from megatron_lite.config.commands import VERIFY
+from megatron_lite.training.model_source import named_model
+from megatron_lite.utils.errors import UserError, exiting_on_mistakes, require
 
 _ON_LOOPBACK = " (loopback)"
 
@@ -27,8 +25,7 @@ def main() -> None:
     for contender in contenders:
         check_contender(contender)
     link = enter_link(given.link) if given.link else None
-    shape = parse_flags(["--model", *given.model.split()], MODEL_GROUPS, "", "")
-    model = ModelFlags(shape | {"seq_length": given.seq_length}).named_model()
+    model = named_model(VERIFY.resolve(["--model", *given.model.split(), "--seq-length", str(given.seq_length)]))
     entries = _entries(contenders, link)
     runs: dict[str, list[Measurement]] = {name: [] for name in entries}
     ceilings = []

@@ -31,7 +31,7 @@ class Layer(ml.ShardedModule):
 
     def __init__(self, name: str, group: ml.TensorParallelGroup) -> None:
         super().__init__()
-        mine = ml.head_share(HEADS, KV_HEADS, group.size, group.index)
+        mine = ml.split_heads(HEADS, KV_HEADS, group.size, group.rank)
 
         def inward(part: str, count: int, heads: range, holders: range | None = None) -> ml.Projection:
             channels = range(heads.start * HEAD_SIZE, heads.stop * HEAD_SIZE)
@@ -43,9 +43,9 @@ class Layer(ml.ShardedModule):
         self.norm = ml.RMSNorm(f"{name}.norm", HIDDEN, 1e-5, group)
         self.qkv = ml.ColumnParallelLinear([query, key, value], group)
         self.output = ml.RowParallelLinear(outward, group)
-        # A parameter of our own. Every rank holds it; one that sees only some tokens has a term of its gradient.
+        # A parameter of our own. Every rank holds it; one that sees only some tokens has a part of its gradient.
         gain = ml.LogicalTensor(f"{name}.gain", (HIDDEN,), init_mean=0.5)
-        self.declare("gain", ml.Sharding((gain.whole(),), group.everyone, partial=group.sequence_parallel))
+        self.declare("gain", ml.Sharding((gain.whole(),), group.all_ranks, partial=group.sequence_parallel))
 
     def forward(self, batch: ml.MicroBatch, hidden: Tensor) -> tuple[Tensor]:
         samples, length = batch["tokens"].shape
@@ -79,7 +79,7 @@ class OwnModel(ml.Model):
     def activation_shapes(
         self, index: int, batch: ml.MicroBatch, group: ml.TensorParallelGroup
     ) -> list[tuple[int, ...]]:
-        return [(group.held_rows(batch["tokens"].numel()), HIDDEN)]
+        return [(group.local_tokens(batch["tokens"].numel()), HIDDEN)]
 
 
 class Counting:

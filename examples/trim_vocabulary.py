@@ -10,12 +10,12 @@ from pathlib import Path
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from megatron_lite.cli.commands import exiting_on_mistakes
 from megatron_lite.config.reading import ReadingConfig
+from megatron_lite.data.pretrain.span_corruption import named_sentinels
 from megatron_lite.data.readers.reader import RecordReader
-from megatron_lite.data.span_corruption import named_sentinels
-from megatron_lite.data.tokenizer import load_tokenizer
-from megatron_lite.data.tokenizer_files import find_main_file
+from megatron_lite.data.tokenizers.files import find_main_file
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.utils.errors import exiting_on_mistakes
 
 
 def trim(model_name: str, corpus: str, folder: Path) -> None:

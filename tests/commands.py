@@ -13,7 +13,7 @@ import torch
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli.commands import run_command
-from megatron_lite.tensor_parallel.sharding import LogicalTensor
+from megatron_lite.sharding.parameters import LogicalTensor
 
 ROOT = Path(__file__).parent.parent
 SMALL = (

@@ -24,7 +24,7 @@ def references(tmp_path_factory):
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """Flags for the built-in sample."""
-    from megatron_lite.data.builtin_sample import build_sample
+    from megatron_lite.data.pretrain.builtin_sample import build_sample
 
     prefix, tokenizer = build_sample(tmp_path_factory.mktemp("corpus"))
     return f"--data-path {prefix} --tokenizer {tokenizer}"
@@ -33,7 +33,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _fork_server(request):
     """Every rank of the session is forked from one server, whose first job decides what it has imported."""
-    if any("tests/data/" not in item.nodeid for item in request.session.items):
+    if any(item.path.parent.name != "data" for item in request.session.items):
         from tests.ranks import on_ranks
 
         on_ranks(2, id)

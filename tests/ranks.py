@@ -11,19 +11,18 @@ import numpy as np
 import torch
 
 from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.commands import PRETRAINING_GROUPS
-from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.lora import LoraConfig
+from megatron_lite.config.resolve import Command, Environment
+from megatron_lite.config.settings import PretrainSettings
 from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task
-from megatron_lite.models.families import FAMILIES
-from megatron_lite.models.lora import add_adapters
-from megatron_lite.tensor_parallel.initialization import RandomWeights
-from megatron_lite.training.batches import deal
-from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.layers.lora import add_adapters
+from megatron_lite.sharding.initialization import RandomWeights
+from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.model_source import ModelSource
 
 BATCH, LR, DECAY, CLIP, EPS = 12, 1e-2, 0.1, 1.0, 1e-4
 DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --adam-eps {EPS} --seq-length 13"
@@ -96,27 +95,30 @@ def allow_deepspeed_fp16():
     return mock.patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", lambda self: True)
 
 
+ANY_TRAINING = Command("test", PretrainSettings, (*PRETRAINING_GROUPS, LoraConfig), "")
+
+
 def read_flags(flags):
-    given = parse_flags(shlex.split(f"{DEFAULTS} {flags}"), (*PRETRAINING_GROUPS, LoraConfig), "test", "")
-    return given, TrainingSettings.from_flags(given)
+    return ANY_TRAINING.resolve(shlex.split(f"{DEFAULTS} {flags}"), Environment(has_gpu=torch.cuda.is_available()))
 
 
 def on_layout(flags, function):
-    return on_ranks(read_flags(flags)[1].layout.world_size, function, flags)
+    return on_ranks(read_flags(flags).layout.world_size, function, flags)
 
 
-def build_trainer(flags, world):
+def build_engine(flags, world):
     """From --load, or else from the architecture flags and the seed."""
-    given, settings = read_flags(flags)
-    stored = open_model(given["load"]) if "load" in given else None
-    config, length = ModelFlags(given).architecture(stored), settings.run.seq_length
-    model = FAMILIES[config.family].build(config, length, length * (config.family == "t5"))
-    adapt = partial(add_adapters, LoraConfig.from_flags(given)) if "lora_rank" in given else None
-    trainer = Trainer(model, world, settings.layout, settings.compute, settings.optimizer, settings.run.seed, adapt)
+    settings = read_flags(flags)
+    stored = open_model(settings.checkpoint.load) if settings.checkpoint.load else None
+    source, length = ModelSource(settings), settings.run.seq_length
+    model_class = source.family(stored).model
+    model = model_class(source.architecture(stored), length, length if model_class.is_encoder_decoder else 0)
+    adapt = partial(add_adapters, LoraConfig.from_values(settings.lora)) if settings.lora else None
+    engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer, settings.run.seed, adapt)
     weights = stored.weights if stored else RandomWeights(settings.run.seed)
-    trainer.engine.load("frozen", weights)
-    trainer.engine.load("weight", AdapterWeights(0) if adapt else weights)
-    return trainer, settings
+    engine.zero.load("frozen", weights)
+    engine.zero.load("weight", AdapterWeights(0) if adapt else weights)
+    return engine, settings
 
 
 class AdapterWeights(RandomWeights):
@@ -126,8 +128,8 @@ class AdapterWeights(RandomWeights):
         super().read_into(out, replace(part, tensor=replace(part.tensor, init_std=0.1)))
 
 
-def own_pieces(trainer, kind, scale=1.0):
-    return [(part, (values * scale).cpu()) for part, values in trainer.engine.pieces(kind)]
+def own_pieces(engine, kind, scale=1.0):
+    return [(part, (values * scale).cpu()) for part, values in engine.zero.pieces(kind)]
 
 
 def assemble(pieces_of_ranks):
@@ -142,26 +144,26 @@ def assemble(pieces_of_ranks):
     return tensors
 
 
-def step_batches(trainer, settings, step, **sample_options):
-    config = trainer.model.config
-    samples = ragged(config.family == "t5", config.vocab_size, settings.run.seq_length, **sample_options)
+def step_batches(engine, settings, step, **sample_options):
+    config = engine.model.config
+    samples = ragged(engine.model.is_encoder_decoder, config.vocab_size, settings.run.seq_length, **sample_options)
     size = settings.run.global_batch_size or BATCH
-    return deal(samples, range(step * size, (step + 1) * size), settings.run.micro_batch_size, trainer.context.dp)
+    return make_micro_batches(
+        samples, range(step * size, (step + 1) * size), settings.run.micro_batch_size, engine.mesh.dp
+    )
 
 
 def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
     with allow_deepspeed_fp16():
-        trainer, settings = build_trainer(flags, world)
+        engine, settings = build_engine(flags, world)
     history = []
     for step in range(steps):
-        result = trainer.compute_gradients(
-            step_batches(trainer, settings, step, **sample_options), loss_scale=loss_scale
-        )
-        history.append((result.loss, result.grad_norm, own_pieces(trainer, "gradient", result.grad_scale)))
-        trainer.update(result, settings.learning_rate.lr)
-    valid_loss = trainer.evaluate([step_batches(trainer, settings, steps, **sample_options)]).mean
-    trainer.engine.wait()
-    return history, own_pieces(trainer, "weight"), valid_loss
+        result = engine.compute_gradients(step_batches(engine, settings, step, **sample_options), loss_scale=loss_scale)
+        history.append((result.loss, result.grad_norm, own_pieces(engine, "gradient", result.grad_scale)))
+        engine.update(result, settings.learning_rate.lr)
+    valid_loss = engine.evaluate([step_batches(engine, settings, steps, **sample_options)]).means()["loss"]
+    engine.zero.wait()
+    return history, own_pieces(engine, "weight"), valid_loss
 
 
 @dataclass
@@ -191,7 +193,7 @@ def _approx(expected, tolerance):
 
 
 def train_on_ranks(flags, steps=3, loss_scale=1.0, **sample_options):
-    settings = read_flags(flags)[1]
+    settings = read_flags(flags)
     arguments = (train_on_this_rank, flags, steps, loss_scale, sample_options)
     return joined(on_ranks(settings.layout.world_size, *arguments, device=settings.compute.device))
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from megatron_lite.tensor_parallel.sharding import LogicalTensor
+from megatron_lite.sharding.parameters import LogicalTensor
 from tests.ranks import BATCH, CLIP, DECAY, EPS, LR, AdapterWeights, Outcome, ragged
 
 transformers.logging.set_verbosity_error()
@@ -83,7 +83,7 @@ def seq2seq_outputs(model, arrays):
 
 
 def with_adapters(model, targets):
-    """PEFT's, at rank 3, with the weights that `build_trainer` gives ours."""
+    """PEFT's, at rank 3, with the weights that `build_engine` gives ours."""
     import peft
 
     model = peft.get_peft_model(model, peft.LoraConfig(r=3, lora_alpha=6, target_modules=list(targets) or "all-linear"))

@@ -18,7 +18,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from megatron_lite.checkpoint.run_folder import saved_steps
-from megatron_lite.hub import resolve_folder
+from megatron_lite.utils.hub import resolve_folder
 from tests.commands import ROOT, read_metrics, run
 from tests.reference import load_model
 from tests.tuning import write
@@ -87,7 +87,7 @@ def execute(command, monkeypatch):
     for place, (flag, value) in enumerate(itertools.pairwise(flags), 1):
         if flag in CAPS and "plan" not in script:
             flags[place] = str(min(int(value), CAPS[flag]))
-    if script == "examples/own_model.py":  # whose ranks import it as their main module
+    if script.startswith("examples/own_"):  # whose ranks import it as their main module
         subprocess.run([sys.executable, script, *flags], check=True)
         return
     monkeypatch.setattr(sys, "argv", [script, *flags])
@@ -153,3 +153,10 @@ def test_the_smollm2_example(folder):
     flags = ["--train-iters", "2", "--seq-length", "16", "--device", "cpu"]
     subprocess.run(["bash", "examples/tune_smollm2.sh", "my.txt", "out", *flags], check=True)
     assert load_model("out/hf-step-00000002").config.model_type == "llama"
+
+
+@pytest.mark.parametrize("page", ["library", "extending"])
+def test_a_pages_python_runs(page, tmp_path):
+    program = tmp_path / "program.py"
+    program.write_text("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)))
+    subprocess.run([sys.executable, program], check=True)

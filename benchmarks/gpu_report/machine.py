@@ -8,7 +8,7 @@ import subprocess
 
 import torch
 
-from megatron_lite.machine import usable_cores
+from megatron_lite.utils.machine import usable_cores
 
 _PACKAGES = ("triton", "transformers", "deepspeed", "bitsandbytes", "apex")
 _VARIABLES = ("CUDA_", "NCCL_", "PYTORCH_", "TORCH", "OMP_")

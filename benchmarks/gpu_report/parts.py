@@ -62,6 +62,9 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
     if not on_gpu:
         return parts
     parts["verify"].append(verify("TP 2 x PP 2, compiled", "--tp 2 --pp 2", ranks=4))
+    parts["hybrid"] = [
+        verify("DP 4, sharded over 2", f"--dp 4 --zero-stage 3 --zero-shard-size 2 {_NO_LONG_WAIT}", ranks=4)
+    ]
     parts["offload"] = [
         verify("ZeRO-2, offload", f"--dp 2 --zero-stage 2 --offload {_NO_LONG_WAIT}"),
         verify("ZeRO-3, offload", f"--dp 2 --zero-stage 3 --offload {_NO_LONG_WAIT}"),

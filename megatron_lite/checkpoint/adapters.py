@@ -10,10 +10,10 @@ from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name
-from megatron_lite.errors import require
-from megatron_lite.models.families import family_named
-from megatron_lite.models.lora import DOWN, UP
-from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
+from megatron_lite.layers.lora import DOWN, UP
+from megatron_lite.models.registry import family_named
+from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.utils.errors import require
 
 _NOT_IN_LOGITS = ("hidden_dropout", "attention_dropout", "init_method_std", "max_position_embeddings")
 
@@ -44,7 +44,7 @@ class MergedTensors(StoredTensors):
 
 def changed_options(before: ModelRecord, after: ModelRecord) -> list[str]:
     """The flags that make the first model compute as the second does, such as "--rope-theta 500000.0"."""
-    old, new = (asdict(family_named(each.family).config.from_stored(each.config)) for each in (before, after))
+    old, new = (asdict(family_named(each.family).stored_config(each.config)) for each in (before, after))
     return [
         f"{flag_name(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in new.items()

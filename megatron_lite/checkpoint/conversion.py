@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.adapters import changed_options
-from megatron_lite.checkpoint.companions import json_bytes, stop_ids
-from megatron_lite.checkpoint.exported_companions import write_companions
 from megatron_lite.checkpoint.files import safetensors_chunks, sync_folder, write_file
-from megatron_lite.checkpoint.native import write_index, write_share
+from megatron_lite.checkpoint.generation_config import eos_ids
+from megatron_lite.checkpoint.native import write_index, write_shard
+from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
-from megatron_lite.config.huggingface_generation import eos_ids
-from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
+from megatron_lite.checkpoint.tokenizer_export import write_tokenizer_files
+from megatron_lite.checkpoint.tokenizer_files import json_bytes, stop_ids
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.errors import UserError, require
-from megatron_lite.models.families import family_named
-from megatron_lite.models.lora import DOWN
-from megatron_lite.tensor_parallel.sharding import WEIGHT, LogicalTensor
+from megatron_lite.layers.lora import DOWN
+from megatron_lite.models.registry import family_named, huggingface_form
+from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
+from megatron_lite.utils.errors import UserError, require
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 
@@ -37,8 +37,8 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
     tensors, copies = _model_tensors(stored), {}
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
-        copies[family.output_layer] = family.embedding
-        tensors.append(LogicalTensor(family.output_layer, stored.weights.tensors[family.embedding].shape))
+        copies[family.model.head_name] = family.model.embedding_name
+        tensors.append(LogicalTensor(family.model.head_name, stored.weights.tensors[family.model.embedding_name].shape))
     shards = _split(tensors, shard_bytes // dtype.itemsize)
     names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     with _appearing_whole(destination) as folder:
@@ -46,7 +46,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
             shapes = {tensor.name: tensor.shape for tensor in shard}
             read = [replace(tensor, name=copies.get(tensor.name, tensor.name)) for tensor in shard]
             write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, read, dtype)))
-        notices = write_companions(folder, stored, config)
+        notices = write_tokenizer_files(folder, stored, config)
         files = {"config.json": json_bytes(config)}
         if len(shards) > 1:
             size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
@@ -63,7 +63,7 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
     """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
         manifests = [
-            write_share(
+            write_shard(
                 folder / f"rank-{number:05d}.safetensors",
                 [(WEIGHT, tensor.whole()) for tensor in shard],
                 _rows(stored.weights, shard, torch.float32),
@@ -71,7 +71,7 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
             for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4))
         ]
         record = replace(stored.record, dtype=precision, adapter=None)
-        write_index(folder, manifests, record, stored.companions, state=None)
+        write_index(folder, manifests, record, stored.tokenizer_files, state=None)
     return []
 
 
@@ -94,7 +94,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
     with _appearing_whole(destination) as folder:
         shapes = {TENSOR_PREFIX + tensor.name: tensor.shape for tensor in tensors}
         write_file(folder / ADAPTER_WEIGHTS[0], safetensors_chunks(shapes, dtype, _rows(adapters, tensors, dtype)))
-        notices = write_companions(folder, stored, config)
+        notices = write_tokenizer_files(folder, stored, config)
         for name, content in files.items():
             write_file(folder / name, [json_bytes(content)])
     if changes:
@@ -103,7 +103,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
             f'PeftModel a model opened with config=AutoConfig.from_pretrained("{destination / BASE_CONFIG}"), or use '
             "--to hf."
         )
-    if extra := stop_ids(record, stored.companions, None) - stop_ids(base.record, base.companions, None):
+    if extra := stop_ids(record, stored.tokenizer_files, None) - stop_ids(base.record, base.tokenizer_files, None):
         notices.append(
             f"PEFT generates with the model's settings, which lack the stop tokens {sorted(extra)}. Pass "
             f'generation_config=GenerationConfig.from_pretrained("{destination}").'
@@ -115,7 +115,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
 
 def _huggingface_config(record: ModelRecord) -> dict[str, Any]:
     family = family_named(record.family)
-    own = family.export_config(family.config.from_stored(record.config), record.huggingface.get("model_type"))
+    _, own = huggingface_form(family, family.stored_config(record.config), record.huggingface.get("model_type"))
     config = dict(record.huggingface) | own
     if own.get("eos_token_id") in eos_ids(record.huggingface)[:1]:  # a T5's own option is only the first of them
         config["eos_token_id"] = record.huggingface["eos_token_id"]
@@ -125,7 +125,7 @@ def _huggingface_config(record: ModelRecord) -> dict[str, Any]:
 
 
 def _model_tensors(stored: StoredModel) -> list[LogicalTensor]:
-    tensors = family_named(stored.record.family).from_stored(stored.record.config).logical_tensors()
+    tensors = family_named(stored.record.family).stored_model(stored.record.config).logical_tensors()
     stored.weights.require_match(tensors)
     return list(tensors.values())
 

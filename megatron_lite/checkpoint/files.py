@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.stored_model import FileRecord
-from megatron_lite.data.tokenizer_files import NAMED_TEMPLATES
-from megatron_lite.tensor_parallel.boxes import Box
+from megatron_lite.data.tokenizers.files import NAMED_TEMPLATES
+from megatron_lite.sharding.boxes import Box
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _CHUNK_BYTES = 1 << 22

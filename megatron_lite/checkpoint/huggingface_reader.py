@@ -9,7 +9,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from megatron_lite.checkpoint.companions import COMPANIONS, json_bytes
+from megatron_lite.checkpoint.generation_config import GENERATION_FILE, GENERATION_KEYS, eos_ids
+from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import (
     ROWS_AT_A_TIME,
@@ -19,15 +20,15 @@ from megatron_lite.checkpoint.stored_tensors import (
     load_pickled,
     reading,
 )
-from megatron_lite.config.huggingface_generation import GENERATION_FILE, GENERATION_KEYS, eos_ids
-from megatron_lite.config.huggingface_keys import KEPT_KEYS, check_keys
-from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG
-from megatron_lite.errors import UserError, require
-from megatron_lite.hub import resolve_folder
-from megatron_lite.json_files import read_json
-from megatron_lite.models.families import FAMILIES, Family
-from megatron_lite.tensor_parallel.boxes import Box
-from megatron_lite.tensor_parallel.sharding import WEIGHT
+from megatron_lite.checkpoint.tokenizer_files import TOKENIZER_FILES, json_bytes
+from megatron_lite.models.family import Family
+from megatron_lite.models.huggingface_keys import KEPT_KEYS, check_keys
+from megatron_lite.models.registry import FAMILIES
+from megatron_lite.sharding.boxes import Box
+from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
+from megatron_lite.utils.hub import resolve_folder
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {
@@ -38,7 +39,7 @@ _DTYPES = {
 
 def download(name: str, flag: str, needs_weights: bool = True) -> Path:
     """Fetches the configuration first, so that an unsupported model is refused before its weights are."""
-    folder = resolve_folder(name, ("config.json", ADAPTER_CONFIG, BASE_CONFIG, *COMPANIONS), flag)
+    folder = resolve_folder(name, ("config.json", ADAPTER_CONFIG, BASE_CONFIG, *TOKENIZER_FILES), flag)
     if has_adapters := (folder / ADAPTER_CONFIG).exists():
         folder = resolve_folder(name, ADAPTER_WEIGHTS, flag, beside=folder)
         if not (folder / "config.json").exists():
@@ -62,29 +63,29 @@ def has_weights(folder: Path) -> bool:
 def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
     """Unless it `needs_weights`, a folder that has none gives a model without tensors."""
     record, notices = read_record(folder / "config.json")
-    companions = read_companions(folder)
-    if GENERATION_FILE not in companions:  # transformers then takes these settings from config.json
+    tokenizer_files = read_tokenizer_files(folder)
+    if GENERATION_FILE not in tokenizer_files:  # transformers then takes these settings from config.json
         stored = read_json(folder / "config.json")
-        companions[GENERATION_FILE] = json_bytes({key: stored[key] for key in GENERATION_KEYS if key in stored})
+        tokenizer_files[GENERATION_FILE] = json_bytes({key: stored[key] for key in GENERATION_KEYS if key in stored})
     if not (needs_weights or has_weights(folder)):
-        return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, companions, notices=notices)
+        return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, tokenizer_files, notices=notices)
     family = FAMILIES[record.family]
     tensors, dtype = read_tensors(_weight_files(folder), family.spare_tensors)
     for alias in sorted(set(family.embedding_aliases) & set(tensors)):
-        tensors.setdefault(family.embedding, tensors.pop(alias))
+        tensors.setdefault(family.model.embedding_name, tensors.pop(alias))
     is_tied = _is_tied(record, family, StoredTensors(folder, tensors))
-    if is_tied and family.output_layer in tensors:
-        tensors.setdefault(family.embedding, tensors.pop(family.output_layer))
+    if is_tied and family.model.head_name in tensors:
+        tensors.setdefault(family.model.embedding_name, tensors.pop(family.model.head_name))
     record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtype)
-    return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, companions, notices=notices)
+    return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, tokenizer_files, notices=notices)
 
 
-def read_companions(folder: Path) -> dict[str, bytes]:
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     if (path := folder / GENERATION_FILE).is_file():
         settings = read_json(path)
         with naming_file(path):
             eos_ids(settings)
-    paths = (path for pattern in COMPANIONS for path in sorted(folder.glob(pattern)) if path.is_file())
+    paths = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
@@ -106,15 +107,15 @@ def read_tensors(files: Sequence[Path], spare: tuple[str, ...] = ()) -> tuple[di
 def read_record(path: Path) -> tuple[ModelRecord, tuple[str, ...]]:
     """What a config.json says, and notices about its keys that are not applied."""
     stored = read_json(path)
-    families, kind = {name: each for each in FAMILIES.values() for name in each.model_types}, stored.get("model_type")
+    name = stored.get("model_type")
     with naming_file(path):
-        require(kind in families, f"model_type {kind!r} is not supported. These are: {', '.join(families)}.")
-        family = families[str(kind)]
+        require(name in FAMILIES, f"model_type {name!r} is not supported. These are: {', '.join(FAMILIES)}.")
+        family = FAMILIES[str(name)]
         notices = check_keys(stored, [key for key in family.unread_keys(stored) if key not in GENERATION_KEYS])
-        config = family.import_config(stored)
+        config = family.read_config(stored)
         eos_ids(stored)
     kept = {key: stored[key] for key in KEPT_KEYS if key in stored}
-    return ModelRecord(config.family, asdict(config), huggingface=kept), tuple(notices)
+    return ModelRecord(family.name, asdict(config), huggingface=kept), tuple(notices)
 
 
 @contextmanager
@@ -130,14 +131,14 @@ def naming_file(path: Path) -> Iterator[None]:
 def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool:
     """As in transformers, a head that the files hold and that differs from the embedding stays a head of its own."""
     names, may_be_tied = (
-        (family.embedding, family.output_layer),
+        (family.model.embedding_name, family.model.head_name),
         record.config["tie_embeddings"] or family.ties_by_default,
     )
     if not all(name in stored.tensors for name in names):
-        return may_be_tied if family.embedding in stored.tensors else record.config["tie_embeddings"]
+        return may_be_tied if family.model.embedding_name in stored.tensors else record.config["tie_embeddings"]
     if not may_be_tied or len({stored.tensors[name].shape for name in names}) > 1:
         return False
-    rows = range(stored.tensors[family.embedding].shape[0])
+    rows = range(stored.tensors[family.model.embedding_name].shape[0])
     chunks = (rows[start : start + ROWS_AT_A_TIME] for start in rows[::ROWS_AT_A_TIME])
     return all(stored.read(names[0], chunk).equal(stored.read(names[1], chunk)) for chunk in chunks)
 

@@ -12,9 +12,9 @@ from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damag
 from megatron_lite.checkpoint.peft_reader import holds_adapters, open_peft
 from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.config.llama import LlamaConfig
-from megatron_lite.distributed.groups import Group
-from megatron_lite.errors import UserError, require
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.distributed.mesh import Group
+from megatron_lite.utils.errors import UserError, require
 
 _LISTED_STEPS = 20
 
@@ -22,7 +22,7 @@ _LISTED_STEPS = 20
 def open_model(
     name: str,
     flag: str = "--load",
-    architecture: Callable[[], LlamaConfig] | None = None,
+    architecture: Callable[[], DecoderConfig] | None = None,
     base: str | None = None,
     needs_weights: bool = True,
 ) -> StoredModel:
@@ -55,9 +55,9 @@ def open_model(
 
 def require_intact(stored: StoredModel, group: Group) -> None:
     """The members share the reading of the files."""
-    faults = [fault for found in group.gather_objects(find_damage(stored, group.index, group.size)) for fault in found]
+    faults = [fault for found in group.gather_objects(find_damage(stored, group.rank, group.size)) for fault in found]
     if faults:
-        advice = group.gather_objects(advice_on_damage(stored.folder) if group.index == 0 else None)[0]
+        advice = group.gather_objects(advice_on_damage(stored.folder) if group.rank == 0 else None)[0]
         raise UserError(" ".join([*faults[:5], advice]))
     if stored.base:
         require_intact(stored.base, group)

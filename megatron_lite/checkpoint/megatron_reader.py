@@ -8,12 +8,12 @@ from pathlib import Path
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors, load_pickled
-from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.errors import require
-from megatron_lite.models.llama import EMBEDDING, OUTPUT_LAYER, Llama
-from megatron_lite.tensor_parallel.boxes import Box
-from megatron_lite.tensor_parallel.sharding import WEIGHT, LogicalTensor
+from megatron_lite.models.decoder import Decoder
+from megatron_lite.sharding.boxes import Box
+from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
+from megatron_lite.utils.errors import require
 
 _FILE = re.compile(r"layer_(\d+)-model_(\d+)-model_states\.pt")
 _QKV = "attention.query_key_value.weight"
@@ -43,10 +43,10 @@ def find_megatron_step(folder: Path) -> Path | None:
     return steps[-1] if steps else None
 
 
-def open_megatron(folder: Path, config: LlamaConfig) -> StoredModel:
+def open_megatron(folder: Path, config: DecoderConfig) -> StoredModel:
     """The files do not record the architecture, or which rows of the embedding are padding."""
     layers, dtype = _list_files(folder)
-    count, wanted = config.num_layers, Llama(config, 1).logical_tensors()
+    count, wanted = config.num_layers, Decoder(config, 1).logical_tensors()
     expected = {1, *range(3, count + 3), count + 4, count + 5}
     found = {number for number, shapes in layers.items() if any(shapes.values())}
     require(
@@ -57,9 +57,9 @@ def open_megatron(folder: Path, config: LlamaConfig) -> StoredModel:
     require(not config.tie_embeddings, f"{folder} has an output layer of its own. Drop --tie-embeddings.")
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for number, key, name, dim in (
-        (1, "word_embeddings.weight", EMBEDDING, 0),
+        (1, "word_embeddings.weight", Decoder.embedding_name, 0),
         (count + 4, "weight", "model.norm.weight", None),
-        (count + 5, "lm_head.weight", OUTPUT_LAYER, 0),
+        (count + 5, "lm_head.weight", Decoder.head_name, 0),
     ):
         pieces[name] += _joined(layers[number], key, wanted[name], dim, is_padded=dim == 0)
     for index in range(count):
@@ -110,7 +110,7 @@ def _joined(shapes: Shapes, key: str, tensor: LogicalTensor, dim: int | None, is
     return pieces
 
 
-def _unfused(shapes: Shapes, config: LlamaConfig) -> Iterator[tuple[str, Piece]]:
+def _unfused(shapes: Shapes, config: DecoderConfig) -> Iterator[tuple[str, Piece]]:
     """For each KV head in turn, the fused rows hold its queries, its key and its value."""
     size, groups = config.head_size, config.num_key_value_heads
     heights = {"q_proj": size * config.num_attention_heads // groups, "k_proj": size, "v_proj": size}

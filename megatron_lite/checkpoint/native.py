@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,10 @@ from torch import Tensor
 from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, sync_folder, write_file
 from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
-from megatron_lite.tensor_parallel.boxes import Box
-from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
+from megatron_lite.sharding.boxes import Box
+from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 FORMAT, VERSION = "megatron_lite", 1
 INDEX = "index.json"
@@ -28,7 +27,7 @@ class DamagedCheckpoint(UserError):
     pass
 
 
-def write_share(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Manifest:
+def write_shard(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Manifest:
     """Writes one file. `parts` are kinds and slices, and `values` their elements in that order."""
     tensors: dict[str, dict[str, Any]] = {}
     shapes = {}
@@ -38,29 +37,35 @@ def write_share(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable
         entry = tensors.setdefault(kind, {}).setdefault(part.tensor.name, {"shape": part.tensor.shape, "pieces": []})
         entry["pieces"].append({"file": path.name, "key": key, "starts": part.box.starts, "shape": part.box.shape})
     written = write_file(path, safetensors_chunks(shapes, torch.float32, values))
-    return {"files": {path.name: asdict(written)}, "tensors": tensors}
+    return {"files": {path.name: written.to_stored()}, "tensors": tensors}
 
 
 def write_index(
     folder: Path,
     manifests: Iterable[Manifest],
     record: ModelRecord,
-    companions: Mapping[str, bytes],
+    tokenizer_files: Mapping[str, bytes],
     state: Mapping[str, Any] | None,
 ) -> None:
-    files = {name: asdict(write_file(folder / name, [content])) for name, content in companions.items()}
+    files = {name: write_file(folder / name, [content]).to_stored() for name, content in tokenizer_files.items()}
     tensors: dict[str, dict[str, Any]] = {}
     for manifest in manifests:
         files |= manifest["files"]
         for kind, entries in manifest["tensors"].items():
             for name, entry in entries.items():
                 tensors.setdefault(kind, {}).setdefault(name, entry | {"pieces": []})["pieces"] += entry["pieces"]
+    for name, entry in (item for entries in tensors.values() for item in entries.items()):
+        boxes = [Box(tuple(piece["starts"]), tuple(piece["shape"])) for piece in entry["pieces"]]
+        require(
+            Box.whole(entry["shape"]).is_tiled_by(boxes),
+            f"Nothing is saved, as the ranks do not hold {name} just once.",
+        )
     index = {
         "format": FORMAT,
         "version": VERSION,
-        "model": record.as_json(),
+        "model": record.to_stored(),
         "state": state,
-        "companions": sorted(companions),
+        "companions": sorted(tokenizer_files),
         "files": files,
         "tensors": tensors,
     }
@@ -89,7 +94,7 @@ def open_native(folder: Path) -> StoredModel:
     index = read_index(folder)
     try:
         files = {
-            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord(**facts)
+            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord.from_stored(facts)
             for name, facts in index["files"].items()
         }
         for name, expected in files.items():
@@ -99,8 +104,10 @@ def open_native(folder: Path) -> StoredModel:
             for kind, entries in index["tensors"].items()
         }
         require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
-        companions = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
-        return StoredModel(folder, ModelRecord(**index["model"]), tensors, companions, index["state"], files)
+        tokenizer_files = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
+        return StoredModel(
+            folder, ModelRecord.from_stored(index["model"]), tensors, tokenizer_files, index["state"], files
+        )
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DamagedCheckpoint(f"{folder / INDEX} is malformed: {error!r}.") from None
 

@@ -6,24 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from megatron_lite.checkpoint.adapters import MergedTensors, changed_options
-from megatron_lite.checkpoint.companions import has_tokenizer
+from megatron_lite.checkpoint.generation_config import GENERATION_FILE
 from megatron_lite.checkpoint.huggingface_reader import (
     has_weights,
     naming_file,
     open_huggingface,
-    read_companions,
     read_record,
     read_tensors,
+    read_tokenizer_files,
 )
+from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, PeftConfig
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
-from megatron_lite.config.huggingface_generation import GENERATION_FILE
-from megatron_lite.config.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, PeftConfig
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
-from megatron_lite.models.families import family_named
-from megatron_lite.models.lora import DOWN, UP
-from megatron_lite.tensor_parallel.sharding import WEIGHT
+from megatron_lite.checkpoint.tokenizer_files import has_tokenizer
+from megatron_lite.layers.lora import DOWN, UP
+from megatron_lite.models.registry import family_named
+from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 _ADAPTER_TENSOR = re.compile(rf"(.+)(?:{re.escape(DOWN)}|{re.escape(UP)})\.weight")
 _SPARE_TENSORS = (".modules_to_save.weight", ".original_module.weight")  # copies of an embedding, which PEFT ignores
@@ -56,12 +56,14 @@ def open_peft(
         record = replace(record, config={**read_record(folder / BASE_CONFIG)[0].config, **tied})
     elif (folder / "config.json").exists():
         notices += _on_unused_config(folder / "config.json", base)
-    companions = read_companions(folder)
+    tokenizer_files = read_tokenizer_files(folder)
     inherited = {
-        n: each for n, each in base.companions.items() if n == GENERATION_FILE or not has_tokenizer(companions)
+        n: each
+        for n, each in base.tokenizer_files.items()
+        if n == GENERATION_FILE or not has_tokenizer(tokenizer_files)
     }
-    companions = inherited | companions if has_tokenizer(companions) else companions | inherited
-    stored = StoredModel(folder, record, base.tensors, companions, base=base, notices=(*base.notices, *notices))
+    tokenizer_files = inherited | tokenizer_files if has_tokenizer(tokenizer_files) else tokenizer_files | inherited
+    stored = StoredModel(folder, record, base.tensors, tokenizer_files, base=base, notices=(*base.notices, *notices))
     if not (needs_weights or base.weights.tensors):
         return stored
     file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
@@ -89,7 +91,7 @@ def _merged(
     folder, family, options = stored.folder, family_named(stored.record.family), dict(stored.record.config)
     modules = {match[1] for name in tensors if (match := _ADAPTER_TENSOR.fullmatch(name))}
     whole = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_TENSOR.fullmatch(name)}
-    embedding, head = family.embedding, family.output_layer
+    embedding, head = family.model.embedding_name, family.model.head_name
     unknown = sorted(set(whole) - {*base.weights.tensors, head} - set(family.embedding_aliases))
     require(
         not unknown, f"The PEFT adapters in {folder} have tensors that are not supported: {', '.join(unknown[:3])}."

@@ -18,9 +18,9 @@ from typing import IO
 from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import find_damage, open_native, read_index
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.console import warn
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
+from megatron_lite.utils.console import warn
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 _LOCK = ".lock"
 _SCORES = "scores.json"

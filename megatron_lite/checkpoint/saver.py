@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.files import sync_folder, write_file
-from megatron_lite.checkpoint.native import Manifest, write_index, write_share
+from megatron_lite.checkpoint.native import Manifest, write_index, write_shard
 from megatron_lite.checkpoint.run_folder import (
     RunLock,
     lock_holder,
@@ -29,10 +29,10 @@ from megatron_lite.checkpoint.run_folder import (
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.distributed.device import host_zeros
-from megatron_lite.distributed.groups import World
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
-from megatron_lite.tensor_parallel.sharding import Slice
+from megatron_lite.distributed.mesh import World
+from megatron_lite.sharding.parameters import Slice
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 _POLL_SECONDS = 0.01
 _SHARED_FOLDER_PATIENCE_SECONDS = 70  # NFS remembers for up to a minute that a folder was missing
@@ -41,11 +41,11 @@ _SETTLING_SECONDS = 60
 
 class Saver:
     def __init__(
-        self, config: CheckpointConfig, world: World, record: ModelRecord, companions: Mapping[str, bytes]
+        self, config: CheckpointConfig, world: World, record: ModelRecord, tokenizer_files: Mapping[str, bytes]
     ) -> None:
         assert config.save_folder is not None
         self.run = config.save_folder
-        self._config, self._world, self._record, self._companions = config, world, record, companions
+        self._config, self._world, self._record, self._companions = config, world, record, tokenizer_files
         self._lock = RunLock(self.run) if world.rank == 0 else None
         self._job = world.group.gather_objects(self._lock and self._lock.job)[0]
         self._patience = world.timeout.total_seconds() if world.timeout else 0
@@ -59,23 +59,32 @@ class Saver:
         """`pieces` are this rank's kinds, slices and values. The values may change as soon as this returns."""
         self.wait()
         self._step = step
+        self.reserve(pieces)
         parts, values = [(kind, part) for kind, part, _ in pieces], [tensor for _, _, tensor in pieces]
         if self._config.async_save:
             self._saving = self._thread.submit(self._write, step, parts, self._copy(values), state)
         else:
+            self._step = -1  # a failure leaves nothing to wait for
             self._write(step, parts, values, state)
+            self._step = step
 
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         """Records the evaluation of the step that was saved last, as soon as that save has ended."""
         if self._lock:
             self._saving = self._thread.submit(self._write_scores, self._saving, step, scores)
 
-    def poll(self) -> None:
-        """Raises the error of a background save that has failed."""
-        if self._saving is not None and self._saving.done():
-            self.wait()
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None and not self._saving.done()
+
+    def reserve(self, pieces: Sequence[tuple[str, Slice, Tensor]]) -> None:
+        """Allocates the host's copy for saves in the background."""
+        size = sum(tensor.numel() for _, _, tensor in pieces)
+        if self._config.async_save and (self._snapshot is None or len(self._snapshot) != size):
+            self._snapshot = host_zeros(size, torch.float32, self._world.device)
 
     def wait(self) -> None:
+        """Ends the save in flight, and raises its error if it has failed."""
         saving, self._saving = self._saving, None
         if saving is not None:
             saving.result()
@@ -91,8 +100,8 @@ class Saver:
     def settle(self) -> bool:
         """For a job that is failing: gives the save in flight some time, and says whether none is lost."""
         deadline = time.monotonic() + _SETTLING_SECONDS
-        while self._saving is not None and max(saved_steps(self.run), default=-1) < self._step:
-            if time.monotonic() > deadline or (self._saving.done() and self._saving.exception()):
+        while max(saved_steps(self.run), default=-1) < self._step:
+            if time.monotonic() > deadline or (self._saving and self._saving.done() and self._saving.exception()):
                 return False
             time.sleep(_POLL_SECONDS)
         return True
@@ -105,8 +114,7 @@ class Saver:
 
     def _copy(self, values: Sequence[Tensor]) -> list[Tensor]:
         sizes, on_gpu = [tensor.numel() for tensor in values], self._world.device.type == "cuda"
-        if self._snapshot is None or len(self._snapshot) != sum(sizes):
-            self._snapshot = host_zeros(sum(sizes), torch.float32, self._world.device)
+        assert self._snapshot is not None
         copies = list(self._snapshot.split(sizes)) if sizes else []
         for copy, tensor in zip(copies, values, strict=True):
             copy.copy_(tensor.view(-1), non_blocking=True)
@@ -121,7 +129,7 @@ class Saver:
         share = folder / f"rank-{self._world.rank:05d}.safetensors"
         try:
             folder.mkdir(exist_ok=True)
-            manifest = write_share(share, parts, _only_finite(step, parts, values))
+            manifest = write_shard(share, parts, _only_finite(step, parts, values))
             write_file(share.with_suffix(".new"), [json.dumps(manifest).encode()])
             share.with_suffix(".new").rename(share.with_suffix(".done"))
             if self._lock:

@@ -1,19 +1,20 @@
 """A model on disk, whatever its format."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.data.tokenizer_files import NAMED_TEMPLATES
-from megatron_lite.errors import require
-from megatron_lite.tensor_parallel.sharding import WEIGHT
+from megatron_lite.data.tokenizers.files import NAMED_TEMPLATES
+from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.stored import StoredRecord
 
 
 @dataclass(frozen=True)
-class ModelRecord:
+class ModelRecord(StoredRecord):
     """All that it takes to rebuild and export a model, apart from its tensors."""
 
     family: str
@@ -22,18 +23,19 @@ class ModelRecord:
     huggingface: Mapping[str, Any] = field(default_factory=dict)  # keys of config.json that mean nothing to training
     adapter: Mapping[str, Any] | None = None  # if the tensors are LoRA adapters: their options and their model
 
+    stored_keys = ("family", "config", "dtype", "huggingface", "adapter")
+
     @property
     def lora(self) -> LoraConfig | None:
         return LoraConfig.from_stored(self.adapter["config"]) if self.adapter else None
 
-    def as_json(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 @dataclass(frozen=True)
-class FileRecord:
+class FileRecord(StoredRecord):
     size: int
     crc32: int
+
+    stored_keys = ("size", "crc32")
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class StoredModel:
     folder: Path
     record: ModelRecord
     tensors: Mapping[str, StoredTensors]  # by kind: the weights, and the optimizer's moments if there are any
-    companions: Mapping[str, bytes]  # the tokenizer's files and the like, by name
+    tokenizer_files: Mapping[str, bytes]  # the tokenizer's files and the like, by name
     state: Mapping[str, Any] | None = None  # the trainer's, in a checkpoint of a run
     files: Mapping[str, FileRecord] = field(default_factory=dict)  # those that have checksums
     base: "StoredModel | None" = None  # the model that `tensors` adapt
@@ -53,7 +55,7 @@ class StoredModel:
         return self.merged or self.tensors[WEIGHT]
 
     @property
-    def moment_kinds(self) -> set[str]:
+    def optimizer_state_names(self) -> set[str]:
         return set(self.tensors) - {WEIGHT}
 
 

@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from megatron_lite.errors import UserError, require
-from megatron_lite.tensor_parallel.boxes import Box
-from megatron_lite.tensor_parallel.sharding import LogicalTensor, Slice
+from megatron_lite.sharding.boxes import Box
+from megatron_lite.sharding.parameters import LogicalTensor, Slice
+from megatron_lite.utils.errors import UserError, require
 
 ROWS_AT_A_TIME = 4096  # for going through a table without holding all of it
 

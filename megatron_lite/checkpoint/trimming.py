@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.companions import own_tokenizer
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import ROWS_AT_A_TIME, StoredTensor, StoredTensors
-from megatron_lite.data.tokenizer import Tokenizer
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json
-from megatron_lite.models.families import family_named
-from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice
+from megatron_lite.checkpoint.tokenizer_files import own_tokenizer
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.models.registry import family_named
+from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def trimmed(stored: StoredModel, file: str, tokenizer: Tokenizer | None) -> Stor
     if tokenizer is None:
         raise UserError("--keep-tokens needs the tokenizer of the new vocabulary. Add --tokenizer NEW.model.")
     old_ids, config, family = _read_ids(file), dict(stored.record.config), family_named(stored.record.family)
-    if config["vocab_size"] == len(old_ids) and tokenizer.files[0].read_bytes() in stored.companions.values():
+    if config["vocab_size"] == len(old_ids) and tokenizer.files[0].read_bytes() in stored.tokenizer_files.values():
         return stored
     require(
         max(old_ids) < config["vocab_size"],
@@ -49,7 +49,7 @@ def trimmed(stored: StoredModel, file: str, tokenizer: Tokenizer | None) -> Stor
         require(config[name] in old_ids, f"--keep-tokens {file} leaves out {config[name]}, the model's {name}.")
         config[name] = old_ids.index(config[name])
     whole = stored.weights
-    tables = frozenset({family.embedding, family.output_layer} & set(whole.tensors))
+    tables = frozenset({family.model.embedding_name, family.model.head_name} & set(whole.tensors))
     shapes = {name: StoredTensor((len(old_ids), whole.tensors[name].shape[1]), ()) for name in tables}
     weights = _TrimmedTensors(stored.folder, {**whole.tensors, **shapes}, whole, old_ids, tables)
     record = replace(stored.record, config=config | {"vocab_size": len(old_ids)}, adapter=None)

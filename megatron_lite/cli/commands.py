@@ -3,13 +3,12 @@
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from megatron_lite.config.commands import COMMANDS
 from megatron_lite.config.flags import unknown_flags
-from megatron_lite.distributed.seat import launcher_seat
-from megatron_lite.errors import UserError, require
+from megatron_lite.distributed.rank_info import launcher_rank_info
+from megatron_lite.utils.errors import exiting_on_mistakes, require
 
 LISTING = "\n".join(f"  {name:18}{command.summary}" for name, command in COMMANDS.items())
 
@@ -20,16 +19,6 @@ def run_command(command: str, argv: Sequence[str] | None = None) -> None:
     with exiting_on_mistakes():
         require(name in COMMANDS, f"Unknown command {command}. The commands are:\n{LISTING}")
         will_not_run = {"-h", "--help"} & set(argv) or unknown_flags(argv, COMMANDS[name].groups)
-        if will_not_run and launcher_seat(os.environ) is None:  # a launcher's ranks first agree on who reports
+        if will_not_run and launcher_rank_info(os.environ) is None:  # a launcher's ranks first agree on who reports
             COMMANDS[name].parse(argv)  # before the slow import of torch
         importlib.import_module(f"megatron_lite.cli.{name.replace('-', '_')}").main(argv)
-
-
-@contextmanager
-def exiting_on_mistakes() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)

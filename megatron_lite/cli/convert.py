@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint.adapters import changed_options
-from megatron_lite.checkpoint.companions import has_tokenizer, own_tokenizer
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.config.commands import COMMANDS
+from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, own_tokenizer
+from megatron_lite.config.commands import CONVERT
 from megatron_lite.config.tools import ConvertConfig
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.distributed.groups import Group
-from megatron_lite.errors import require
-from megatron_lite.evaluation.compare import comparison_length, encodes_alike, logit_error
-from megatron_lite.machine import require_extra
+from megatron_lite.distributed.mesh import Group
+from megatron_lite.generation.transformers_check import comparison_length, encodes_alike, logit_error
+from megatron_lite.training.model_source import ModelSource
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.machine import require_extra
 
 _TOLERANCE = 1e-4
 
@@ -27,19 +27,23 @@ _EXPORTS = {"hf": export_huggingface, "native": export_native, "peft": export_pe
 
 
 def main(argv: Sequence[str]) -> None:
-    given = COMMANDS["convert"].parse(argv)
-    config, flags = ConvertConfig.from_flags(given), ModelFlags(given)
+    settings = CONVERT.resolve(argv)
+    config, models = settings.convert, ModelSource(settings)
     require(config.save, "--save is empty. Give a folder.")
-    require(config.to != "peft" or "max_shard_size" not in given, "--to peft writes one file. Drop --max-shard-size.")
+    require(
+        config.to != "peft" or "max_shard_size" not in settings.explicit,
+        "--to peft writes one file. Drop --max-shard-size.",
+    )
     if config.verify:
         require_extra("transformers", "transformers", "--verify")
-    stored, destination = flags.open(config.load), Path(config.save).expanduser()
+    stored, destination = models.open(config.load), Path(config.save).expanduser()
     require_intact(stored, Group())
-    source, (record, companions) = stored, flags.record(stored, flags.architecture(stored))
-    stored = replace(stored, record=replace(record, adapter=stored.record.adapter), companions=companions)
-    for notice in flags.notices:
+    source = stored
+    record, tokenizer_files = models.record(stored, models.architecture(stored))
+    stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
+    for notice in models.notices:
         print(f"note: {notice}")
-    is_unchanged = "keep_tokens" not in given and not changed_options(source.record, record)
+    is_unchanged = not settings.model.keep_tokens and not changed_options(source.record, record)
     checks_source = config.verify and is_unchanged and _transformers_opens(source)
     checks_result = config.to == "hf" or (config.to == "peft" and source.base and _transformers_opens(source.base))
     require(
@@ -54,7 +58,7 @@ def main(argv: Sequence[str]) -> None:
         errors["the source"] = _checked_error(source, source, torch.float32)
     precision = config.precision or ("fp32" if config.to == "peft" else stored.record.dtype)
     notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
-    tokenizer_note = "" if has_tokenizer(companions) else " It has no tokenizer; --tokenizer adds one."
+    tokenizer_note = "" if has_tokenizer(tokenizer_files) else " It has no tokenizer; --tokenizer adds one."
     print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
     for notice in notices:
         print(f"note: {notice}")

@@ -1,74 +1,78 @@
 """Check token files and show what they hold: counts and lengths, one document, or the text of a training step."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, replace
 
-from megatron_lite.config.commands import COMMANDS
+from megatron_lite.config.commands import INSPECT_DATA
 from megatron_lite.config.data import DataConfig
-from megatron_lite.config.options import flag_name, idle_notices
+from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.run import RunConfig
+from megatron_lite.config.settings import InspectDataSettings
 from megatron_lite.config.tools import InspectConfig
-from megatron_lite.console import warn
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
-from megatron_lite.data.inspection import check_and_describe, render
+from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
+from megatron_lite.data.indexed.inspection import check_and_describe, render
+from megatron_lite.data.indexed.meta import DatasetMeta, compare_tokenizers, read_meta
+from megatron_lite.data.pretrain.splits import open_datasets
 from megatron_lite.data.samples import IGNORED_LABEL, Samples
-from megatron_lite.data.sidecar import Sidecar, compare_tokenizers, read_sidecar
-from megatron_lite.data.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
-from megatron_lite.errors import UserError, require
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
+from megatron_lite.utils.console import warn
+from megatron_lite.utils.errors import UserError, require
 
 _ANY_ID = 1 << 63
 _ORDER_OPTIONS = ("seed", "split", "data_order")
 _STEP_OPTIONS = (*RunConfig.options(), *_ORDER_OPTIONS)
 _OWN_OPTIONS = {*InspectConfig.options(), *DataConfig.options(), *RunConfig.options()}
-_LOSS_OPTIONS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_id", "eval_micro_batch_size")
+_MASK_OPTIONS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_id")
+_LOSS_OPTIONS = (*_MASK_OPTIONS, "eval_micro_batch_size")
 
 
 def main(argv: Sequence[str]) -> None:
-    given = COMMANDS["inspect-data"].parse(argv)
-    config = InspectConfig.from_flags(given)
-    if config.step and set(given) - _OWN_OPTIONS:
+    settings = INSPECT_DATA.resolve(argv)
+    config = settings.inspect
+    if config.step and settings.explicit - _OWN_OPTIONS:
         from megatron_lite.cli.inspect_run import step_of_run  # it needs torch
 
-        samples, positions, tokenizer, prefixes = step_of_run(config.step, given)
+        samples, positions, tokenizer, prefixes = step_of_run(config.step, settings)
         if tokenizer is None and not config.ids:
-            tokenizer = _recorded_tokenizer({prefix: read_sidecar(prefix) for prefix in prefixes})
+            tokenizer = _recorded_tokenizer({prefix: read_meta(prefix) for prefix in prefixes})
         _print_step(config.step, samples, positions, None if config.ids else tokenizer)
     else:
-        _inspect_files(config, given)
+        _inspect_files(settings)
 
 
-def _inspect_files(config: InspectConfig, given: Mapping[str, Any]) -> None:
-    idle = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
-    for notice in idle_notices(given, [(True, idle, "on what is shown")]):
+def _inspect_files(settings: InspectDataSettings) -> None:
+    config, data = (
+        settings.inspect,
+        replace(settings.data, **{name: getattr(DataConfig, name) for name in _MASK_OPTIONS}),
+    )
+    unused = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
+    for notice in settings.unused_flag_notices(UnusedFlagRule(True, unused, "on what is shown")):
         print(notice)
-    if unread := sorted(set(given) - _OWN_OPTIONS):
+    if unread := sorted(settings.explicit - _OWN_OPTIONS):
         print(f"Without --step, these have no effect: {', '.join(map(flag_name, unread))}.")
-    data = DataConfig.from_flags({name: value for name, value in given.items() if name not in _LOSS_OPTIONS})
     prefixes = [find_prefix(prefix, flag) for flag, prefix in data.prefixes()]
     require(prefixes, "There is nothing to inspect. Give --data-path PREFIX.")
-    sidecars = {prefix: read_sidecar(prefix) for prefix in prefixes}
+    metas = {prefix: read_meta(prefix) for prefix in prefixes}
     tokenizer = load_configured_tokenizer(data) if data.tokenizer else None
     if tokenizer is None and not (config.shows_counts or config.ids):
-        tokenizer = _recorded_tokenizer(sidecars)
-    for notice in compare_tokenizers(sidecars, tokenizer):
+        tokenizer = _recorded_tokenizer(metas)
+    for notice in compare_tokenizers(metas, tokenizer):
         print(notice)
     if config.step is not None:
-        _show_step(config.step, data, given, None if config.ids else tokenizer)
+        _show_step(config.step, data, settings, None if config.ids else tokenizer)
     elif config.document is not None:
         _show_document(config.document, prefixes, None if config.ids else tokenizer)
     else:
-        for prefix, sidecar in sidecars.items():
-            print(*check_and_describe(IndexedDataset(prefix), sidecar, tokenizer), sep="\n")
+        for prefix, meta in metas.items():
+            print(*check_and_describe(IndexedDataset(prefix), meta, tokenizer), sep="\n")
 
 
-def _recorded_tokenizer(sidecars: Mapping[str, Sidecar | None]) -> Tokenizer:
-    sidecar = next(filter(None, sidecars.values()), None)
-    if sidecar is None:
+def _recorded_tokenizer(metas: Mapping[str, DatasetMeta | None]) -> Tokenizer:
+    meta = next(filter(None, metas.values()), None)
+    if meta is None:
         raise UserError("The data does not record its tokenizer. Give --tokenizer, or --ids to see the token ids.")
     try:
-        return load_tokenizer(sidecar.tokenizer.name)
+        return load_tokenizer(meta.tokenizer.name)
     except UserError as error:
         raise UserError(f"The data's own tokenizer does not load, so give --tokenizer or --ids. {error}") from None
 
@@ -80,8 +84,8 @@ def _show_document(number: int, prefixes: Sequence[str], tokenizer: Tokenizer | 
     print(render(corpus[number].tolist(), tokenizer))
 
 
-def _show_step(step: int, data: DataConfig, given: Mapping[str, Any], tokenizer: Tokenizer | None) -> None:
-    run = RunConfig.from_flags(given)
+def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, tokenizer: Tokenizer | None) -> None:
+    run = settings.run
     if run.seq_length is None or run.global_batch_size is None:
         raise UserError("--step needs the run's --seq-length and --global-batch-size, and its --seed and --split.")
     sizes, datasets = run.batch_sizes(dp=1), open_datasets(data, run.seq_length, _ANY_ID, run.seed)
@@ -91,7 +95,7 @@ def _show_step(step: int, data: DataConfig, given: Mapping[str, Any], tokenizer:
         require(positions.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters.")
         datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, train_samples=length)
     values = asdict(run) | asdict(data)
-    if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in given]:
+    if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in settings.explicit]:
         warn(f"This assumes {', '.join(assumed)}. A run with others reads other samples: give its flags or --config.")
     _print_step(step, datasets.train, positions, tokenizer)
 

@@ -3,28 +3,25 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from megatron_lite.checkpoint.companions import stop_ids
-from megatron_lite.cli.finetune import open_splits
-from megatron_lite.cli.model_flags import ModelFlags
-from megatron_lite.config.commands import COMMANDS
-from megatron_lite.config.tools import InspectExamplesConfig
-from megatron_lite.console import printable, say
-from megatron_lite.data.pairs import Pair
-from megatron_lite.data.tokenizer import Tokenizer
-from megatron_lite.errors import require
+from megatron_lite.checkpoint.tokenizer_files import stop_ids
+from megatron_lite.config.commands import INSPECT_EXAMPLES
+from megatron_lite.data.sft.dataset import SftExample
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.training.finetuning import open_splits
+from megatron_lite.training.model_source import ModelSource
+from megatron_lite.utils.console import printable, say
+from megatron_lite.utils.errors import require
 
 
 def main(argv: Sequence[str]) -> None:
-    given = COMMANDS["inspect-examples"].parse(argv)
-    numbers = InspectExamplesConfig.from_flags(given).example
-    flags = ModelFlags(given | {"dry_run": True})  # which needs no weights
-    stored = flags.start().stored
-    config, tokenizer = (
-        flags.architecture(stored) if stored or flags.names_sizes else None,
-        flags.required_tokenizer(stored),
-    )
-    stops = stop_ids(*flags.record(stored, config), tokenizer) if config else ()
-    splits = open_splits(given, flags, tokenizer, config is not None and config.family == "t5", stops)
+    settings = INSPECT_EXAMPLES.resolve(argv)
+    numbers = settings.inspect.example
+    source = ModelSource(settings)
+    stored = source.load_plan().stored
+    config = source.architecture(stored) if stored or source.names_sizes else None
+    tokenizer = source.required_tokenizer(stored)
+    stops = stop_ids(*source.record(stored, config), tokenizer) if config else ()
+    splits = open_splits(settings, source, tokenizer, source.family(stored).model.is_encoder_decoder, stops)
     most = max(len(samples.pairs) for samples in splits.values())
     require(max(numbers) < most, f"--example {max(numbers)} is beyond the {most:,} examples, which count from 0.")
     for split, samples in splits.items():
@@ -32,12 +29,12 @@ def main(argv: Sequence[str]) -> None:
         for number in numbers:
             if number < len(samples.pairs):
                 say("\n".join(_marked(f"{split} example {number}", samples.pairs[number], tokenizer)))
-    for notice in flags.notices:
+    for notice in source.notices:
         say(f"note: {printable(notice)}")
 
 
-def _marked(title: str, pair: Pair, tokenizer: Tokenizer) -> Iterator[str]:
-    """One line for each stretch of tokens that are all trained or all not."""
+def _marked(title: str, pair: SftExample, tokenizer: Tokenizer) -> Iterator[str]:
+    """Yields a line for each stretch of tokens that are all trained or all not."""
     yield f"{title}: {len(pair.tokens):,} tokens, {pair.loss_mask.sum():,} with loss"
     for has_loss, stretch in groupby(zip(pair.loss_mask, pair.tokens, strict=True), key=lambda token: token[0]):
         text = tokenizer.decode([token for _, token in stretch], keep_special=True)

@@ -4,16 +4,15 @@ import glob
 import os
 from collections.abc import Sequence
 
-from megatron_lite.config.commands import COMMANDS
+from megatron_lite.config.commands import MERGE
 from megatron_lite.config.data import MASK_SUFFIX
-from megatron_lite.config.tools import MergeConfig
-from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
-from megatron_lite.data.merge import merge
-from megatron_lite.errors import require
+from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
+from megatron_lite.data.indexed.merge import merge
+from megatron_lite.utils.errors import require
 
 
 def main(argv: Sequence[str]) -> None:
-    config = MergeConfig.from_flags(COMMANDS["merge"].parse(argv))
+    config = MERGE.resolve(argv).merge
     output = os.path.expanduser(config.output_prefix)
     # A shell's glob names each corpus by all of its files.
     doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}

@@ -1,20 +1,17 @@
 """Rank the layouts for a model, a cluster and a batch by predicted step time. Layout flags that you give stay fixed."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple
-from typing import Any
 
-from megatron_lite.cli.model_flags import ModelFlags
 from megatron_lite.config.cluster import ClusterConfig
-from megatron_lite.config.commands import COMMANDS, PRETRAINING_GROUPS
-from megatron_lite.config.data import DATA_OPTIONS
+from megatron_lite.config.commands import PLAN
 from megatron_lite.config.flags import as_flags
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.run import RunConfig
-from megatron_lite.errors import require
+from megatron_lite.config.settings import PlanSettings
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
+from megatron_lite.training.model_source import named_model, pretraining_command
+from megatron_lite.utils.errors import require
 
 _HEADER = (
     f"{'step':>67}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
@@ -24,19 +21,23 @@ _HEADER = (
 
 
 def main(argv: Sequence[str]) -> None:
-    given = COMMANDS["plan"].parse(argv)
-    cluster, run = ClusterConfig.from_flags(given), RunConfig.from_flags(given)
-    for group in (LayoutConfig, ComputeConfig):
-        group.from_flags(given)
-    require({"model", "load", "num_layers"} & set(given), "Name the model: --model PRESET, --load, or its sizes.")
-    require(run.global_batch_size, "--global-batch-size is required: the layouts are compared on the same batch.")
-    model = ModelFlags(given).named_model()
-    tokens = (run.global_batch_size or 0) * model.seq_length
-    plans = rank_layouts(model, given, cluster, run.global_batch_size or 0)
+    settings = PLAN.resolve(argv)
+    cluster, batch = settings.cluster, settings.run.global_batch_size or 0
+    require(
+        {"model", "load", "num_layers"} & settings.explicit, "Name the model: --model PRESET, --load, or its sizes."
+    )
+    require(batch, "--global-batch-size is required: the layouts are compared on the same batch.")
+    model = named_model(settings)
+    tokens = batch * model.seq_length
+    plans = rank_layouts(model, settings)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
     for plan in plans:
-        print(_row(plan, tokens / cluster.gpus / plan.time.seconds, model.flops_per_token() / cluster.card.flops))
-    print(f"\n{_command(plans[0], given, cluster, model.config.family)}")
+        print(
+            _row(
+                plan, tokens / cluster.gpus / plan.time.seconds, (model.flops_per_token() or 0) / cluster.gpu_spec.flops
+            )
+        )
+    print(f"\n{_command(plans[0], settings, pretraining_command(type(model)).script)}")
     if cluster.timeline:
         write_timeline(cluster.timeline, plans[0].time.timeline, plans[0].candidate.layout)
 
@@ -54,14 +55,16 @@ def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
     )
 
 
-def _command(plan: Plan, given: Mapping[str, Any], cluster: ClusterConfig, family: str) -> str:
-    flags = {name: value for name, value in {**given, **plan.flags}.items() if name not in ("top", "timeline")}
-    if not any(flags.get(name) for name in (*DATA_OPTIONS, "train_data")):
-        flags["data_path"] = ("PREFIX",)
+def _command(plan: Plan, settings: PlanSettings, script: str) -> str:
+    cluster = settings.cluster
+    left_out = ("top", "timeline") if cluster.dry_run else tuple(ClusterConfig.options())
+    words = [word for name, typed in settings.as_typed.items() if name not in left_out for word in typed]
+    words += as_flags({name: value for name, value in plan.choices.items() if name not in settings.explicit}, ())
+    if not settings.names_data:
+        words += ["--data-path", "PREFIX"]
     if cluster.dry_run:
-        return f"python pretrain_{family}.py {shlex.join(as_flags(flags, PRETRAINING_GROUPS))}"
-    flags = {name: value for name, value in flags.items() if name not in ClusterConfig.options()}
+        return f"python {script} {shlex.join(words)}"
     nodes = -(-cluster.gpus // cluster.gpus_per_node)
     launcher = f"torchrun --nproc-per-node {min(cluster.gpus, cluster.gpus_per_node)}"
     launcher += f" --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else ""
-    return f"{launcher} pretrain_{family}.py {shlex.join(as_flags(flags, PRETRAINING_GROUPS))}"
+    return f"{launcher} {script} {shlex.join(words)}"

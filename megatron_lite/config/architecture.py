@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, replace
 from typing import Any, ClassVar, Self
 
-from megatron_lite.config.options import Settings, flag_name, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class Architecture(Settings):
-    family: ClassVar[str]
+class Architecture(OptionGroup):
     # Changing one of these changes which tensors there are, or their shapes.
     shape_options: ClassVar[tuple[str, ...]] = (
         "num_layers",
@@ -31,28 +30,41 @@ class Architecture(Settings):
     tie_embeddings: bool = option(False, "Use the embedding as the output layer too.")
 
     @classmethod
-    def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        hidden, heads = given.get("hidden_size", 0), given.get("num_attention_heads", 0)
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        hidden, heads = values.get("hidden_size", 0), values.get("num_attention_heads", 0)
         require(
-            heads < 1 or "head_size" in given or hidden % heads == 0,
+            heads < 1 or "head_size" in values or hidden % heads == 0,
             f"--hidden-size {hidden} is not a multiple of --num-attention-heads {heads}. Give --head-size.",
         )
-        return super().from_flags({"ffn_hidden_size": 4 * hidden, "head_size": hidden // max(heads, 1)} | dict(given))
+        return super().from_values({"ffn_hidden_size": 4 * hidden, "head_size": hidden // max(heads, 1)} | dict(values))
 
     @property
     def attention_width(self) -> int:
         return self.num_attention_heads * self.head_size
 
-    def overridden(self, given: Mapping[str, Any], source: str) -> Self:
-        """This stored architecture with the user's flags applied, as far as its weights allow."""
+    @property
+    def context_length(self) -> int | None:
+        """Returns the longest sample that the model is meant for, if it has a limit."""
+        return None
+
+    @property
+    def default_seq_length(self) -> int:
+        return 512
+
+    def with_context(self, length: int) -> Self:
+        """Returns this architecture with a context of at least that length."""
+        return self
+
+    def overridden(self, values: Mapping[str, Any], source: str) -> Self:
+        """Returns this stored architecture with the user's flags applied, as far as its weights allow."""
         for name in self.shape_options:
             stored = getattr(self, name)
             require(
-                given.get(name, stored) == stored,
-                f"{flag_name(name)} is {given.get(name)}, but the weights in {source} have {stored}. "
+                values.get(name, stored) == stored,
+                f"{flag_name(name)} is {values.get(name)}, but the weights in {source} have {stored}. "
                 "The checkpoint supplies the architecture, so leave that flag out.",
             )
-        return replace(self, **{name: given[name] for name in self.options() if name in given})
+        return replace(self, **{name: values[name] for name in self.options() if name in values})
 
     def require_divisible(self, ranks: int) -> None:
         for count, what in (
@@ -61,3 +73,18 @@ class Architecture(Settings):
             (self.vocab_size, "vocabulary entries"),
         ):
             require(ranks <= count, f"--tp {ranks} is more than the model's {count} {what}. Each rank needs one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(OptionGroup):
+    """Model."""
+
+    model: str | None = option(
+        None, "A preset, such as llama3-8b or t5-base; a wrong name lists them all. Other flags override its values."
+    )
+    keep_tokens: str | None = option(
+        None,
+        "Trim the vocabulary of --load to that of --tokenizer: a JSON array with the old id of each new token.",
+        aliases=("keep_tokens_path",),
+    )
+    base_model: str | None = option(None, "Where the model now is that a checkpoint's LoRA adapters were trained on.")

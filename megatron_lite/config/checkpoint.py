@@ -4,22 +4,33 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.config.options import Settings, flag_name, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.utils.errors import require
 
+# These say when to save and what to keep, and so need --save.
+SAVING_OPTIONS = (
+    *("save_interval", "save_interval_epochs", "save_milestone_interval"),
+    *("save_total_limit", "metric_for_best_model"),
+)
 _METRIC_ALIASES = {"lm_loss": "valid_loss", "eval_loss": "valid_loss", "val_loss": "valid_loss", "loss": "train_loss"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class CheckpointConfig(Settings):
+class CheckpointConfig(OptionGroup):
     """Loading and saving."""
 
     load: str | None = option(
-        None, "A checkpoint, a Hugging Face folder or a hub model to start from, unless --save holds a checkpoint."
+        None,
+        "A checkpoint, a Hugging Face folder or a hub model to start from, unless --save holds a checkpoint.",
+        is_local=True,
     )
     finetune: bool = option(False, "Take only the weights from --load, and start at step 0.")
-    pretrained_checkpoint: str | None = option(None, "Weights to start from if --save and --load hold no checkpoint.")
-    save: str | None = option(None, "Save to this folder, and resume from its newest checkpoint if it has one.")
+    pretrained_checkpoint: str | None = option(
+        None, "Weights to start from if --save and --load hold no checkpoint.", is_local=True
+    )
+    save: str | None = option(
+        None, "Save to this folder, and resume from its newest checkpoint if it has one.", is_local=True
+    )
     save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
     save_interval_epochs: float | None = option(None, "The same as a share of an epoch.", above=0)
     save_milestone_interval: int | None = option(
@@ -39,17 +50,11 @@ class CheckpointConfig(Settings):
         False, "On resume, follow the checkpoint's schedule.", aliases=("use_checkpoint_opt_param_scheduler",)
     )
 
-    rivals = (("save_interval", "save_interval_epochs"),)
+    mutually_exclusive = (("save_interval", "save_interval_epochs"),)
 
     def check(self) -> None:
         require(self.save != "", "--save is empty. Give a folder.")
-        for name in (
-            "save_interval",
-            "save_interval_epochs",
-            "save_milestone_interval",
-            "save_total_limit",
-            "metric_for_best_model",
-        ):
+        for name in SAVING_OPTIONS:
             require(self.save or not getattr(self, name), f"{flag_name(name)} needs a folder. Add --save FOLDER.")
         require(self.load is not None or not self.finetune, "--finetune needs weights to start from. Add --load.")
         require(
@@ -74,12 +79,14 @@ class CheckpointConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ControlConfig(Settings):
+class ControlConfig(OptionGroup):
     """Stopping early (each saves first, as do SIGTERM, SIGUSR1 and Ctrl-C) and skipping."""
 
     exit_interval: int | None = option(None, "Exit after any step that is a multiple of this.", at_least=1)
     exit_duration_in_mins: float | None = option(None, "Exit once this long has passed since the start.", above=0)
-    kill_switch_path: str | None = option(None, "Exit when this file appears, and do not start while it exists.")
+    kill_switch_path: str | None = option(
+        None, "Exit when this file appears, and do not start while it exists.", is_local=True
+    )
     skip_train_iteration_range: tuple[str, ...] = option(
         (), "Steps, as N or FIRST-LAST, whose batches are passed over without an update."
     )

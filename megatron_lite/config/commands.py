@@ -1,101 +1,173 @@
 """Each command's name, purpose and flags. No torch is imported, so --help and a mistyped flag are answered at once."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from pathlib import Path
 from typing import Any
 
+from megatron_lite.config.architecture import ModelChoice
+from megatron_lite.config.checkpoint import SAVING_OPTIONS, CheckpointConfig, ControlConfig
 from megatron_lite.config.cluster import ClusterConfig
-from megatron_lite.config.data import DataConfig, TokenizerConfig
+from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
-from megatron_lite.config.flags import parse_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.legacy import LegacyPreprocessConfig
-from megatron_lite.config.llama import LlamaConfig
+from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.config.options import Settings
-from megatron_lite.config.pairs import ChatConfig, InstructionConfig, PairsConfig, PromptConfig
+from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
+from megatron_lite.config.options import flag_name
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.config.presets import ModelChoice
+from megatron_lite.config.resolve import ARCHITECTURE_GROUPS, Command, Groups, Values
+from megatron_lite.config.run import OutputConfig, RunConfig
+from megatron_lite.config.settings import (
+    ConvertSettings,
+    FinetuneSettings,
+    GenerateSettings,
+    InspectDataSettings,
+    InspectExamplesSettings,
+    MergeSettings,
+    PlanSettings,
+    PreprocessSettings,
+    PretrainSettings,
+)
+from megatron_lite.config.sft import ChatConfig, InstructionConfig, PromptConfig, SftDataConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.config.t5 import T5Config
-from megatron_lite.config.text_data import TextDataConfig
 from megatron_lite.config.tools import ConvertConfig, GenerateConfig, InspectConfig, InspectExamplesConfig, MergeConfig
-from megatron_lite.config.training import TrainingGroups
+from megatron_lite.utils.errors import require
 
-Groups = tuple[type[Settings], ...]
-
-MODEL_GROUPS: Groups = (ModelChoice, LlamaConfig, T5Config)
-TRAINING_GROUPS: Groups = tuple(TrainingGroups.groups().values())
-_LLAMA: Groups = (ModelChoice, LlamaConfig, DataConfig, TextDataConfig, *TRAINING_GROUPS)
+MODEL_GROUPS: Groups = (ModelChoice, *ARCHITECTURE_GROUPS)
+TRAINING_GROUPS: Groups = (
+    *(LayoutConfig, ComputeConfig, RunConfig, OptimizerConfig, LearningRateConfig, LossScaleConfig),
+    *(CheckpointConfig, ControlConfig, OutputConfig, LegacyConfig, ClusterConfig),
+)
+_LLAMA: Groups = (ModelChoice, DecoderConfig, DataConfig, TextDataConfig, *TRAINING_GROUPS)
 _T5: Groups = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TRAINING_GROUPS)
 PRETRAINING_GROUPS: Groups = tuple(dict.fromkeys((*_LLAMA, *_T5)))
 _TEXT_MODEL: Groups = (TokenizerConfig, ChatConfig, *MODEL_GROUPS)
 _FINETUNING: Groups = (
-    *(PairsConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig),
+    *(SftDataConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig),
     *_TEXT_MODEL,
     *TRAINING_GROUPS,
 )
 
 
-@dataclass(frozen=True)
-class Command:
-    script: str
-    groups: Groups
-    summary: str
-    details: str = ""
-
-    def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        return parse_flags(argv, self.groups, self.script, f"{self.summary}. {self.details}")
+_WHOLE_PROMPT = 1 << 30
+_NOT_IN_FINETUNING = {"seq_length": "--max-source-length and --max-target-length", "train_tokens": "--train-epochs"}
 
 
-COMMANDS = {
-    "pretrain-llama": Command("pretrain_llama.py", _LLAMA, "Train a causal language model of the Llama family"),
-    "pretrain-t5": Command("pretrain_t5.py", _T5, "Train a T5 by span corruption"),
-    "finetune": Command(
-        "finetune.py",
-        _FINETUNING,
-        "Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score it",
-        "Without data to train on, or with --train-iters 0, it only evaluates.",
-    ),
-    "generate": Command(
-        "generate.py",
-        (GenerateConfig, DecodingConfig, PromptConfig, LayoutConfig, ComputeConfig, *_TEXT_MODEL),
-        "Generate text, under any layout",
-    ),
-    "preprocess": Command(
-        "preprocess_data.py",
-        (PreprocessConfig, LegacyPreprocessConfig),
-        "Turn text into .bin and .idx token files",
-        "The same command resumes a run that was interrupted.",
-    ),
-    "merge": Command("merge_datasets.py", (MergeConfig,), "Join token files into one pair", "They keep their order."),
-    "inspect-data": Command(
-        "inspect_data.py",
-        (InspectConfig, *PRETRAINING_GROUPS),
-        "Check token files, and show a document or the text of a step",
-        "It takes the flags of the training command.",
-    ),
-    "inspect-examples": Command(
-        "inspect_examples.py",
-        (InspectExamplesConfig, *_FINETUNING),
-        "Show fine-tuning examples as the model sees them, with the trained tokens marked",
-        "It takes the flags of finetune, and reads no weights.",
-    ),
-    "convert": Command(
-        "convert_checkpoint.py",
-        (ConvertConfig, *_TEXT_MODEL),
-        "Convert between native checkpoints and Hugging Face folders",
-    ),
-    "plan": Command(
-        "plan.py",
-        tuple(dict.fromkeys((ClusterConfig, *PRETRAINING_GROUPS))),
-        "Rank the layouts for a model and a cluster",
-        "Layout flags that you give stay fixed.",
-    ),
-    "verify": Command(
-        "verify_layout.py",
-        PRETRAINING_GROUPS,
-        "Show that a layout equals one process, on this hardware",
-        "Give it the flags of the training command, under the same launcher. It reads no data and saves nothing.",
-    ),
+def _with_demo_defaults(values: Values) -> Values:
+    """Without data, pretraining is a short demonstration on the built-in sample."""
+    if any(values.get(name) for name in (*DATA_OPTIONS, "train_data", "valid_data")):
+        return values
+    demo: Values = {"lr": 3e-3, "split": "95,5,0", "seq_length": 128}
+    if "eval_interval_epochs" not in values:
+        demo["eval_interval"] = 50
+    if not {"micro_batch_size", "global_batch_size"} & set(values):
+        demo["micro_batch_size"] = 2
+    if not {"train_samples", "train_tokens", "train_epochs"} & set(values):
+        demo["train_iters"] = 100
+    return demo | values
+
+
+def _with_finetuning_defaults(values: Values) -> Values:
+    """Fine-tuning evaluates on every example, and without any to train on it only evaluates."""
+    for name, instead in _NOT_IN_FINETUNING.items():
+        require(name not in values, f"{flag_name(name)} does not apply, as examples differ in length. Use {instead}.")
+    values = {"eval_iters": sys.maxsize, **values}
+    tasks = values.get("task_config_dir")
+    has_examples = values.get("train_data") or (tasks and Path(tasks, "train_tasks.json").expanduser().exists())
+    if not (has_examples or {"train_iters", "train_samples", "train_epochs"} & set(values)):
+        values["train_iters"] = 0
+    if values.get("train_iters") == 0:  # nothing will be saved
+        return {name: value for name, value in values.items() if name not in SAVING_OPTIONS}
+    return values
+
+
+def _without_weights_or_gpus(values: Values) -> Values:
+    return values | {"dry_run": True}
+
+
+PRETRAIN_LLAMA = Command(
+    "pretrain_llama.py",
+    PretrainSettings,
+    _LLAMA,
+    "Train a causal language model of the Llama family",
+    with_defaults=_with_demo_defaults,
+)
+PRETRAIN_T5 = Command(
+    "pretrain_t5.py", PretrainSettings, _T5, "Train a T5 by span corruption", with_defaults=_with_demo_defaults
+)
+FINETUNE = Command(
+    "finetune.py",
+    FinetuneSettings,
+    _FINETUNING,
+    "Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score it",
+    "Without data to train on, or with --train-iters 0, it only evaluates.",
+    _with_finetuning_defaults,
+)
+GENERATE = Command(
+    "generate.py",
+    GenerateSettings,
+    (GenerateConfig, DecodingConfig, PromptConfig, LayoutConfig, ComputeConfig, *_TEXT_MODEL),
+    "Generate text, under any layout",
+    with_defaults=lambda values: {"max_source_length": _WHOLE_PROMPT} | values,
+)
+PREPROCESS = Command(
+    "preprocess_data.py",
+    PreprocessSettings,
+    (PreprocessConfig, LegacyPreprocessConfig),
+    "Turn text into .bin and .idx token files",
+    "The same command resumes a run that was interrupted.",
+)
+MERGE = Command(
+    "merge_datasets.py", MergeSettings, (MergeConfig,), "Join token files into one pair", "They keep their order."
+)
+INSPECT_DATA = Command(
+    "inspect_data.py",
+    InspectDataSettings,
+    (InspectConfig, *PRETRAINING_GROUPS),
+    "Check token files, and show a document or the text of a step",
+    "It takes the flags of the training command.",
+    lambda values: _without_weights_or_gpus(_with_demo_defaults(values)),
+)
+INSPECT_EXAMPLES = Command(
+    "inspect_examples.py",
+    InspectExamplesSettings,
+    (InspectExamplesConfig, *_FINETUNING),
+    "Show fine-tuning examples as the model sees them, with the trained tokens marked",
+    "It takes the flags of finetune, and reads no weights.",
+    _without_weights_or_gpus,
+)
+CONVERT = Command(
+    "convert_checkpoint.py",
+    ConvertSettings,
+    (ConvertConfig, *_TEXT_MODEL),
+    "Convert between native checkpoints and Hugging Face folders",
+)
+PLAN = Command(
+    "plan.py",
+    PlanSettings,
+    tuple(dict.fromkeys((ClusterConfig, *PRETRAINING_GROUPS))),
+    "Rank the layouts for a model and a cluster",
+    "Layout flags that you give stay fixed.",
+)
+VERIFY = Command(
+    "verify_layout.py",
+    PretrainSettings,
+    PRETRAINING_GROUPS,
+    "Show that a layout equals one process, on this hardware",
+    "Give it the flags of the training command, under the same launcher. It reads no data and saves nothing.",
+)
+COMMANDS: dict[str, Command[Any]] = {
+    "pretrain-llama": PRETRAIN_LLAMA,
+    "pretrain-t5": PRETRAIN_T5,
+    "finetune": FINETUNE,
+    "generate": GENERATE,
+    "preprocess": PREPROCESS,
+    "merge": MERGE,
+    "inspect-data": INSPECT_DATA,
+    "inspect-examples": INSPECT_EXAMPLES,
+    "convert": CONVERT,
+    "plan": PLAN,
+    "verify": VERIFY,
 }

@@ -5,8 +5,10 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, flag_name, option
-from megatron_lite.errors import require
+from megatron_lite.config.fields import FieldsConfig
+from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.config.reading import ReadingConfig
+from megatron_lite.utils.errors import require
 
 HUGGING_FACE_TYPES = ("HuggingFaceTokenizer", "PretrainedFromHF")
 SENTENCEPIECE_TYPES = ("SentencePieceTokenizer", "GPTSentencePieceTokenizer", "Llama2Tokenizer")
@@ -18,7 +20,7 @@ _DEFAULT_SPLIT = "969,30,1"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerConfig(Settings):
+class TokenizerConfig(OptionGroup):
     """Tokenizer."""
 
     tokenizer: str | None = option(
@@ -70,7 +72,7 @@ class DataConfig(TokenizerConfig):
         None, "The EOD token of those three flags. Default: the data's own, or the tokenizer's EOS.", at_least=0
     )
 
-    rivals = tuple(("data_path", "mock_data", f"{split}_data_path") for split in ("train", "valid", "test"))
+    mutually_exclusive = tuple(("data_path", "mock_data", f"{split}_data_path") for split in ("train", "valid", "test"))
 
     def check(self) -> None:
         super().check()
@@ -131,6 +133,19 @@ class DataConfig(TokenizerConfig):
         shares = [float(word) for word in words] + [0.0] * (3 - len(words))
         require(shares[0] > 0, f"--split {self.split} leaves the train split empty. Make the first number above 0.")
         return [share / sum(shares) for share in shares]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextDataConfig(FieldsConfig, ReadingConfig):
+    """Text data (in place of token files)."""
+
+    train_data: tuple[str, ...] = option((), "Files, folders or globs of records. --fields defaults to 'text'.")
+    valid_data: tuple[str, ...] = option((), "The same for validation. Default: what --split cuts off.")
+    data_cache_path: str | None = option(None, "Where their tokens are kept. Default: ~/.cache/megatron_lite.")
+
+    def check(self) -> None:
+        super().check()
+        require("-" not in (*self.train_data, *self.valid_data), "A run cannot resume on standard input. Give files.")
 
 
 def _is_number(word: str) -> bool:

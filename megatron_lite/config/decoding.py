@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingConfig(Settings):
+class DecodingConfig(OptionGroup):
     """Decoding (greedy unless asked)."""
 
     max_target_length: int = option(
@@ -31,7 +31,7 @@ class DecodingConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoringConfig(Settings):
+class ScoringConfig(OptionGroup):
     """Scores of generated text."""
 
     metrics: tuple[str, ...] = option(

@@ -6,12 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import flag_name
-from megatron_lite.errors import UserError, require
-from megatron_lite.json_files import read_json, read_text
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json, read_text
 
 # Keys that are simply a flag: its name and type.
 _FLAGS: dict[str, tuple[str, type]] = {
@@ -66,8 +64,8 @@ _HARMLESS = (
 )
 
 
-def with_deepspeed_json(given: Mapping[str, Any], replicas: int, notices: list[str]) -> dict[str, Any]:
-    """The flags, with those added that the file named by --deepspeed-config gives."""
+def with_deepspeed_json(given: Mapping[str, Any], replicas: int | None, notices: list[str]) -> dict[str, Any]:
+    """Adds the values of the file that --deepspeed-config names. `replicas` is None if DP is still open."""
     merge = _Merge(given, notices)
     for key, (name, kind) in _FLAGS.items():
         merge.set(name, merge.take(key, kind), key)
@@ -85,22 +83,25 @@ def with_deepspeed_json(given: Mapping[str, Any], replicas: int, notices: list[s
         raise UserError(f"{merge.path} sets {', '.join(refused)}, which this library cannot honour. Remove that.")
     if left:
         notices.append(f"These keys of {merge.path} have no effect here, and never change a result: {', '.join(left)}.")
-    return merge.flags
+    zero = merge.stored.get("zero_optimization") or {}
+    tuning = {key: zero[key] for key in (*_ZERO_TUNING, *_OFFLOAD) if zero.get(key, "auto") != "auto"}
+    return merge.flags | {"deepspeed_tuning": tuning}
 
 
 def zero_section(layout: LayoutConfig) -> dict[str, Any]:
-    """DeepSpeed's zero_optimization for these settings."""
-    stored = _read_file(layout.deepspeed_config).get("zero_optimization", {}) if layout.deepspeed_config else {}
-    section = {key: stored[key] for key in (*_ZERO_TUNING, *_OFFLOAD) if stored.get(key, "auto") != "auto"}
+    """Returns DeepSpeed's zero_optimization section for this layout."""
+    section = dict(layout.deepspeed_tuning)
     if layout.offload and not set(_OFFLOAD) & set(section):
-        section |= {key: {"device": "cpu", "pin_memory": True} for key in _OFFLOAD[: 1 + (layout.zero_stage == 3)]}
+        offloaded = _OFFLOAD if layout.zero_stage == 3 else ("offload_optimizer",)
+        section |= {key: {"device": "cpu", "pin_memory": True} for key in offloaded}
     return section | {"stage": layout.zero_stage}
 
 
 class _Merge:
     def __init__(self, given: Mapping[str, Any], notices: list[str]) -> None:
         self.flags, self.notices, self.path = dict(given), notices, given["deepspeed_config"]
-        self.unread = dict(_flattened(_read_file(self.path)))
+        self.stored = _read_file(self.path)
+        self.unread = dict(_flattened(self.stored))
         self.keys = set(self.unread)
 
     def take(self, key: str, kind: type) -> Any:
@@ -122,14 +123,16 @@ class _Merge:
             )
 
 
-def _read_batch(merge: _Merge, replicas: int) -> None:
+def _read_batch(merge: _Merge, replicas: int | None) -> None:
     flags, key = merge.flags, "gradient_accumulation_steps"
     accumulation = merge.take(key, int)
     require(accumulation is None or accumulation > 0, f"{merge.path} sets {key} to {accumulation}, which is below 1.")
     gives_a_size = {"train_batch_size", "train_micro_batch_size_per_gpu"} & merge.keys
     if key not in merge.keys and gives_a_size and not {"micro_batch_size", "global_batch_size"} <= set(flags):
         accumulation = 1
-    if accumulation:
+    if replicas is None:
+        flags["accumulation_steps"] = accumulation
+    elif accumulation:
         flags.setdefault("micro_batch_size", max(1, flags.get("global_batch_size", 0) // (accumulation * replicas)))
         total = flags["micro_batch_size"] * accumulation * replicas
         merge.set("global_batch_size", total, f"micro-batch {flags['micro_batch_size']} x DP {replicas} x {key}")
@@ -199,6 +202,7 @@ def _read_rate(merge: _Merge, scheduler: str | None) -> None:
 
 def _read_file(path: str) -> dict[str, Any]:
     """DeepSpeed reads Hjson, which allows comments and trailing commas, and refuses a key that is given twice."""
+    import hjson  # here, so that a job without such a file runs without it
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         for key, count in Counter(key for key, _ in pairs).items():

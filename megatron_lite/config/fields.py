@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, flag_name, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.utils.errors import require
 
 BOS, EOS = "<|bos|>", "<|eos|>"
 
@@ -32,7 +32,7 @@ def parse_fields(fields: str, where: str = "--fields") -> list[Element]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FieldsConfig(Settings):
+class FieldsConfig(OptionGroup):
     """Fields of records."""
 
     fields: str | None = option(
@@ -44,7 +44,7 @@ class FieldsConfig(Settings):
     subfield_separator: str = option(" ", "Joins the texts of KEY+KEY.")
     prepend_text: str = option("", "Goes before the first element, if that is text.")
 
-    rivals = (("fields", "fields_from_example"),)
+    mutually_exclusive = (("fields", "fields_from_example"),)
 
     def check(self) -> None:
         super().check()

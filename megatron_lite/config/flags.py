@@ -1,4 +1,4 @@
-"""The command line, --help and YAML files, all derived from `Settings` classes."""
+"""The command line, --help and YAML files, all derived from `OptionGroup` classes."""
 
 import argparse
 import dataclasses
@@ -6,45 +6,46 @@ import os
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 
-from megatron_lite.config.options import Option, Settings, flag_name
-from megatron_lite.errors import UserError, require
+from megatron_lite.config.options import Option, OptionGroup, flag_name
+from megatron_lite.utils.errors import UserError, require
 
 
 def parse_flags(
-    argv: Sequence[str], groups: Sequence[type[Settings]], program: str, description: str
+    argv: Sequence[str],
+    groups: Sequence[type[OptionGroup]],
+    program: str,
+    description: str,
+    keywords: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """The options that the user gave, by field name. The command line wins over the file named by --config."""
+    """Returns the options that the user gave, by field name.
+
+    The command line wins over a program's `keywords`, and both win over the file that --config names.
+    """
     parser = _Parser(groups, program, description)
-    path = _config_path(argv)
-    try:
-        settings = _read_yaml(Path(path)) if path else {}
-    except UserError as error:
-        raise UserError(f"In {path}: {error}") from None
-    parser.require_known([*argv, *map(_flag_of_key, settings)])
-    given = parser.read(argv)
-    if given.pop("config", None):
-        try:
-            in_file = parser.read(parser.yaml_as_flags(settings))
-        except UserError as error:
-            raise UserError(f"In {path}: {error}") from None
-        chosen = {name for name, value in given.items() if value is not False}
-        beaten = {name for group in groups for names in group.rivals if chosen & set(names) for name in names}
-        given = {name: value for name, value in in_file.items() if name not in beaten} | given
-    given.pop("local_rank", None)
-    return given
+    from_keywords = {name: _as_text(value) for name, value in (keywords or {}).items() if value is not None}
+    path = _config_path(argv) or from_keywords.get("config")
+    from_keywords.pop("config", None)
+    with _naming(path):
+        from_file = _read_yaml(Path(path)) if path else {}
+    parser.require_known([*argv, *map(_flag_of_key, (*from_keywords, *from_file))])
+    values = _overlaid(parser.read(parser.mapping_as_flags(from_keywords)), parser.read(argv), groups)
+    with _naming(path):
+        values = _overlaid(parser.read(parser.mapping_as_flags(from_file)), values, groups)
+    return {name: value for name, value in values.items() if name not in ("config", "local_rank")}
 
 
-def unknown_flags(argv: Sequence[str], groups: Sequence[type[Settings]]) -> list[str]:
+def unknown_flags(argv: Sequence[str], groups: Sequence[type[OptionGroup]]) -> list[str]:
     return _Parser(groups, "", "").unknown(argv)
 
 
-def as_flags(given: Mapping[str, Any], groups: Sequence[type[Settings]]) -> list[str]:
-    """The command line that `parse_flags` would read back as `given`."""
+def as_flags(given: Mapping[str, Any], groups: Sequence[type[OptionGroup]]) -> list[str]:
+    """Returns the command line that `parse_flags` would read back as `given`."""
     switches = {name for group in groups for name, declared in group.options().items() if declared.switches}
     words = []
     for name, value in given.items():
@@ -55,8 +56,8 @@ def as_flags(given: Mapping[str, Any], groups: Sequence[type[Settings]]) -> list
     return words
 
 
-def documented_flags(groups: Sequence[type[Settings]]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
-    """What --help shows: each group's heading, and each option's spellings and meaning."""
+def documented_flags(groups: Sequence[type[OptionGroup]]) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+    """Yields what --help shows: each group's heading, and each option's spellings and meaning."""
     for section in _Parser(groups, "", "")._action_groups[2:]:
         rows = [
             (
@@ -76,7 +77,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, groups: Sequence[type[Settings]], program: str, description: str) -> None:
+    def __init__(self, groups: Sequence[type[OptionGroup]], program: str, description: str) -> None:
         super().__init__(
             prog=program,
             description=description,
@@ -111,7 +112,7 @@ class _Parser(argparse.ArgumentParser):
         values = vars(self.parse_args(words))
         return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
 
-    def yaml_as_flags(self, settings: Mapping[str, Any]) -> list[str]:
+    def mapping_as_flags(self, settings: Mapping[str, Any]) -> list[str]:
         words: list[str] = []
         actions = self._option_string_actions
         for key, value in settings.items():
@@ -159,6 +160,28 @@ def _is_slip_for(typed: str, known: str) -> bool:
     is_cut_short = not wrong and not end and typed.count("-") > 2
     is_one_slip = max(len(wrong), len(right)) == 1 or (len(wrong) == 2 and wrong == right[::-1])
     return len(known) > len("--tp") and (wrong + right).isalpha() and (is_cut_short or is_one_slip)
+
+
+def _overlaid(
+    below: Mapping[str, Any], above: Mapping[str, Any], groups: Sequence[type[OptionGroup]]
+) -> dict[str, Any]:
+    """Joins two sources of values. An option `above` also displaces those below that it excludes."""
+    chosen = {name for name, value in above.items() if value is not False}
+    excluded = {name for group in groups for names in group.mutually_exclusive if chosen & set(names) for name in names}
+    return {name: value for name, value in below.items() if name not in excluded} | dict(above)
+
+
+def _as_text(value: Any) -> Any:
+    """Spells a Python value as a YAML file would, so that one parser checks both."""
+    return [str(item) for item in value] if isinstance(value, list | tuple) else str(value)
+
+
+@contextmanager
+def _naming(path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"In {path}: {error}") from None
 
 
 def _config_path(argv: Sequence[str]) -> str | None:

@@ -1,17 +1,18 @@
 """How the work is divided among ranks, and how each rank computes."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
-from megatron_lite.config.options import IdleRule, Settings, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
+from megatron_lite.utils.errors import require
 
 SCHEDULES = ("1f1b", "interleaved", "zero-bubble", "zbv")
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayoutConfig(Settings):
+class LayoutConfig(OptionGroup):
     """Layout (changes speed and memory, never the result)."""
 
     tp: int = option(1, "Ranks that share each layer.", aliases=("tensor_model_parallel_size",), at_least=1)
@@ -27,9 +28,14 @@ class LayoutConfig(Settings):
     zero_stage: int = option(
         1, "Data-parallel ranks shard 1: optimizer state, 2: also gradients, 3: also weights.", choices=(0, 1, 2, 3)
     )
+    zero_shard_size: int | None = option(
+        None, "Shard over this many of the DP x CP ranks, and replicate across the rest. Default: all.", at_least=1
+    )
     offload: bool = option(False, "Keep what ZeRO shards in host memory, and update it there.")
     deepspeed: bool = option(False, "Let the DeepSpeed package do ZeRO's work.")
-    deepspeed_config: str | None = option(None, "A DeepSpeed JSON. It gives flags, with or without --deepspeed.")
+    deepspeed_config: str | None = option(
+        None, "A DeepSpeed JSON. It gives flags, with or without --deepspeed.", is_local=True
+    )
     pipeline_schedule: str | None = option(
         None, "The order of a pipeline's work. Default: 1f1b, or interleaved with --virtual-stages.", choices=SCHEDULES
     )
@@ -40,6 +46,8 @@ class LayoutConfig(Settings):
         at_least=1,
     )
     pipeline_layers: tuple[int, ...] = option((), "Layers in each stage. Default: balanced by cost.", at_least=0)
+    # What a DeepSpeed JSON gives its zero_optimization section, beside the stage.
+    deepspeed_tuning: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def replicas(self) -> int:
@@ -47,12 +55,20 @@ class LayoutConfig(Settings):
 
     @property
     def world_size(self) -> int:
-        return self.tp * self.pp * self.zero_ranks
+        return self.tp * self.pp * self.dp_cp
 
     @property
-    def zero_ranks(self) -> int:
-        """Ranks that hold the same part of the model, and so can shard it."""
+    def dp_cp(self) -> int:
+        """Counts the ranks that hold the same part of the model, and so can shard it."""
         return self.replicas * self.cp
+
+    @property
+    def dp_shard(self) -> int:
+        return min(self.zero_shard_size, self.dp_cp) if self.zero_shard_size and self.zero_stage else self.dp_cp
+
+    @property
+    def dp_replicate(self) -> int:
+        return self.dp_cp // self.dp_shard
 
     @property
     def schedule(self) -> str:
@@ -64,6 +80,10 @@ class LayoutConfig(Settings):
 
     def check(self) -> None:
         require(self.zero_stage or not self.offload, "--offload moves what ZeRO shards, so it needs a stage above 0.")
+        require(
+            self.dp is None or self.dp_cp % self.dp_shard == 0,
+            f"--zero-shard-size {self.zero_shard_size} does not divide the {self.dp_cp} ranks of DP x CP.",
+        )
         fixed = {"1f1b": 1, "zero-bubble": 1, "zbv": 2}.get(self.schedule)
         require(
             fixed is None or self.virtual_stages in (None, fixed),
@@ -75,18 +95,24 @@ class LayoutConfig(Settings):
             f"--pipeline-layers gives {len(self.pipeline_layers)} counts, but the pipeline has {self.stages} stages.",
         )
 
-    def idle_rules(self) -> list[IdleRule]:
-        return [(self.tp == 1, ("sequence_parallel", "tp_comm_overlap"), "at TP 1")]
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
+        is_beyond = (self.zero_shard_size or 0) > self.dp_cp
+        return [
+            UnusedFlagRule(self.tp == 1, ["sequence_parallel", "tp_comm_overlap"], "at TP 1"),
+            UnusedFlagRule(self.zero_stage == 0, ["zero_shard_size"], "with --zero-stage 0"),
+            UnusedFlagRule(is_beyond, ["zero_shard_size"], f"as DP x CP is only {self.dp_cp}"),
+        ]
 
     def describe(self) -> str:
-        return f"TP {self.tp} x PP {self.pp}{f' x CP {self.cp}' * (self.cp > 1)} x DP {self.replicas}"
+        cp = f" x CP {self.cp}" if self.cp > 1 else ""
+        return f"TP {self.tp} x PP {self.pp}{cp} x DP {self.replicas}"
 
     def in_world(self, world_size: int | None, source: str = "The launcher started") -> Self:
         """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""
         if world_size is None:
             return replace(self, dp=self.replicas)
         model_ranks = self.tp * self.pp * self.cp
-        grid = f"--tp {self.tp} x --pp {self.pp}" + f" x --cp {self.cp}" * (self.cp > 1)
+        grid = f"--tp {self.tp} x --pp {self.pp}" + (f" x --cp {self.cp}" if self.cp > 1 else "")
         started = f"{source} {world_size} ranks"
         require(
             world_size % model_ranks == 0,
@@ -101,7 +127,7 @@ class LayoutConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ComputeConfig(Settings):
+class ComputeConfig(OptionGroup):
     """Device, precision and memory."""
 
     device: str | None = option(None, "Default: cuda where there is a GPU.", choices=("cpu", "cuda"))
@@ -152,7 +178,7 @@ class ComputeConfig(Settings):
 
     @property
     def recomputed_layers(self) -> int | None:
-        """Of each stage, unless it is all."""
+        """Returns how many layers of each stage are recomputed, or None for all."""
         return self.recompute_num_layers if self.recompute_method == "block" else None
 
     def check(self) -> None:
@@ -166,8 +192,8 @@ class ComputeConfig(Settings):
         )
 
     def timeout(self, layout: LayoutConfig) -> timedelta:
-        """In the first step, a rank waits while the others compile one after another."""
-        return timedelta(minutes=self.distributed_timeout_minutes or 10 + 3 * layout.pp * bool(self.compile))
+        compiling = 3 * layout.pp if self.compile else 0  # in the first step, stages compile one after another
+        return timedelta(minutes=self.distributed_timeout_minutes or 10 + compiling)
 
     def on_machine(self, has_gpu: bool) -> Self:
         """Fills in the defaults that depend on the device."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, flag_name, option
+from megatron_lite.config.options import OptionGroup, flag_name, option
 
 _NO_PADDING = "Padding is never part of the model here: any vocabulary splits over any TP."
 _FROM_TOKENIZER = "The token files depend on the tokenizer's own size alone."
@@ -11,7 +11,7 @@ _ONE_STREAM = "All workers share one stream of documents, which keeps its order.
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WithoutEffect(Settings):
+class _WithoutEffect(OptionGroup):
     def notices(self) -> list[str]:
         return [
             f"{flag_name(name)} has no effect. {each.help}"

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Self
 
-from megatron_lite.config.options import Settings, option
+from megatron_lite.config.options import OptionGroup, option
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraConfig(Settings):
+class LoraConfig(OptionGroup):
     """LoRA."""
 
     lora_rank: int = option(MISSING, "Freeze the model, and train adapters of this rank.", at_least=1)
@@ -19,8 +19,8 @@ class LoraConfig(Settings):
     )
 
     @classmethod
-    def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        return super().from_flags({"lora_alpha": 2.0 * given.get("lora_rank", 0)} | dict(given))
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        return super().from_values({"lora_alpha": 2.0 * values.get("lora_rank", 0)} | dict(values))
 
     @property
     def scale(self) -> float:

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.utils.errors import require
 
 DEEPSPEED_STYLES = ("WarmupLR", "WarmupDecayLR")
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerConfig(Settings):
+class OptimizerConfig(OptionGroup):
     """Optimizer."""
 
     optimizer: str = option(
-        "adam", "adam is AdamW, and adam8bit bitsandbytes' with 8-bit moments.", choices=("adam", "adam8bit", "sgd")
+        "adam", "adam (AdamW), adam8bit (bitsandbytes' AdamW with 8-bit moments), sgd, or one that you registered."
     )
     weight_decay: float = option(0.01, "Decoupled decay of every parameter but norms and biases.", at_least=0)
     adam_beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
@@ -24,7 +24,7 @@ class OptimizerConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossScaleConfig(Settings):
+class LossScaleConfig(OptionGroup):
     """Loss scaling (fp16 only). A step that overflows on any rank is skipped on all."""
 
     loss_scale: float | None = option(None, "A fixed scale. Default, or with 0: a dynamic one.", at_least=0)
@@ -36,7 +36,7 @@ class LossScaleConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LearningRateConfig(Settings):
+class LearningRateConfig(OptionGroup):
     """Learning rate."""
 
     lr: float = option(3e-4, "The peak rate.", at_least=0)
@@ -59,7 +59,7 @@ class LearningRateConfig(Settings):
     lr_wsd_decay_iters: int | None = option(None, "WSD holds the peak, then decays over this many steps.", at_least=1)
     lr_wsd_decay_samples: int | None = option(None, "WSD's decay in samples.", at_least=1)
 
-    rivals = (
+    mutually_exclusive = (
         ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
         ("lr_decay_iters", "lr_decay_samples"),
         ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),

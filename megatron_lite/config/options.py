@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
-# Whether it applies, how the names of the options that then do nothing begin, and when that is.
-IdleRule = tuple[object, Iterable[str], str]
+
+class UnusedFlagRule(NamedTuple):
+    """Says that some options have no effect in this job, so that a user who gave one is told."""
+
+    applies: object
+    options: Collection[str]
+    when: str  # as in "without --fp16"
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class Option:
     aliases: tuple[str, ...] = ()
     choices: tuple[Any, ...] = ()
     switches: bool = False  # each choice is a flag of its own, as in --bf16
+    is_local: bool = False  # a path, which may differ from one machine of a job to another
     at_least: float | None = None
     above: float | None = None
     below: float | None = None
@@ -36,7 +42,7 @@ class Option:
 
 
 def option(default: Any, help: str, **details: Any) -> Any:
-    """A field that is also a flag. A default of `dataclasses.MISSING` makes it required; see `Option` for details."""
+    """Declares a field that is also a flag, with the details of `Option`. A default of MISSING makes it required."""
     return dataclasses.field(default=default, metadata={"option": Option(help, **details)})
 
 
@@ -44,20 +50,11 @@ def flag_name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
-def idle_notices(given: Collection[str], rules: Iterable[IdleRule]) -> list[str]:
-    return [
-        f"{flag_name(name)} has no effect {when}."
-        for applies, beginnings, when in rules
-        for name in sorted(given)
-        if applies and name.startswith(tuple(beginnings))
-    ]
-
-
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class OptionGroup:
     """A group of options. The first line of a subclass's docstring is its heading in --help."""
 
-    rivals: ClassVar[tuple[tuple[str, ...], ...]] = ()  # options that set the same thing
+    mutually_exclusive: ClassVar[tuple[tuple[str, ...], ...]] = ()  # options that set the same thing
 
     def __post_init__(self) -> None:
         for name, declared in self.options().items():
@@ -66,7 +63,7 @@ class Settings:
                 if item is not None:
                     declared.check(name, item)
         self.check()
-        for names in self.rivals:
+        for names in self.mutually_exclusive:
             values = {name: getattr(self, name) for name in names}
             given = [
                 f"{flag_name(name)} {value}" for name, value in values.items() if value != getattr(type(self), name)
@@ -74,9 +71,9 @@ class Settings:
             require(len(given) <= 1, f"{' and '.join(given)} set the same thing. Give only one of them.")
 
     def check(self) -> None:
-        """Rules that involve several fields."""
+        """Checks the rules that involve several fields."""
 
-    def idle_rules(self) -> list[IdleRule]:
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
         return []
 
     @classmethod
@@ -85,15 +82,15 @@ class Settings:
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        """From the JSON of `dataclasses.asdict`."""
+        """Builds the group from a checkpoint's JSON, whose keys are the options' names and so never change."""
         unknown = sorted(set(stored) - set(cls.options()))
         require(not unknown, f"The stored settings {', '.join(unknown)} are unknown. Upgrade megatron_lite.")
-        return cls.from_flags({name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()})
+        return cls.from_values({name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()})
 
     @classmethod
-    def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        """Takes this group's options out of parsed flags; the others keep their defaults."""
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Builds the group from those of the values that are its options. The others keep their defaults."""
         for field in dataclasses.fields(cls):
-            if field.default is dataclasses.MISSING and field.name not in given:
+            if field.metadata and field.default is dataclasses.MISSING and field.name not in values:
                 raise UserError(f"{flag_name(field.name)} is required. {field.metadata['option'].help}")
-        return cls(**{name: given[name] for name in cls.options() if name in given})
+        return cls(**{field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values})

@@ -8,7 +8,7 @@ from megatron_lite.config.data import MASK_SUFFIX, TokenizerConfig
 from megatron_lite.config.fields import FieldsConfig
 from megatron_lite.config.options import option
 from megatron_lite.config.reading import ReadingConfig
-from megatron_lite.errors import require
+from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)

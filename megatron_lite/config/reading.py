@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, option
-from megatron_lite.errors import UserError, require
+from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.utils.errors import UserError, require
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingConfig(Settings):
+class ReadingConfig(OptionGroup):
     """Reading text."""
 
     input_format: str | None = option(

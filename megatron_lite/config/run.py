@@ -4,16 +4,44 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_lite.config.batch_sizes import BatchSizes
-from megatron_lite.config.options import Settings, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.utils.errors import require
 
 DEFAULT_GLOBAL_BATCH = 8
 DEFAULT_MOCK_STEPS = 100
 
 
+@dataclass(frozen=True)
+class BatchSizes:
+    """It may start at `first` and grow by `increment`, at even intervals over `ramp_samples` samples."""
+
+    full: int
+    first: int = 0
+    increment: int = 0
+    ramp_samples: int = 0
+
+    def at(self, consumed: int) -> int:
+        if consumed >= self.ramp_samples:
+            return self.full
+        increments = (self.full - self.first) // self.increment
+        return self.first + self.increment * (consumed * increments // self.ramp_samples)
+
+    def steps_between(self, consumed: int, total: int) -> int:
+        """Whole steps only: a last partial batch is dropped."""
+        steps = 0
+        while consumed < self.ramp_samples and consumed + self.at(consumed) <= total:
+            consumed, steps = consumed + self.at(consumed), steps + 1
+        return steps + max(0, total - consumed) // self.full
+
+    def samples_in(self, steps: int, consumed: int = 0) -> int:
+        """The count of consumed samples after that many more steps."""
+        while steps and consumed < self.ramp_samples:
+            consumed, steps = consumed + self.at(consumed), steps - 1
+        return consumed + steps * self.full
+
+
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(Settings):
+class RunConfig(OptionGroup):
     """Length and batches."""
 
     seq_length: int | None = option(
@@ -38,8 +66,9 @@ class RunConfig(Settings):
     train_tokens: int | None = option(None, "A pretraining run's length in tokens.", at_least=1)
     train_epochs: float | None = option(None, "The run's length in passes over the training data.", above=0)
     seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
+    accumulation_steps: int | None = None  # what a DeepSpeed JSON fixes, while the planner has yet to choose DP
 
-    rivals = (("train_iters", "train_samples", "train_tokens", "train_epochs"),)
+    mutually_exclusive = (("train_iters", "train_samples", "train_tokens", "train_epochs"),)
 
     def check(self) -> None:
         require(
@@ -69,7 +98,7 @@ class RunConfig(Settings):
         return BatchSizes(full, first, increment, samples)
 
     def samples(self, sizes: BatchSizes, seq_length: int, count_epoch: Callable[[], int | None]) -> int:
-        """The run's length."""
+        """Returns the run's length in samples."""
         if self.train_iters is not None:
             return sizes.samples_in(self.train_iters)
         if self.train_samples or self.train_tokens:
@@ -87,7 +116,7 @@ class RunConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutputConfig(Settings):
+class OutputConfig(OptionGroup):
     """Logs and evaluation."""
 
     log_interval: int = option(10, "Steps between progress lines and metrics.", at_least=1)
@@ -101,23 +130,27 @@ class OutputConfig(Settings):
         "The most global batches in an evaluation; finetune reads all unless told. 0 turns evaluation off.",
         at_least=0,
     )
-    tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.")
+    tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.", is_local=True)
     tensorboard_queue_size: int = option(1000, "Events that may wait to be written, for up to 30 s.", at_least=1)
     log_timers_to_tensorboard: bool = option(False, "Add the seconds of each part of a step.")
     log_batch_size_to_tensorboard: bool = option(False, "Add the global batch size.")
     log_validation_ppl_to_tensorboard: bool = option(True, "Add the perplexity of each evaluation.")
-    metrics_file: str | None = option(None, "Write one line of JSON for each logged step and each evaluation.")
+    metrics_file: str | None = option(
+        None, "Write one line of JSON for each logged step and each evaluation.", is_local=True
+    )
     wandb_project: str | None = option(None, "Also log to this Weights & Biases project.")
     wandb_exp_name: str | None = option(None, "The run's name there.")
-    wandb_save_dir: str | None = option(None, "Its local folder. Default: ./wandb.")
+    wandb_save_dir: str | None = option(None, "Its local folder. Default: ./wandb.", is_local=True)
     wandb_offline: bool = option(False, "Only write that folder, for `wandb sync` to upload later.")
     profile: bool = option(False, "Write a PyTorch trace of some steps, for Perfetto or chrome://tracing.")
     profile_step_start: int = option(3, "The first step in the trace.", at_least=1)
     profile_step_end: int | None = option(None, "The last step in the trace. Default: the first.", at_least=1)
     profile_ranks: tuple[int, ...] = option((0,), "The ranks that write a trace.", at_least=0)
-    profile_dir: str | None = option(None, "Where traces go. Default: --tensorboard-dir, or else ./profiles.")
+    profile_dir: str | None = option(
+        None, "Where traces go. Default: --tensorboard-dir, or else ./profiles.", is_local=True
+    )
 
-    rivals = (("eval_interval", "eval_interval_epochs"),)
+    mutually_exclusive = (("eval_interval", "eval_interval_epochs"),)
 
     def check(self) -> None:
         require(self.profiled_steps, f"--profile-step-end {self.profile_step_end} comes before --profile-step-start.")

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from megatron_lite.config.options import Settings, option
-from megatron_lite.errors import require
+from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SpanCounts:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpanCorruptionConfig(Settings):
+class SpanCorruptionConfig(OptionGroup):
     """Span corruption."""
 
     noise_density: float = option(0.15, "The share of tokens that are masked.", above=0, below=1)

@@ -6,14 +6,13 @@ from typing import Any, Self
 
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.options import flag_name, option
-from megatron_lite.errors import require
+from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
 class T5Config(Architecture):
     """T5's architecture (a preset or a checkpoint supplies what is not given)."""
 
-    family = "t5"
     shape_options = (*Architecture.shape_options, "decoder_num_layers", "gated_mlp", "relative_attention_num_buckets")
 
     decoder_num_layers: int = option(MISSING, "Default: as many as the encoder.", at_least=1)
@@ -42,5 +41,5 @@ class T5Config(Architecture):
             )
 
     @classmethod
-    def from_flags(cls, given: Mapping[str, Any]) -> Self:
-        return super().from_flags({"decoder_num_layers": given.get("num_layers", 0)} | dict(given))
+    def from_values(cls, values: Mapping[str, Any]) -> Self:
+        return super().from_values({"decoder_num_layers": values.get("num_layers", 0)} | dict(values))

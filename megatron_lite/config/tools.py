@@ -3,15 +3,15 @@
 import re
 from dataclasses import MISSING, dataclass
 
-from megatron_lite.config.options import Settings, option
+from megatron_lite.config.options import OptionGroup, option
 from megatron_lite.config.preprocess import require_file_name
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateConfig(Settings):
+class GenerateConfig(OptionGroup):
     """Generation."""
 
     load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
@@ -27,7 +27,7 @@ class GenerateConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertConfig(Settings):
+class ConvertConfig(OptionGroup):
     """Conversion."""
 
     load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
@@ -52,7 +52,7 @@ class ConvertConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeConfig(Settings):
+class MergeConfig(OptionGroup):
     """Merging."""
 
     input: tuple[str, ...] = option(MISSING, "Prefixes of token files, folders of them, or globs.")
@@ -63,14 +63,14 @@ class MergeConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectConfig(Settings):
+class InspectConfig(OptionGroup):
     """What to show. Default: the counts, after a check of every token."""
 
     document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
     step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
     ids: bool = option(False, "Show those as token ids, not as text.")
 
-    rivals = (("document", "step"),)
+    mutually_exclusive = (("document", "step"),)
 
     def check(self) -> None:
         require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
@@ -81,7 +81,7 @@ class InspectConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectExamplesConfig(Settings):
+class InspectExamplesConfig(OptionGroup):
     """Which examples to show."""
 
     example: tuple[int, ...] = option((0,), "Their numbers in each split, counted from 0.", at_least=0)

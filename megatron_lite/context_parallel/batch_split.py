@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from megatron_lite.context_parallel.tiles import held_chunks, padded_length
+from megatron_lite.context_parallel.tiles import local_chunks, padded_length
 from megatron_lite.data.samples import IGNORED_LABEL
-from megatron_lite.distributed.groups import Group
+from megatron_lite.distributed.mesh import Group
 
 
-def own_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, np.ndarray]:
-    """Adds "places", each token's index in its sample, and "positions" for the rotations. "documents" stays whole.
+def local_cp_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, np.ndarray]:
+    """Takes this rank's tokens, and adds their "token_indices" and rotary "positions". "documents" stays whole.
 
     Padding goes at the end, without labels, where no real token can see it.
     """
@@ -18,12 +18,12 @@ def own_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, np.nd
         return dict(arrays)
     samples, length = arrays["tokens"].shape
     padded = padded_length(length, ring.size)
-    places = np.concatenate(
-        [np.arange(chunk.start, chunk.stop) for chunk in held_chunks(padded, ring.size, ring.index)]
+    token_indices = np.concatenate(
+        [np.arange(chunk.start, chunk.stop) for chunk in local_chunks(padded, ring.size, ring.rank)]
     )
     whole = {"positions": np.broadcast_to(np.arange(length), (samples, length)), **arrays}
-    own = {name: np.ascontiguousarray(array[:, places.clip(max=length - 1)]) for name, array in whole.items()}
-    own["labels"][:, places >= length] = IGNORED_LABEL
+    own = {name: np.ascontiguousarray(array[:, token_indices.clip(max=length - 1)]) for name, array in whole.items()}
+    own["labels"][:, token_indices >= length] = IGNORED_LABEL
     if "documents" in arrays:
         own["documents"] = np.pad(arrays["documents"], ((0, 0), (0, padded - length)), mode="edge")
-    return own | {"places": places}
+    return own | {"token_indices": token_indices}

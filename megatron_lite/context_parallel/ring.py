@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.context_parallel.tiles import Tile, held_chunks, local_tiles, segment_lengths
-from megatron_lite.distributed.collectives import pass_on
+from megatron_lite.context_parallel.tiles import Tile, local_chunks, local_tiles, segment_lengths
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.collectives import ring_send_recv
 from megatron_lite.distributed.device import to_device
-from megatron_lite.distributed.groups import Group
-from megatron_lite.distributed.pending import Pending
+from megatron_lite.distributed.mesh import Group
 from megatron_lite.kernels.attention_tiles import Shape, choose_kernel, tile_backward, tile_forward
+from megatron_lite.kernels.custom_op import define_op, lookup_module, register_module
 from megatron_lite.kernels.varlen_attention import Segments, varlen_backward, varlen_forward
-from megatron_lite.tensor_parallel.opaque import define_operator, issue_ticket, ticket_holder
 
 Index = tuple[slice, slice]  # samples and rows
 Edges = tuple[int, ...]  # where a sample's documents start, and where the last ends
@@ -30,20 +30,22 @@ class RingAttention(torch.nn.Module):
 
     def __init__(self, ring: Group, window: int | None) -> None:
         super().__init__()
-        self.ring, self.window, self.ticket = ring, window, issue_ticket(self)
+        self.ring, self.window, self.handle = ring, window, register_module(self)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None) -> Tensor:
         """[batch, this rank's rows, heads, head size]. `documents` numbers the whole sequence's tokens, on the host."""
-        return _Attention.apply(self.ticket, documents, query, key, value)[0]
+        return _Attention.apply(self.handle, documents, query, key, value)[0]
 
-    def attend(self, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def forward_impl(
+        self, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
         kernel, segments = self._kernels(documents, query, key)
         if segments and self.ring.size == 1:
             return varlen_forward(segments, query, key, value)
         out = query.new_empty(query.shape, dtype=torch.float32)
         lse = query.new_empty(query.shape[:3], dtype=torch.float32)
-        for owner, (keys, values) in self._visitors(key, value):
-            if segments and owner == self.ring.index:
+        for owner, (keys, values) in self._rotate_kv(key, value):
+            if segments and owner == self.ring.rank:
                 out[:], lse[:] = varlen_forward(segments, query, keys, values)
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
                 part, part_lse = tile_forward(kernel, shape, query[rows], keys[columns], values[columns])
@@ -54,7 +56,7 @@ class RingAttention(torch.nn.Module):
                     lse[rows] = torch.logaddexp(lse[rows], part_lse)
         return out.to(query.dtype), lse
 
-    def differentiate(
+    def backward_impl(
         self, documents: Tensor | None, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *results: Tensor
     ) -> list[Tensor]:
         """The gradient of keys and values follows them round the ring, one step behind, and so ends at home."""
@@ -62,10 +64,10 @@ class RingAttention(torch.nn.Module):
         if segments and self.ring.size == 1:
             return varlen_backward(segments, grad, query, key, value, out, lse)
         query_grad = query.new_zeros(query.shape, dtype=torch.float32)
-        arriving: tuple[Tensor, Pending] | None = None
-        for owner, (keys, values) in self._visitors(key, value):
+        arriving: tuple[Tensor, AsyncWork] | None = None
+        for owner, (keys, values) in self._rotate_kv(key, value):
             pair_grad = key.new_zeros(2, *key.shape, dtype=torch.float32)
-            if segments and owner == self.ring.index:
+            if segments and owner == self.ring.rank:
                 _add((query_grad, *pair_grad), varlen_backward(segments, grad, query, keys, values, out, lse))
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
                 inputs = query[rows], keys[columns], values[columns]
@@ -74,7 +76,7 @@ class RingAttention(torch.nn.Module):
             if arriving:
                 arriving[1].wait()
                 pair_grad.add_(arriving[0])
-            arriving = pass_on(pair_grad, self.ring)
+            arriving = ring_send_recv(pair_grad, self.ring)
         assert arriving is not None
         arriving[1].wait()
         # An operator's results may not share memory.
@@ -88,17 +90,17 @@ class RingAttention(torch.nn.Module):
             return kernel, None
         length = query.shape[1] * self.ring.size
         edges = ((0, length),) * len(query) if documents is None else _document_edges(documents)
-        return kernel, _segments(edges, self.ring.size, self.ring.index, self.window, query.device)
+        return kernel, _segments(edges, self.ring.size, self.ring.rank, self.window, query.device)
 
-    def _visitors(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
+    def _rotate_kv(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Each rank's keys and values in turn, ours first. The next are on their way while these are used."""
         if self.ring.size == 1:
             yield 0, (key, value)
             return
         pair = torch.stack([key, value])  # to travel as one
         for step in range(self.ring.size):
-            following, arrival = pass_on(pair, self.ring) if step + 1 < self.ring.size else (pair, Pending())
-            yield (self.ring.index - step) % self.ring.size, pair.unbind()
+            following, arrival = ring_send_recv(pair, self.ring) if step + 1 < self.ring.size else (pair, AsyncWork())
+            yield (self.ring.rank - step) % self.ring.size, pair.unbind()
             arrival.wait()
             pair = following
 
@@ -110,9 +112,7 @@ class RingAttention(torch.nn.Module):
         if documents is not None:
             groups = [(slice(number, number + 1), edges) for number, edges in enumerate(_document_edges(documents))]
         for samples, edges in groups:
-            for queries, keys, shape in _plan(
-                edges, self.ring.size, self.ring.index, owner, self.window, within_chunks
-            ):
+            for queries, keys, shape in _plan(edges, self.ring.size, self.ring.rank, owner, self.window, within_chunks):
                 yield (samples, slice(queries.start, queries.stop)), (samples, slice(keys.start, keys.stop)), shape
 
 
@@ -131,41 +131,42 @@ def _documents(edges: Edges) -> list[range]:
 
 @lru_cache(maxsize=4096)  # every layer asks for the same, twice
 def _plan(edges: Edges, ranks: int, rank: int, owner: int, window: int | None, within_chunks: bool) -> list[Tile]:
-    queries, keys = held_chunks(edges[-1], ranks, rank), held_chunks(edges[-1], ranks, owner)
+    queries, keys = local_chunks(edges[-1], ranks, rank), local_chunks(edges[-1], ranks, owner)
     return local_tiles(queries, keys, _documents(edges), window, within_chunks)
 
 
 @lru_cache(maxsize=256)
 def _segments(samples: tuple[Edges, ...], ranks: int, rank: int, window: int | None, device: torch.device) -> Segments:
-    chunks = held_chunks(samples[0][-1], ranks, rank)
+    chunks = local_chunks(samples[0][-1], ranks, rank)
     lengths = [length for edges in samples for length in segment_lengths(chunks, _documents(edges))]
     return Segments(to_device(np.cumsum([0, *lengths], dtype=np.int32), device), max(lengths), window)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Any:
-        out, lse = torch.ops.megatron_lite.ring_attention(ticket, documents, query, key, value)
-        ctx.save_for_backward(ticket, documents, query, key, value, out, lse)
+    def forward(ctx: Any, handle: Tensor, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Any:
+        out, lse = torch.ops.megatron_lite.ring_attention(handle, documents, query, key, value)
+        ctx.save_for_backward(handle, documents, query, key, value, out, lse)
         return (out,)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        ticket, documents, *saved = ctx.saved_tensors
-        return None, None, *torch.ops.megatron_lite.ring_attention_backward(ticket, documents, grad, *saved)
+        handle, documents, *saved = ctx.saved_tensors
+        return None, None, *torch.ops.megatron_lite.ring_attention_backward(handle, documents, grad, *saved)
 
 
-define_operator(
-    "ring_attention(Tensor ticket, Tensor? documents, Tensor query, Tensor key, Tensor value) -> (Tensor, Tensor)",
-    run=lambda ticket, *arguments: ticket_holder(ticket).attend(*arguments),
-    shapes=lambda ticket, documents, query, key, value: (
+define_op(
+    "ring_attention(Tensor handle, Tensor? documents, Tensor query, Tensor key, Tensor value) -> (Tensor, Tensor)",
+    run=lambda handle, *arguments: lookup_module(handle).forward_impl(*arguments),
+    shapes=lambda handle, documents, query, key, value: (
         query.new_empty(query.shape),
         query.new_empty(query.shape[:3], dtype=torch.float32),
     ),
+    save_in_selective=True,
 )
-define_operator(
-    "ring_attention_backward(Tensor ticket, Tensor? documents, Tensor grad, Tensor query, Tensor key, Tensor value, "
+define_op(
+    "ring_attention_backward(Tensor handle, Tensor? documents, Tensor grad, Tensor query, Tensor key, Tensor value, "
     "Tensor out, Tensor lse) -> Tensor[]",
-    run=lambda ticket, *arguments: ticket_holder(ticket).differentiate(*arguments),
-    shapes=lambda ticket, documents, grad, *saved: [heads.new_empty(heads.shape) for heads in saved[:3]],
+    run=lambda handle, *arguments: lookup_module(handle).backward_impl(*arguments),
+    shapes=lambda handle, documents, grad, *saved: [heads.new_empty(heads.shape) for heads in saved[:3]],
 )

@@ -13,7 +13,7 @@ class Tile(NamedTuple):
     shape: Shape
 
 
-def held_chunks(length: int, ranks: int, rank: int) -> list[range]:
+def local_chunks(length: int, ranks: int, rank: int) -> list[range]:
     """The places in the sequence that a rank holds. An early chunk and a late one give every rank the same work."""
     if ranks == 1:
         return [range(length)]

@@ -7,8 +7,6 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from megatron_lite.data import _native
-
 IGNORED_LABEL = -100
 
 
@@ -40,12 +38,17 @@ class MockSamples:
     vocab_size: int
     seed: int
     per_epoch: None = None
+    document_length: int | None = None  # on average. Token 0 then ends each document.
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
         width = self.seq_length + 1
         # A hash gives the same bytes for ever, which numpy's generators do not promise.
         noise = b"".join(hashlib.shake_128(b"%d %d" % (self.seed, at)).digest(4 * width) for at in positions)
-        return next_token_batch(np.frombuffer(noise, "<u4").reshape(-1, width) % self.vocab_size)
+        draws = np.frombuffer(noise, "<u4").reshape(-1, width)
+        tokens = draws % self.vocab_size
+        if self.document_length:
+            tokens[(draws >> 20) % self.document_length == 0] = 0
+        return next_token_batch(tokens)
 
 
 def next_token_batch(rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -60,15 +63,6 @@ def padded_rows(rows: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
     return grid
 
 
-def shuffled_indices(count: int, *seed: int | str) -> list[int]:
-    return _native.shuffled_range(0, count, derive_seed(*seed)).tolist()
-
-
-def derive_seed(*parts: int | str) -> int:
-    """A 64-bit seed of its own for each combination of parts."""
-    return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
-
-
 def group_positions(places: Sequence[tuple[int, int]]) -> dict[int, tuple[list[int], list[int]]]:
     """From each row's group and position in it, to each group's rows and positions: a group is then read at once."""
     groups: dict[int, tuple[list[int], list[int]]] = {}
@@ -77,3 +71,23 @@ def group_positions(places: Sequence[tuple[int, int]]) -> dict[int, tuple[list[i
         rows.append(row)
         positions.append(position)
     return groups
+
+
+def shard_batch(
+    positions: Sequence[int], sizes: Sequence[int] | None, share_size: int, rank: int, ranks: int
+) -> list[Sequence[int]]:
+    """One share for each round. In the last, it may be short or empty.
+
+    Samples that have `sizes` go longest first, so that a round's are alike and memory peaks at once. They are dealt
+    back and forth, so that the ranks have equal work.
+    """
+    per_round = share_size * ranks
+    starts = range(0, len(positions), per_round)
+    if sizes is None:
+        return [positions[start + rank * share_size :][:share_size] for start in starts]
+    ordered = [position for _, position in sorted(zip(sizes, positions, strict=True), reverse=True)]
+    turns = (rank, 2 * ranks - 1 - rank)
+    return [
+        [each for turn, each in enumerate(ordered[start : start + per_round], start) if turn % (2 * ranks) in turns]
+        for start in starts
+    ]

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.distributed.pending import Pending
+from megatron_lite.distributed.async_work import AsyncWork
 
 if TYPE_CHECKING:
-    from megatron_lite.distributed.groups import Group
+    from megatron_lite.distributed.mesh import Group
 
 # PyTorch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -20,60 +20,60 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 class Backend:
     """The calls that NCCL gets. The functions of collectives.py say what each does."""
 
-    def all_reduce(self, tensor: Tensor, group: "Group") -> Pending:
-        return Pending([dist.all_reduce(tensor, group=group.handle, async_op=True)], keep=tensor)
+    def all_reduce(self, tensor: Tensor, group: "Group") -> AsyncWork:
+        return AsyncWork([dist.all_reduce(tensor, group=group.process_group, async_op=True)], keep=tensor)
 
-    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> Pending:
-        return Pending([_all_gather(whole, part, group=group.handle, async_op=True)], keep=(whole, part))
+    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
+        return AsyncWork([_all_gather(whole, part, group=group.process_group, async_op=True)], keep=(whole, part))
 
-    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> Pending:
-        return Pending([_reduce_scatter(part, whole, group=group.handle, async_op=True)], keep=(whole, part))
+    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> AsyncWork:
+        return AsyncWork([_reduce_scatter(part, whole, group=group.process_group, async_op=True)], keep=(whole, part))
 
-    def send(self, tensor: Tensor, member: int, group: "Group") -> Pending:
-        return Pending([dist.isend(tensor, group.ranks[member], group=group.handle)], keep=tensor)
+    def send(self, tensor: Tensor, member: int, group: "Group") -> AsyncWork:
+        return AsyncWork([dist.isend(tensor, group.ranks[member], group=group.process_group)], keep=tensor)
 
-    def receive(self, tensor: Tensor, member: int, group: "Group") -> Pending:
-        return Pending([dist.irecv(tensor, group.ranks[member], group=group.handle)], keep=tensor)
+    def receive(self, tensor: Tensor, member: int, group: "Group") -> AsyncWork:
+        return AsyncWork([dist.irecv(tensor, group.ranks[member], group=group.process_group)], keep=tensor)
 
-    def shift(self, received: Tensor, sent: Tensor, distance: int, group: "Group") -> Pending:
+    def shift(self, received: Tensor, sent: Tensor, distance: int, group: "Group") -> AsyncWork:
         """As one batch, or NCCL's sends would all block."""
-        target, source = (group.ranks[(group.index + step) % group.size] for step in (distance, -distance))
+        target, source = (group.ranks[(group.rank + step) % group.size] for step in (distance, -distance))
         pair = [
-            dist.P2POp(dist.irecv, received, source, group.handle),
-            dist.P2POp(dist.isend, sent, target, group.handle),
+            dist.P2POp(dist.irecv, received, source, group.process_group),
+            dist.P2POp(dist.isend, sent, target, group.process_group),
         ]
-        return Pending(dist.batch_isend_irecv(pair), keep=pair)
+        return AsyncWork(dist.batch_isend_irecv(pair), keep=pair)
 
     def gather_objects(self, value: Any, group: "Group") -> list[Any]:
         values = [value] * group.size
-        dist.all_gather_object(values, value, group=group.handle)
+        dist.all_gather_object(values, value, group=group.process_group)
         return values
 
 
 class GlooBackend(Backend):
     """gloo's own all-gather and reduce-scatter are several times slower than its sends, so these are made of sends."""
 
-    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> Pending:
+    def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
         parts = whole.view(group.size, *part.shape).unbind()
         exchange = self._all_to_all(parts, [part] * group.size, group)
-        if parts[group.index].data_ptr() != part.data_ptr():
-            parts[group.index].copy_(part)
+        if parts[group.rank].data_ptr() != part.data_ptr():
+            parts[group.rank].copy_(part)
         return exchange
 
-    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> Pending:
+    def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> AsyncWork:
         parts = whole.view(group.size, *part.shape).unbind()
-        terms = [piece if member == group.index else torch.empty_like(part) for member, piece in enumerate(parts)]
+        terms = [piece if member == group.rank else torch.empty_like(part) for member, piece in enumerate(parts)]
 
         def add_up() -> None:
-            own = terms.pop(group.index)
+            own = terms.pop(group.rank)
             torch.add(own, terms.pop(), out=part)
             for term in terms:
                 part.add_(term)
 
         return self._all_to_all(terms, parts, group).followed_by(add_up)
 
-    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> Pending:
+    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> AsyncWork:
         """gloo's sends never block, so they need no batch."""
-        others = [member for member in range(group.size) if member != group.index]
+        others = [member for member in range(group.size) if member != group.rank]
         receives = [self.receive(incoming[member], member, group) for member in others]
-        return Pending(receives + [self.send(outgoing[member], member, group) for member in others])
+        return AsyncWork(receives + [self.send(outgoing[member], member, group) for member in others])

@@ -5,26 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.groups import Group
-from megatron_lite.distributed.pending import Pending
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.mesh import Group
 
 
-def all_reduce(tensor: Tensor, group: Group) -> Pending:
+def all_reduce(tensor: Tensor, group: Group) -> AsyncWork:
     """Sums in place. Every member ends up with the same bits."""
-    return Pending() if group.size == 1 else group.backend.all_reduce(tensor, group)
+    return AsyncWork() if group.size == 1 else group.backend.all_reduce(tensor, group)
 
 
-def all_gather(whole: Tensor, part: Tensor, group: Group) -> Pending:
+def all_gather(whole: Tensor, part: Tensor, group: Group) -> AsyncWork:
     """Joins the members' equal parts along dimension 0. `part` may be this rank's own piece of `whole`."""
     return _copy(whole, part) if group.size == 1 else group.backend.all_gather(whole, part, group)
 
 
-def reduce_scatter(part: Tensor, whole: Tensor, group: Group) -> Pending:
+def reduce_scatter(part: Tensor, whole: Tensor, group: Group) -> AsyncWork:
     """Sums `whole` over the members and gives each its piece of dimension 0. `part` may be that piece of `whole`."""
     return _copy(part, whole) if group.size == 1 else group.backend.reduce_scatter(part, whole, group)
 
 
-def gather_rows(row: Tensor, group: Group) -> Tensor:
+def all_gather_stack(row: Tensor, group: Group) -> Tensor:
     """[...] on each member -> [members, ...] on all, ready to use."""
     if group.size == 1:
         return row[None]
@@ -33,31 +33,31 @@ def gather_rows(row: Tensor, group: Group) -> Tensor:
     return rows
 
 
-def send(tensors: Sequence[Tensor], member: int, group: Group) -> Pending:
+def send(tensors: Sequence[Tensor], member: int, group: Group) -> AsyncWork:
     """Messages between two ranks match by their order alone, as NCCL has no tags."""
-    return Pending([group.backend.send(tensor, member, group) for tensor in tensors])
+    return AsyncWork([group.backend.send(tensor, member, group) for tensor in tensors])
 
 
-def receive(tensors: Sequence[Tensor], member: int, group: Group) -> Pending:
-    return Pending([group.backend.receive(tensor, member, group) for tensor in tensors])
+def receive(tensors: Sequence[Tensor], member: int, group: Group) -> AsyncWork:
+    return AsyncWork([group.backend.receive(tensor, member, group) for tensor in tensors])
 
 
-def shift(received: Tensor, sent: Tensor, distance: int, ring: Group) -> Pending:
+def shift(received: Tensor, sent: Tensor, distance: int, ring: Group) -> AsyncWork:
     """Every member sends to the one `distance` places ahead, and receives from the one as far behind."""
     return ring.backend.shift(received, sent, distance, ring)
 
 
-def pass_on(tensor: Tensor, ring: Group) -> tuple[Tensor, Pending]:
+def ring_send_recv(tensor: Tensor, ring: Group) -> tuple[Tensor, AsyncWork]:
     """Sends to the next member, and returns the previous one's."""
     if ring.size == 1:
-        return tensor, Pending()
+        return tensor, AsyncWork()
     tensor = tensor.contiguous()
     received = torch.empty_like(tensor)
     return received, shift(received, tensor, 1, ring)
 
 
-def _copy(target: Tensor, source: Tensor) -> Pending:
+def _copy(target: Tensor, source: Tensor) -> AsyncWork:
     """In a group of one, a piece that shares the whole's storage is the whole."""
     if target.untyped_storage() is not source.untyped_storage():
         target.copy_(source)
-    return Pending()
+    return AsyncWork()

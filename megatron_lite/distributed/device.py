@@ -14,8 +14,8 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from megatron_lite.errors import require
-from megatron_lite.machine import usable_cores
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.machine import usable_cores
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -10,17 +10,18 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from megatron_lite.console import say
+from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task, describe_failure
-from megatron_lite.distributed.seat import Seat, launcher_seat
-from megatron_lite.errors import UserError, require
+from megatron_lite.distributed.rank_info import RankInfo, launcher_rank_info
+from megatron_lite.utils.console import say
+from megatron_lite.utils.errors import UserError, require
 
 _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
@@ -28,34 +29,35 @@ _PARTING_SECONDS = 60  # a rank may finish this long after rank 0
 _MEETING_TIME = timedelta(minutes=10)
 
 
-def launch(prepare: Callable[[int | None], Task], preload: Sequence[str]) -> None:
-    """`prepare` checks the job, given the launcher's world size (None if there is no launcher), and returns its task.
+def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> Any:
+    """Runs the task that `prepare` has checked, and returns this rank's result, or rank 0's if we start the ranks.
 
     `preload` names modules that the task needs, so that ranks which we start can share their import.
     """
-    seat = launcher_seat(os.environ)
-    if seat is None:
-        run_locally(prepare(None), preload)
-        return
-    store = _connect(seat)
+    rank_info = launcher_rank_info(os.environ)
+    if rank_info is None:
+        return run_locally(prepare(Environment(None, torch.cuda.is_available())), preload)[0]
+    store = _connect(rank_info)
     own_connection = store.clone()  # type: ignore[attr-defined]
     has_finished = threading.Event()
     watcher = threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True)
     watcher.start()
     try:
-        task = prepare(seat.world_size)
+        task = prepare(Environment(rank_info.world_size, torch.cuda.is_available()))
+        result = None
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
-            seat = Seat(seat.rank, seat.world_size)  # srun can show each task its own GPU alone
+            rank_info = RankInfo(rank_info.rank, rank_info.world_size)  # srun can show each task its own GPU alone
         if task.world_size > 1:
-            require_devices(task.device, max(seat.local_size, seat.local_rank + 1), task.shares_gpus)
-            _require_agreement(task, seat, store)
-            task.run(seat, dist.PrefixStore("groups", store))
-        elif seat.rank == 0:  # a dry run needs only one of the launcher's processes
-            task.run(Seat(), None)
+            require_devices(task.device, max(rank_info.local_size, rank_info.local_rank + 1), task.shares_gpus)
+            _require_agreement(task, rank_info, store)
+            result = task.run(rank_info, dist.PrefixStore("groups", store))
+        elif rank_info.rank == 0:  # a dry run needs only one of the launcher's processes
+            result = task.run(RankInfo(), None)
         has_finished.set()
         watcher.join()  # a thread that is inside the store's C++ as Python exits aborts the process
+        return result
     except Exception as error:
-        _report_once(describe_failure(error, seat.rank), store)
+        _report_once(describe_failure(error, rank_info.rank), store)
 
 
 def first_host(node_list: str) -> str:
@@ -63,40 +65,42 @@ def first_host(node_list: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def _connect(seat: Seat) -> dist.Store:
+def _connect(rank_info: RankInfo) -> dist.Store:
     if node_list := os.environ.get("SLURM_STEP_NODELIST"):
         os.environ.setdefault("MASTER_ADDR", first_host(node_list))
         job, step = (int(os.environ.get(f"SLURM_{name}_ID", 0)) for name in ("JOB", "STEP"))
         os.environ.setdefault("MASTER_PORT", str(20000 + (101 * job + step) % 10000))
     require(
         "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ,
-        f"This is rank {seat.rank} of {seat.world_size}, but MASTER_ADDR and MASTER_PORT do not say where rank 0 is.",
+        f"This is rank {rank_info.rank} of {rank_info.world_size}, but MASTER_ADDR and MASTER_PORT do not say where "
+        "rank 0 is.",
     )
     try:
-        store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=_MEETING_TIME))
-        return dist.PrefixStore(_name_this_attempt(store, seat), store)
+        store, _, _ = next(dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=_MEETING_TIME))
+        return dist.PrefixStore(_name_this_attempt(store, rank_info), store)
     except dist.DistError as error:
         raise UserError(
-            f"Rank {seat.rank} could not meet the other {seat.world_size - 1} at {os.environ['MASTER_ADDR']}:"
+            f"Rank {rank_info.rank} could not meet the other {rank_info.world_size - 1} at {os.environ['MASTER_ADDR']}:"
             f"{os.environ['MASTER_PORT']}. Check that all were started and that the port is free. {error}"
         ) from None
 
 
-def _name_this_attempt(store: dist.Store, seat: Seat) -> str:
+def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
     """torchrun's store outlives a restart, with the earlier attempt's keys in it, and machines count restarts apart.
 
     So each rank asks under a new random name, which no stale key can answer, and rank 0 answers with its own.
     """
     name = secrets.token_hex(8)
-    if seat.rank:
-        store.set(f"asks/{seat.rank}", name)
+    if rank_info.rank:
+        store.set(f"asks/{rank_info.rank}", name)
         attempt = store.get(f"answer/{name}").decode()
-        store.set(f"{attempt}/knows/{seat.rank}", "")
+        store.set(f"{attempt}/knows/{rank_info.rank}", "")
         return attempt
-    waiting, deadline = list(range(1, seat.world_size)), time.monotonic() + _MEETING_TIME.total_seconds()
+    waiting, deadline = list(range(1, rank_info.world_size)), time.monotonic() + _MEETING_TIME.total_seconds()
     while waiting := [rank for rank in waiting if not store.check([f"{name}/knows/{rank}"])]:
         require(
-            time.monotonic() < deadline, f"Rank {waiting[0]} of {seat.world_size} has not started. Check its machine."
+            time.monotonic() < deadline,
+            f"Rank {waiting[0]} of {rank_info.world_size} has not started. Check its machine.",
         )
         for rank in waiting:
             if store.check([f"asks/{rank}"]):
@@ -105,16 +109,16 @@ def _name_this_attempt(store: dist.Store, seat: Seat) -> str:
     return name
 
 
-def _require_agreement(task: Task, seat: Seat, store: dist.Store) -> None:
+def _require_agreement(task: Task, rank_info: RankInfo, store: dist.Store) -> None:
     """Through the store, as ranks that disagree may not even form a process group."""
-    if seat.rank == 0:
-        store.set("facts", json.dumps(task.facts))
+    if rank_info.rank == 0:
+        store.set("facts", json.dumps(task.signature))
     store.wait(["facts"], task.timeout)
     first = json.loads(store.get("facts"))
     differences = [
-        f"{name} is {task.facts.get(name)} on rank {seat.rank} and {first.get(name)} on rank 0"
-        for name in {**first, **task.facts}
-        if task.facts.get(name) != first.get(name)
+        f"{name} is {task.signature.get(name)} on rank {rank_info.rank} and {first.get(name)} on rank 0"
+        for name in {**first, **task.signature}
+        if task.signature.get(name) != first.get(name)
     ]
     require(not differences, f"The ranks were not given the same job: {'; '.join(differences[:4])}.")
 

@@ -18,9 +18,9 @@ import torch.distributed as dist
 
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.rank import Task, describe_failure
-from megatron_lite.distributed.seat import Seat
+from megatron_lite.distributed.rank_info import RankInfo
 from megatron_lite.distributed.signals import STOP_SIGNALS, on_stop_signals
-from megatron_lite.errors import JobFailed
+from megatron_lite.utils.errors import JobFailed
 
 _LOOPBACK = "127.0.0.1"
 
@@ -32,7 +32,7 @@ def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
     """
     require_devices(task.device, task.world_size, task.shares_gpus)
     if task.world_size == 1:
-        return [task.run(Seat(), None)]
+        return [task.run(RankInfo(), None)]
     _start_fork_server(preload)
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0), backlog=task.world_size)
@@ -117,8 +117,8 @@ def _rank_main(pickled_task: bytes, rank: int, port: int, environment: dict[str,
     os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     try:
         task: Task = pickle.loads(pickled_task)
-        seat = Seat(rank, task.world_size, rank, task.world_size)
-        report.send_bytes(pickle.dumps((None, task.run(seat, dist.TCPStore(_LOOPBACK, port)))))
+        rank_info = RankInfo(rank, task.world_size, rank, task.world_size)
+        report.send_bytes(pickle.dumps((None, task.run(rank_info, dist.TCPStore(_LOOPBACK, port)))))
     except BaseException as error:
         with suppress(OSError):
             sys.stdout.flush()

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_lite.config.settings import RankSettings
 from megatron_lite.distributed.backends import Backend, GlooBackend
 from megatron_lite.distributed.device import claim_device
-from megatron_lite.distributed.groups import Group, World
-from megatron_lite.distributed.seat import Seat
-from megatron_lite.errors import UserError
+from megatron_lite.distributed.mesh import Group, World
+from megatron_lite.distributed.rank_info import RankInfo
+from megatron_lite.utils.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,28 @@ class Task:
     world_size: int
     device: str = "cpu"
     timeout: timedelta = timedelta(minutes=10)
-    facts: Mapping[str, str] = field(default_factory=dict)  # ranks that a launcher started must agree on these
+    signature: Mapping[str, str] = field(default_factory=dict)  # ranks that a launcher started must agree on these
     shares_gpus: bool = False
 
-    def run(self, seat: Seat, store: dist.Store | None) -> Any:
-        device = claim_device(self.device, seat.local_rank, seat.local_size)
+    @staticmethod
+    def on_layout(function: Callable[[World], Any], settings: RankSettings, signature: Mapping[str, str]) -> "Task":
+        layout, compute = settings.layout, settings.compute
+        return Task(
+            function, layout.world_size, str(compute.device), compute.timeout(layout), signature, compute.share_gpus
+        )
+
+    def run(self, rank_info: RankInfo, store: dist.Store | None) -> Any:
+        device = claim_device(self.device, rank_info.local_rank, rank_info.local_size)
         if store is None:
             return self.function(World(device))
         name, backend = ("nccl", Backend()) if device.type == "cuda" else ("gloo", GlooBackend())
         if device.type == "cuda":
-            os.environ.update(nccl_environment(seat.rank, device.index, self.shares_gpus))
+            os.environ.update(nccl_environment(rank_info.rank, device.index, self.shares_gpus))
         store.set_timeout(self.timeout)
-        dist.init_process_group(name, store=store, rank=seat.rank, world_size=seat.world_size, timeout=self.timeout)
-        group = Group(tuple(range(seat.world_size)), seat.rank, dist.group.WORLD, backend=backend)
+        dist.init_process_group(
+            name, store=store, rank=rank_info.rank, world_size=rank_info.world_size, timeout=self.timeout
+        )
+        group = Group(tuple(range(rank_info.world_size)), rank_info.rank, dist.group.WORLD, backend=backend)
         result = self.function(World(device, group, self.timeout, store))
         # Not on failure: closing our connections would bury the cause under every other rank's errors.
         group.gather_objects(None)

@@ -39,10 +39,10 @@ def attend(
     is_plain = mask is None and query.dtype != torch.float32
     if query.is_cpu or (is_plain and compute_capability(query.device) >= 8):
         grouped = key.shape[1] != query.shape[1]
-        mixed = F.scaled_dot_product_attention(
+        attn_out = F.scaled_dot_product_attention(
             query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped
         )
-        return mixed.transpose(1, 2)
+        return attn_out.transpose(1, 2)
     # Masks, fp32 and old cards need this kernel, which takes neither grouped heads nor a mask that is a view.
     if key.shape[1] != query.shape[1]:
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))

@@ -9,20 +9,29 @@ BLOCK, WARPS = 4096, 8  # two 16-byte loads of bf16 for each thread
 
 @triton.jit
 def log_sum_exp_kernel(
-    logits: tl.tensor, log_sums: tl.tensor, largest_logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    label_columns: tl.tensor,
+    is_here: tl.tensor,
+    log_sums: tl.tensor,
+    largest_rivals: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """One program for each row. The running sum is rescaled as the maximum grows, so one read is enough."""
     row = tl.program_id(0).to(tl.int64)
     largest = tl.full((), -3e38, tl.float32)  # finite, so that a block of -inf gives 0 and not NaN
     sums = tl.zeros((BLOCK,), tl.float32)
+    rivals = tl.full((BLOCK,), float("-inf"), tl.float32)
+    label = tl.where(tl.load(is_here + row), tl.load(label_columns + row), -1)
     for start in range(0, WIDTH, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         values = tl.load(logits + row * WIDTH + columns, columns < WIDTH, other=float("-inf")).to(tl.float32)
         grown = tl.maximum(largest, tl.max(values, 0))
         sums = sums * tl.exp(largest - grown) + tl.exp(values - grown)
         largest = grown
+        rivals = tl.where(columns == label, rivals, tl.maximum(rivals, values))
     tl.store(log_sums + row, largest + tl.log(tl.sum(sums, 0)))
-    tl.store(largest_logits + row, largest)
+    tl.store(largest_rivals + row, tl.max(rivals, 0))
 
 
 @triton.jit
@@ -45,9 +54,9 @@ def softmax_gradient_kernel(
     tl.store(cells, (probabilities - is_label.to(tl.float32)) * tl.load(weights + row), columns < WIDTH)
 
 
-def log_sum_exp(logits: Tensor, log_sums: Tensor, largest: Tensor) -> None:
+def log_sum_exp(logits: Tensor, columns: Tensor, is_here: Tensor, log_sums: Tensor, rivals: Tensor) -> None:
     rows, width = logits.shape
-    log_sum_exp_kernel[(rows,)](logits, log_sums, largest, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    log_sum_exp_kernel[(rows,)](logits, columns, is_here, log_sums, rivals, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
 
 
 def softmax_gradient(logits: Tensor, log_totals: Tensor, weights: Tensor, columns: Tensor, is_here: Tensor) -> None:

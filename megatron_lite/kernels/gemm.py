@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_lite.machine import has_amd_processor
+from megatron_lite.utils.machine import has_amd_processor
 
 # A GPU's fast matmuls need rows that start at aligned addresses and have an aligned length.
 ALIGNMENT = 64
 
 
-def multiply(left: Tensor, right: Tensor, out: Tensor | None = None, *, accumulate: bool = False) -> Tensor:
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, *, accumulate: bool = False) -> Tensor:
     """Writes the product to `out`, or adds it. An fp32 `out` gets half-precision operands' sums without rounding."""
     if out is None:
         out = left.new_empty(left.shape[0], right.shape[1])

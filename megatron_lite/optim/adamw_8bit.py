@@ -7,71 +7,77 @@ from torch import Tensor
 
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.optim.adamw import AdamW
-from megatron_lite.optim.optimizer import Master
+from megatron_lite.optim.optimizer import ParamGroup, Role
+from megatron_lite.utils.machine import require_extra
 
 _BLOCK = 256  # elements that share a scale; the kernel fixes this
 
 
 class AdamW8Bit(AdamW):
-    """Norms and biases keep fp32 moments, and so do embeddings, whose rare rows' variances would round to zero."""
+    """Quantises the moments of matrices. Embeddings keep fp32 ones, as their rare rows' would round to zero."""
 
-    def __init__(self, masters: Sequence[Master], config: OptimizerConfig) -> None:
+    depends_on_layout = True  # the shards decide which elements share a scale
+
+    def __init__(self, groups: Sequence[ParamGroup], config: OptimizerConfig) -> None:
         from bitsandbytes import functional
 
-        super().__init__(masters, config)
+        super().__init__(groups, config)
         self._kernels = functional
-        narrow = {number: each.values for number, each in enumerate(masters) if _is_quantised(each)}
-        self._scales = {
-            kind: {number: values.new_zeros(-(-len(values) // _BLOCK)) for number, values in narrow.items()}
-            for kind in self.kinds
+        device = groups[0].main.device if groups else None
+        self._codes = {
+            name: functional.create_dynamic_map(signed=name == "exp_avg").to(device) for name in self.state_names
         }
-        device = masters[0].values.device if masters else None
-        self._codes = {kind: functional.create_dynamic_map(signed=kind == "exp_avg").to(device) for kind in self.kinds}
 
-    def new_moment(self, master: Master) -> Tensor:
-        return torch.zeros_like(master.values, dtype=torch.uint8 if _is_quantised(master) else None)
+    @classmethod
+    def require_installed(cls) -> None:
+        require_extra("8bit", "bitsandbytes", "--optimizer adam8bit")
 
-    def moment(self, kind: str, number: int) -> Tensor:
-        """On the host, or a save would need all the device memory that quantising has freed."""
-        if number not in self._scales[kind]:
-            return super().moment(kind, number)
-        stored, scales = self.moments[kind][number], self._scales[kind][number]
-        return self._kernels.dequantize_blockwise(stored, absmax=scales, code=self._codes[kind], blocksize=_BLOCK).cpu()
+    @classmethod
+    def state_bytes(cls, role: Role) -> float:
+        return 2 * (1 + 4 / _BLOCK) if role == "matrix" else super().state_bytes(role)
 
-    def set_moment(self, kind: str, number: int, values: Tensor) -> None:
-        if number in self._scales[kind]:
-            code = self._codes[kind]
-            values, state = self._kernels.quantize_blockwise(values.to(code.device), code=code, blocksize=_BLOCK)
-            self._scales[kind][number] = state.absmax
-        super().set_moment(kind, number, values)
+    def new_state(self, group: ParamGroup) -> dict[str, Tensor]:
+        if group.role != "matrix":
+            return super().new_state(group)
+        moments = {name: torch.zeros_like(group.main, dtype=torch.uint8) for name in self.state_names}
+        return moments | {f"{name}_scales": group.main.new_zeros(-(-len(group.main) // _BLOCK)) for name in moments}
 
-    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
-        config, master, (mean, variance) = self.config, self._masters[number], self.kinds
-        if number not in self._scales[mean]:
-            super().step(number, grad, lr, grad_scale)
+    def read_state(self, group: ParamGroup, name: str) -> Tensor:
+        """Dequantises onto the host, or a save would need all the device memory that quantising has freed."""
+        if group.role != "matrix":
+            return super().read_state(group, name)
+        moment, scales = group.state[name], group.state[f"{name}_scales"]
+        return self._kernels.dequantize_blockwise(moment, absmax=scales, code=self._codes[name], blocksize=_BLOCK).cpu()
+
+    def write_state(self, group: ParamGroup, name: str, values: Tensor) -> None:
+        if group.role == "matrix":
+            code = self._codes[name]
+            values, details = self._kernels.quantize_blockwise(values.to(code.device), code=code, blocksize=_BLOCK)
+            group.state[f"{name}_scales"] = details.absmax
+        super().write_state(group, name, values)
+
+    def update(self, group: ParamGroup, grad: Tensor, lr: float, grad_scale: float) -> None:
+        if group.role != "matrix":
+            super().update(group, grad, lr, grad_scale)
             return
         self._kernels.optimizer_update_8bit_blockwise(
             "adam",
             grad,
-            master.values,
-            state1=self.moments[mean][number],
-            state2=self.moments[variance][number],
-            beta1=config.adam_beta1,
-            beta2=config.adam_beta2,
+            group.main,
+            state1=group.state["exp_avg"],
+            state2=group.state["exp_avg_sq"],
+            beta1=self.config.adam_beta1,
+            beta2=self.config.adam_beta2,
             beta3=0.0,
             alpha=0.0,
-            eps=config.adam_eps,
+            eps=self.config.adam_eps,
             step=self.updates + 1,
             lr=lr,
-            qmap1=self._codes[mean],
-            qmap2=self._codes[variance],
-            absmax1=self._scales[mean][number],
-            absmax2=self._scales[variance][number],
-            weight_decay=config.weight_decay,
+            qmap1=self._codes["exp_avg"],
+            qmap2=self._codes["exp_avg_sq"],
+            absmax1=group.state["exp_avg_scales"],
+            absmax2=group.state["exp_avg_sq_scales"],
+            weight_decay=group.weight_decay,
             gnorm_scale=grad_scale,
         )
-        master.update_weights()
-
-
-def _is_quantised(master: Master) -> bool:
-    return master.holds_matrices and not master.holds_tables
+        group.sync_weights()

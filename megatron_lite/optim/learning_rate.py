@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 from megatron_lite.config.optimizer import DEEPSPEED_STYLES, LearningRateConfig
-from megatron_lite.errors import require
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.stored import StoredRecord
 
 
 @dataclass(frozen=True)
-class LearningRateSchedule:
+class LearningRateSchedule(StoredRecord):
     peak: float
     floor: float
     style: str
@@ -17,6 +18,11 @@ class LearningRateSchedule:
     wsd_decay_samples: int = 0
     warmup_type: str = "linear"
     samples_per_update: int = 0  # for DeepSpeed's styles, which count updates
+
+    stored_keys = (
+        *("peak", "floor", "style", "warmup_samples", "decay_samples"),
+        *("wsd_decay_samples", "warmup_type", "samples_per_update"),
+    )
 
     @staticmethod
     def create(config: LearningRateConfig, global_batch: int, run_samples: int) -> "LearningRateSchedule":

@@ -1,51 +1,75 @@
-"""What an engine needs of an optimizer: it updates flat fp32 tensors, and its state is laid out like them."""
+"""The interface of optimizers: they update flat fp32 tensors, and their state is laid out like those."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from megatron_lite.config.optimizer import OptimizerConfig
 
+Role = Literal["matrix", "embedding", "vector"]
 
-@dataclass(frozen=True)
-class Master:
-    values: Tensor
-    holds_matrices: bool  # only those decay
-    holds_tables: bool  # embeddings, most of whose rows get no gradient in a step
-    weights: Tensor | None = None  # a copy in the compute precision, which each step brings up to date
 
-    def update_weights(self) -> None:
+@dataclass
+class ParamGroup:
+    """This rank's shard of parameters that are treated alike, as one flat tensor."""
+
+    main: Tensor  # the fp32 main parameters
+    role: Role  # vectors are norms and biases, and the output layer counts as an embedding
+    names: tuple[str, ...]  # of the logical tensors that the group's ranks share out
+    weights: Tensor | None = None  # `main` in the compute precision, unless that is fp32
+    weight_decay: float = 0.0
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+    def sync_weights(self) -> None:
         if self.weights is not None:
-            self.weights.copy_(self.values)
+            self.weights.copy_(self.main)
 
 
-class Optimizer(ABC):
-    kinds: tuple[str, ...]  # the names of its moments in a checkpoint
+class Optimizer:
+    """An element-wise optimizer. A subclass names its state, and defines `step` or the fused `update`."""
 
-    def __init__(self, masters: Sequence[Master], config: OptimizerConfig) -> None:
-        self.config, self._masters = config, masters
-        self.moments = {kind: [self.new_moment(master) for master in masters] for kind in self.kinds}
-        self.updates = 0
+    state_names: ClassVar[tuple[str, ...]] = ()  # as checkpoints have them
+    options: ClassVar[tuple[str, ...]] = ()  # those of `config` that it reads, apart from weight decay
+    continues: ClassVar[tuple[str, ...]] = ()  # other optimizers whose state it can resume from
+    depends_on_layout: ClassVar[bool] = False
 
-    def new_moment(self, master: Master) -> Tensor:
-        return torch.zeros_like(master.values)
+    def __init__(self, groups: Sequence[ParamGroup], config: OptimizerConfig) -> None:
+        self.groups, self.config = groups, config
+        self.updates = 0  # made so far
+        for group in groups:
+            group.weight_decay = 0.0 if group.role == "vector" else config.weight_decay
+            group.state = self.new_state(group)
 
-    def moment(self, kind: str, number: int) -> Tensor:
-        """In fp32. It may be a copy, so a change to it counts only after `set_moment`."""
-        return self.moments[kind][number]
+    @classmethod
+    def require_installed(cls) -> None:
+        """Raises `UserError` if the optimizer needs a package that is missing."""
 
-    def set_moment(self, kind: str, number: int, values: Tensor) -> None:
-        self.moments[kind][number] = values
+    @classmethod
+    def state_bytes(cls, role: Role) -> float:
+        """Returns the size of the state for each parameter, for the planner."""
+        return 4 * len(cls.state_names)
 
-    @abstractmethod
-    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
-        """Updates one master and its weights, and may overwrite `grad`. The caller then counts `updates`."""
+    def new_state(self, group: ParamGroup) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(group.main) for name in self.state_names}
 
-    def _decay(self, number: int) -> float:
-        return self.config.weight_decay if self._masters[number].holds_matrices else 0.0
+    def read_state(self, group: ParamGroup, name: str) -> Tensor:
+        """Returns a state in fp32. It may be a copy, so a change to it counts only after `write_state`."""
+        return group.state[name]
+
+    def write_state(self, group: ParamGroup, name: str, values: Tensor) -> None:
+        group.state[name] = values
+
+    def step(self, group: ParamGroup, grad: Tensor, lr: float) -> None:
+        """Updates `group.main` and `group.state` in place, from the clipped gradient, which it may overwrite."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(group, grad, lr).")
+
+    def update(self, group: ParamGroup, grad: Tensor, lr: float, grad_scale: float) -> None:
+        """Scales the gradient, steps, and refreshes the compute weights. A fused kernel can do all in one pass."""
+        self.step(group, grad.mul_(grad_scale), lr)
+        group.sync_weights()
 
 
-NewOptimizer = Callable[[Sequence[Master]], Optimizer]
+OptimizerFactory = Callable[[Sequence[ParamGroup]], Optimizer]

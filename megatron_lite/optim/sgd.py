@@ -2,14 +2,16 @@
 
 from torch import Tensor
 
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.optimizer import Optimizer, ParamGroup
 
 
 class SGD(Optimizer):
-    kinds = ("momentum",)
+    state_names = ("momentum",)
+    options = ("sgd_momentum",)
 
-    def step(self, number: int, grad: Tensor, lr: float, grad_scale: float) -> None:
-        master, momentum = self._masters[number], self.moments["momentum"][number]
+    def update(self, group: ParamGroup, grad: Tensor, lr: float, grad_scale: float) -> None:
+        momentum = group.state["momentum"]
         momentum.mul_(self.config.sgd_momentum).add_(grad, alpha=grad_scale)
-        master.values.sub_(momentum.add_(master.values, alpha=self._decay(number)), alpha=lr)
-        master.update_weights()
+        momentum.add_(group.main, alpha=group.weight_decay)
+        group.main.sub_(momentum, alpha=lr)
+        group.sync_weights()

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import receive, send
-from megatron_lite.distributed.groups import ParallelContext
-from megatron_lite.distributed.pending import Pending
-from megatron_lite.errors import UserError
-from megatron_lite.models.blocks import MicroBatch
+from megatron_lite.distributed.mesh import Mesh
+from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
 from megatron_lite.pipeline.simulator import Program, Transfer, check_transfers, simulate
 from megatron_lite.pipeline.stage import Activations, BlockHooks, Stage
+from megatron_lite.pipeline.sums import NamedSums
+from megatron_lite.utils.errors import UserError
 
 # Waiting for a send frees its tensors. Waiting for the newest one would stall us until the neighbour is ready.
 _SENDS_IN_FLIGHT = 2
@@ -24,21 +25,21 @@ class Executor:
         self,
         stages: Mapping[int, Stage],
         partition: Partition,
-        context: ParallelContext,
+        mesh: Mesh,
         hooks: BlockHooks,
         expected: Callable[[int, MicroBatch], list[tuple[tuple[int, ...], torch.dtype]]],
     ) -> None:
         """`expected(block, batch)` gives the shapes and types of the activations that a block takes."""
         self._stages, self._partition, self._hooks = stages, partition, hooks
-        self._expected, self._device, self._rank = expected, context.device, context.pp.index
-        self._links = context.connect_stages(partition.neighbours_of(self._rank))
+        self._expected, self._device, self._rank = expected, mesh.device, mesh.pp.rank
+        self._links = mesh.connect_stages(partition.neighbours_of(self._rank))
         self._programs: dict[Schedule, Program] = {}
 
-    def run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
+    def run(self, schedule: Schedule, batches: Sequence[MicroBatch], sums: NamedSums) -> list[Activations]:
         """Returns the last block's result for each micro-batch, or nothing on a rank without that block."""
         # What each action is waiting for. It is here before its transfer has ended.
-        inbox: dict[Action, tuple[Activations, Pending]] = {}
-        sends: dict[int, deque[Pending]] = defaultdict(deque)
+        inbox: dict[Action, tuple[Activations, AsyncWork]] = {}
+        sends: dict[int, deque[AsyncWork]] = defaultdict(deque)
         results: list[Activations] = []
         self._hooks.expect(
             (block, kind is B)
@@ -48,7 +49,7 @@ class Executor:
         )
         for step in self._program(schedule):
             if isinstance(step, Action):
-                self._compute(step, schedule, batches[step.micro_batch], inbox, results)
+                self._compute(step, schedule, batches[step.micro_batch], inbox, results, sums)
             elif step.source == self._rank:
                 sends[step.target].append(self._send(step, inbox))
                 if len(sends[step.target]) > _SENDS_IN_FLIGHT:
@@ -64,44 +65,45 @@ class Executor:
         action: Action,
         schedule: Schedule,
         batch: MicroBatch,
-        inbox: dict[Action, tuple[Activations, Pending]],
+        inbox: dict[Action, tuple[Activations, AsyncWork]],
         results: list[Activations],
+        sums: NamedSums,
     ) -> None:
         stage, is_last = self._stages[action.stage], action.micro_batch == schedule.micro_batches - 1
-        tensors, arrival = inbox.pop(action, ((), Pending()))
+        tensors, arrival = inbox.pop(action, ((), AsyncWork()))
         arrival.wait()
         if action.kind is F:
-            tensors = stage.forward(action.micro_batch, batch, tensors)
+            tensors = stage.forward(action.micro_batch, batch, tensors, sums)
         elif action.kind is B:
-            tensors = stage.backward(action.micro_batch, tensors, W in schedule.kinds, is_last)
+            tensors = stage.backward(action.micro_batch, tensors, sums, W in schedule.kinds, is_last)
         else:
             stage.backward_weights(action.micro_batch, is_last)
         if consumer := schedule.consumer(action):
             if action.kind is F:
                 self._require_expected(tensors, self._partition.stages[consumer.stage].start, batch)
-            inbox[consumer] = tensors, Pending()
+            inbox[consumer] = tensors, AsyncWork()
         elif action.kind is F:
             results.append(tensors)
             if B in schedule.kinds:
-                inbox[action._replace(kind=B)] = tuple(map(torch.ones_like, tensors)), Pending()
+                inbox[action._replace(kind=B)] = tuple(map(torch.ones_like, tensors)), AsyncWork()
 
     def _require_expected(self, tensors: Activations, block: int, batch: MicroBatch) -> None:
-        """NCCL would hang or deliver garbage."""
+        """Refuses activations of other shapes than the receiver expects, on which NCCL would hang."""
         found, expected = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], self._expected(block, batch)
         if found != expected:
             raise UserError(f"Block {block} gets {found}, but the model's activation_shapes promise {expected}.")
 
-    def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, Pending]]) -> Pending:
+    def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, AsyncWork]]) -> AsyncWork:
         tensors, _ = inbox.pop(transfer.consumer)
         link = self._links[transfer.target]
-        return send([tensor.contiguous() for tensor in tensors], 1 - link.index, link)
+        return send([tensor.contiguous() for tensor in tensors], 1 - link.rank, link)
 
-    def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, Pending]:
+    def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, AsyncWork]:
         later_stage = max(transfer.producer.stage, transfer.consumer.stage)
         expected = self._expected(self._partition.stages[later_stage].start, batch)
         tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in expected]
         link = self._links[transfer.source]
-        return tuple(tensors), receive(tensors, 1 - link.index, link)
+        return tuple(tensors), receive(tensors, 1 - link.rank, link)
 
     def _program(self, schedule: Schedule) -> Program:
         if schedule not in self._programs:

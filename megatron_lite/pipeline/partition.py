@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.errors import require
-from megatron_lite.models.blocks import BlockInfo, Cost
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.models.costs import BlockInfo, Cost
+from megatron_lite.models.model import Model
 from megatron_lite.pipeline.schedules import place_stages
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.ranges import split_range
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,26 @@ def _balanced_sizes(costs: Sequence[float], placement: Sequence[int]) -> list[in
         # In a tie, early stages get less: they hold the activations of more micro-batches.
         return sorted((round(cost, 7) for cost in rank_costs), reverse=True), sorted(stage_costs, reverse=True), sizes
 
-    best, before = badness([len(even_share(len(costs), len(placement), stage)) for stage in stages]), None
+    best, before = badness([len(split_range(len(costs), len(placement), stage)) for stage in stages]), None
     while best != before:
         before = best
         for giver, taker in itertools.permutations(stages, 2):
             if best[2][giver] > 1:
                 best = min(best, badness([size - (s == giver) + (s == taker) for s, size in enumerate(best[2])]))
     return list(best[2])
+
+
+def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
+    limit = compute.recomputed_layers
+    is_chosen = partition.blocks[index].is_layer and (limit is None or partition.earlier_layers(index) < limit)
+    return compute.recompute if is_chosen else None
+
+
+def partition_model(model: Model, layout: LayoutConfig) -> Partition:
+    """Deals a model's blocks to the stages, or raises `UserError` if the model cannot take this layout."""
+    require(
+        layout.cp == 1 or model.supports_context_parallel,
+        f"{type(model).__name__} does not support context parallelism. Drop --cp {layout.cp}.",
+    )
+    model.check_layout(layout)
+    return partition_blocks(model.blocks(), layout)

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.utils.ranges import split_range
 
 
 class Kind(Enum):
@@ -84,7 +84,7 @@ def _one_forward_one_backward(rank: int, ranks: int, stages: Sequence[int], micr
 def interleaved_rounds(ranks: int, micro_batches: int) -> list[range]:
     """Micro-batches pass a rank's stages in rounds. A round smaller than the pipeline would starve it."""
     count = max(1, micro_batches // ranks)
-    return [even_share(micro_batches, count, index) for index in range(count)]
+    return [split_range(micro_batches, count, index) for index in range(count)]
 
 
 def _interleaved(rank: int, ranks: int, stages: Sequence[int], micro_batches: int) -> list[Action]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_lite.models.blocks import Cost
+from megatron_lite.models.costs import Cost
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
 
 

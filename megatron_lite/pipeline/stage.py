@@ -9,24 +9,25 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from megatron_lite.distributed.random import seed_kernels
-from megatron_lite.models.blocks import MicroBatch
-from megatron_lite.tensor_parallel.gradient_sink import Backlog, Work
+from megatron_lite.kernels.dropout import seed_kernels
+from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
+from megatron_lite.pipeline.sums import NamedSums
+from megatron_lite.sharding.main_grad import DeferredWgrads, WeightGradStore
 
 Activations = tuple[Tensor, ...]
-Block = Callable[..., Activations]
+Block = Callable[..., BlockOutputs]
 
 
 class BlockHooks(Protocol):
-    """What a stage tells the data-parallel engine."""
+    """What a stage tells the ZeRO engine."""
 
-    backlog: Backlog
+    wgrad_store: WeightGradStore
 
     def expect(self, passes: Iterable[tuple[int, bool]]) -> None:
         """Announces the arguments of all coming calls of `running`, in order."""
 
     def running(self, block: int, backward: bool) -> AbstractContextManager[None]:
-        """The block's weights are whole inside this."""
+        """Keeps the block's weights whole meanwhile."""
 
     def gradients_ready(self, block: int, is_last: bool) -> None:
         """One micro-batch's weight gradients are complete. `is_last`: the step has no more for this block."""
@@ -38,7 +39,8 @@ class _Tape:
 
     inputs: Activations
     outputs: list[GradientEdge | None]
-    deferred: Work = field(default_factory=list)
+    losses: dict[str, GradientEdge]
+    deferred: DeferredWgrads = field(default_factory=list)
 
 
 class Stage:
@@ -47,31 +49,34 @@ class Stage:
         self._tapes: dict[int, dict[int, _Tape]] = {}
 
     def order(self, batch: MicroBatch, backward: bool) -> list[int]:
-        """The blocks that a pass goes through."""
+        """Returns the blocks that a pass goes through."""
         return sorted((index for index in self.blocks if index >= batch.first_block), reverse=backward)
 
-    def forward(self, micro_batch: int, batch: MicroBatch, activations: Activations) -> Activations:
+    def forward(self, micro_batch: int, batch: MicroBatch, activations: Activations, sums: NamedSums) -> Activations:
         recording = torch.is_grad_enabled()
         for index in self.order(batch, backward=False):
             inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
             with self._hooks.running(index, backward=False):
-                activations = self.blocks[index](_for_block(batch, index), *inputs)
+                activations, losses = sums.take(self.blocks[index](_for_block(batch, index), *inputs))
             if recording:
                 edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in activations]
-                self._tapes.setdefault(micro_batch, {})[index] = _Tape(inputs, edges)
+                loss_edges = {name: get_gradient_edge(loss) for name, loss in losses.items()}
+                self._tapes.setdefault(micro_batch, {})[index] = _Tape(inputs, edges, loss_edges)
         return tuple(tensor.detach() for tensor in activations)
 
-    def backward(self, micro_batch: int, grads: Activations, defer_weights: bool, is_last: bool) -> Activations:
+    def backward(
+        self, micro_batch: int, grads: Activations, sums: NamedSums, defer_weights: bool, is_last: bool
+    ) -> Activations:
         """Takes the gradients of the stage's outputs, and returns those of its inputs."""
         tapes = self._tapes[micro_batch] if defer_weights else self._tapes.pop(micro_batch)
         for index, tape in reversed(tapes.items()):
             with (
                 self._hooks.running(index, backward=True),
-                self._hooks.backlog.collect(tape.deferred if defer_weights else None),
+                self._hooks.wgrad_store.collect(tape.deferred if defer_weights else None),
             ):
-                _backpropagate(tape.outputs, grads)
+                _backpropagate([*tape.outputs, *tape.losses.values()], (*grads, *map(sums.gradient, tape.losses)))
             grads = tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in tape.inputs)
-            tape.inputs, tape.outputs = (), []
+            tape.inputs, tape.outputs, tape.losses = (), [], {}
             if not defer_weights:
                 self._hooks.gradients_ready(index, is_last)
         return grads

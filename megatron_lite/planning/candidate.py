@@ -7,12 +7,14 @@ import torch
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.models.blocks import BlockUsage, Footprint, Model
-from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.models.costs import BlockUsage, Footprint
+from megatron_lite.models.model import Model
+from megatron_lite.optim.adamw import AdamW
+from megatron_lite.optim.optimizer import Optimizer, Role
+from megatron_lite.pipeline.partition import Partition, partition_blocks, recompute_mode
 from megatron_lite.pipeline.schedules import Schedule, training_schedule
+from megatron_lite.sharding.parameters import declared_parameters
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.sharding import declared_parameters
-from megatron_lite.training.block_options import recompute_mode
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Candidate:
     compute: ComputeConfig
     micro_batch: int
     global_batch: int
+    optimizer: type[Optimizer] = AdamW
 
     @cached_property
     def partition(self) -> Partition:
@@ -74,15 +77,28 @@ class Candidate:
         blocks = self.partition.blocks_of(rank)
         return sum({name: n for index in blocks for name, n in self.block_parameters(index).items()}.values())
 
+    def optimizer_bytes(self, rank: int) -> float:
+        """Returns the size of the optimizer's state for that pipeline rank's parameters, before ZeRO shards it."""
+        roles: dict[str, tuple[int, Role]] = {
+            name: (count, "matrix" if self.partition.blocks[index].is_layer else "embedding")
+            for index in self.partition.blocks_of(rank)
+            for name, count in self.block_parameters(index).items()
+        }
+        return sum(count * self.optimizer.state_bytes(role) for count, role in roles.values())
+
     def bytes_of(self, index: int, footprint: Footprint) -> float:
         """For one micro-batch."""
         stream = (
             self.stream_bytes
             / self.element_bytes
-            * footprint.stream
+            * footprint.sp_sharded
             / (self.layout.tp if self.layout.sequence_parallel else 1)
         )
-        return (footprint.split * self.share(index) + stream + footprint.whole) * self.samples * self.element_bytes
+        return (
+            (footprint.tp_sharded * self.share(index) + stream + footprint.replicated)
+            * self.samples
+            * self.element_bytes
+        )
 
 
 @lru_cache(maxsize=256)

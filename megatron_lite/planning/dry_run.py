@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.data.samples import Samples, SizedSamples
-from megatron_lite.distributed.groups import Group, World
-from megatron_lite.errors import require
-from megatron_lite.models.blocks import Cost, Model
+from megatron_lite.distributed.mesh import Group, World
+from megatron_lite.models.costs import Cost
+from megatron_lite.models.model import Model
 from megatron_lite.pipeline.partition import Partition, partition_blocks
 from megatron_lite.pipeline.schedules import W, interleaved_rounds, training_schedule
 from megatron_lite.planning.candidate import Candidate
@@ -18,11 +18,12 @@ from megatron_lite.planning.search import USABLE_MEMORY
 from megatron_lite.planning.step_time import step_time
 from megatron_lite.rehearsal.steps import rehearse_steps
 from megatron_lite.training.banner import describe_job
-from megatron_lite.training.batches import HostBatch, deal
+from megatron_lite.training.batches import HostBatch, make_micro_batches
+from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.utils.errors import require
 
-_AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "dp": "DP", "copies": "copies", "host": "host"}
+_AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
 _SAMPLES_SEARCHED = 100_000  # for the longest
 
 
@@ -85,13 +86,13 @@ def _rehearse_rank(
 ) -> RankCost:
     """Memory peaks once the pipeline is full, and further micro-batches each add the same, so few are rehearsed."""
 
-    def new_trainer(world: World) -> Trainer:
-        return Trainer(job.model, world, layout, compute, job.settings.optimizer, job.settings.run.seed, job.adapt)
+    def new_engine(world: World) -> TrainEngine:
+        return replace(job, settings=replace(job.settings, layout=layout, compute=compute)).build_engine(world)
 
     few, enough = 1, min(count, _micro_batches_to_fill(layout, count, pipeline_rank))
     rank = pipeline_rank * layout.world_size // layout.pp
     first, second = (
-        step.counts for step in rehearse_steps(new_trainer, [[batch] * few, [batch] * enough], rank, layout.world_size)
+        step.counts for step in rehearse_steps(new_engine, [[batch] * few, [batch] * enough], rank, layout.world_size)
     )
     further = (count - enough) / (enough - few) if count > enough else 0
 
@@ -115,7 +116,7 @@ def _largest_micro_batch(samples: Samples, size: int) -> HostBatch:
     if isinstance(samples, SizedSamples):
         searched = range(min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
         positions = [position for _, position in sorted(zip(samples.sizes(searched), searched, strict=True))[-size:]]
-    return deal(samples, positions, size, Group())[0]
+    return make_micro_batches(samples, positions, size, Group())[0]
 
 
 def _rehearsable(layout: LayoutConfig, compute: ComputeConfig) -> tuple[LayoutConfig, ComputeConfig]:
@@ -130,12 +131,17 @@ def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     settings, cluster = job.settings, job.settings.cluster
     if isinstance(samples, SizedSamples):
         yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
-    yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.card.flops:,.2f} s."
+    yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.gpu_spec.flops:,.2f} s."
     if type(job.model).usage is Model.usage or job.lora or isinstance(samples, SizedSamples):  # beyond the planner
         require(not cluster.timeline, "--timeline needs the planner, which knows only pretraining of our own models.")
         return
     candidate = Candidate(
-        job.model, settings.layout, settings.compute, settings.run.micro_batch_size, job.batch_sizes.full
+        job.model,
+        settings.layout,
+        settings.compute,
+        settings.run.micro_batch_size,
+        job.batch_sizes.full,
+        job.optimizer_class,
     )
     time = step_time(candidate, cluster)
     yield f"The planner predicts {peak_memory(candidate).total / 2**30:,.2f} GiB, and {time.seconds:,.2f} s a step."

@@ -43,14 +43,16 @@ def peak_memory(candidate: Candidate) -> Memory:
 
 
 def _state(candidate: Candidate, rank: int) -> tuple[float, float, float]:
-    parameters, size, stage = candidate.parameters(rank), candidate.element_bytes, candidate.layout.zero_stage
-    weights, gradients, optimizer = (
-        parameters * per_parameter / (candidate.layout.zero_ranks if stage >= sharded_from else 1)
-        for per_parameter, sharded_from in ((size, 3), (4, 2), (8 if size == 4 else 12, 1))
-    )
-    if candidate.layout.offload:
-        return weights * (stage < 3), gradients * (stage < 2), 0
-    return weights, gradients, optimizer
+    layout, parameters = candidate.layout, candidate.parameters(rank)
+
+    def sharded(size: float, from_stage: int) -> float:
+        return size / layout.dp_shard if layout.zero_stage >= from_stage else size
+
+    weights, gradients = sharded(parameters * candidate.element_bytes, 3), sharded(parameters * 4, 2)
+    main_parameters = 0 if candidate.element_bytes == 4 else parameters * 4
+    if layout.offload:
+        return weights if layout.zero_stage < 3 else 0, gradients if layout.zero_stage < 2 else 0, 0
+    return weights, gradients, sharded(candidate.optimizer_bytes(rank) + main_parameters, 1)
 
 
 def _working(candidate: Candidate, rank: int) -> float:
@@ -64,9 +66,7 @@ def _working(candidate: Candidate, rank: int) -> float:
             mlp = candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, without_mlp.kept)
             working -= 1.5 * mlp * max(0, 1 - compute.mlp_chunk_size / (candidate.samples * candidate.model.seq_length))
         if layout.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
-            working += (
-                usage.passed_round * candidate.samples * candidate.share(index) * (2 * candidate.element_bytes + 12)
-            )
+            working += usage.cp_comm * candidate.samples * candidate.share(index) * (2 * candidate.element_bytes + 12)
         tokens, vocabulary = usage.logits
         if vocabulary:
             width = -(-vocabulary // layout.tp)
@@ -76,7 +76,7 @@ def _working(candidate: Candidate, rank: int) -> float:
         largest = max(largest, working)
     bucket = max(sum(candidate.block_parameters(index).values()) for index in candidate.partition.blocks_of(rank))
     # gloo's reduce-scatter receives every other rank's term before it adds.
-    receiving = 4 * bucket * (1 - 1 / layout.zero_ranks) if compute.device == "cpu" and layout.zero_stage else 0
+    receiving = 4 * bucket * (1 - 1 / layout.dp_shard) if compute.device == "cpu" and layout.zero_stage else 0
     if layout.zero_stage < 2:
         return max(largest, receiving)
     # One block's gradients are whole while others are being reduced. Weights are prefetched up to twice the largest.

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from megatron_lite.config.layout import LayoutConfig
-from megatron_lite.errors import UserError
 from megatron_lite.pipeline.schedules import B, F, W
 from megatron_lite.pipeline.simulator import Timeline
+from megatron_lite.utils.errors import UserError
 
 _WIDTH, _MARGIN, _ROW = 1000, 56, 26
 # For a rank's first stage, its second, and so on in turn.

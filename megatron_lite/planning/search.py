@@ -3,17 +3,19 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from megatron_lite.config.cluster import ClusterConfig
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.run import RunConfig
-from megatron_lite.errors import UserError, require
-from megatron_lite.models.blocks import Model
+from megatron_lite.config.options import OptionGroup
+from megatron_lite.config.settings import PlanSettings
+from megatron_lite.models.model import Model
+from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import Memory, peak_memory
 from megatron_lite.planning.step_time import StepTime, least_seconds, step_time
+from megatron_lite.utils.errors import UserError, require
+
+AnyGroup = TypeVar("AnyGroup", bound=OptionGroup)
 
 _SHORTEST_SHARE = 4096  # tokens; with fewer, a ring's transfers cannot hide
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
@@ -21,15 +23,16 @@ USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 
 @dataclass(frozen=True)
 class Plan:
-    flags: Mapping[str, Any]  # the choices that make it
+    choices: Mapping[str, Any]  # the options that the planner has set
     candidate: Candidate
     memory: Memory
     time: StepTime
 
 
-def rank_layouts(model: Model, given: Mapping[str, Any], cluster: ClusterConfig, global_batch: int) -> list[Plan]:
-    """The fastest first, with the best plan for each shape of the grid and schedule."""
-    bounded = [(least_seconds(c, cluster), flags, c) for flags, c in _candidates(model, given, cluster, global_batch)]
+def rank_layouts(model: Model, settings: PlanSettings) -> list[Plan]:
+    """Returns the best plan for each shape of the mesh and each schedule, the fastest first."""
+    cluster, global_batch = settings.cluster, settings.run.global_batch_size
+    bounded = [(least_seconds(c, cluster), flags, c) for flags, c in _candidates(model, settings)]
     require(
         bounded, f"No layout divides this model and {global_batch} samples among {cluster.gpus} GPUs with these flags."
     )
@@ -56,32 +59,44 @@ def rank_layouts(model: Model, given: Mapping[str, Any], cluster: ClusterConfig,
     return ranked
 
 
-def _candidates(
-    model: Model, given: Mapping[str, Any], cluster: ClusterConfig, global_batch: int
-) -> Iterator[tuple[dict[str, Any], Candidate]]:
+def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str, Any], Candidate]]:
+    cluster, run = settings.cluster, settings.run
     divisors = [count for count in range(1, cluster.gpus + 1) if cluster.gpus % count == 0]
-    sets_recompute = {"checkpoint_activations", "recompute_num_layers", "recompute_method"} & set(given)
-    choices: dict[str, list[Any]] = {
+    sets_recompute = {"checkpoint_activations", "recompute_num_layers", "recompute_method"} & settings.explicit
+    open_choices: dict[str, list[Any]] = {
         "tp": [count for count in divisors if count <= cluster.gpus_per_node],
         "pp": [count for count in divisors if count <= 32],
         "cp": [count for count in divisors if count == 1 or model.seq_length // count >= _SHORTEST_SHARE],
         "pipeline_schedule": ["1f1b", "interleaved", "zero-bubble", "zbv"],
         "zero_stage": [1, 2, 3],
-        "micro_batch_size": [1, 2, 4, 8],
+        "micro_batch_size": [None] if run.accumulation_steps else [1, 2, 4, 8],
         "recompute_granularity": [None] if sets_recompute else [None, "selective", "full"],
     }
-    choices |= {name: [given[name]] for name in choices if name in given}
-    for values in itertools.product(*choices.values()):
-        flags = dict(zip(choices, values, strict=True))
-        if flags["pp"] == 1 and flags["pipeline_schedule"] != choices["pipeline_schedule"][0]:
+    for group in (settings.layout, settings.compute, run):
+        open_choices |= {
+            name: [getattr(group, name)] for name in settings.explicit & group.options().keys() & open_choices.keys()
+        }
+    optimizer = optimizer_named(settings.optimizer.optimizer)
+    for values in itertools.product(*open_choices.values()):
+        choices = dict(zip(open_choices, values, strict=True))
+        if choices["pp"] == 1 and choices["pipeline_schedule"] != open_choices["pipeline_schedule"][0]:
             continue
         with suppress(UserError):
-            layout = LayoutConfig.from_flags({**given, **flags}).in_world(cluster.gpus)
-            compute = ComputeConfig.from_flags({**given, **flags}).on_machine(has_gpu=True)
-            RunConfig(micro_batch_size=flags["micro_batch_size"], global_batch_size=global_batch).samples_per_step(
-                layout.replicas
-            )
+            layout = _with_choices(settings.layout, choices).in_world(cluster.gpus)
+            batch = run.global_batch_size or 0
+            if run.accumulation_steps:  # a DeepSpeed JSON has fixed the micro-batches of a step
+                size = choices["micro_batch_size"] or batch // (run.accumulation_steps * layout.replicas)
+                if size * run.accumulation_steps * layout.replicas != batch:
+                    continue
+                choices["micro_batch_size"] = size
+            _with_choices(run, choices).samples_per_step(layout.replicas)
             model.check_layout(layout)
-            candidate = Candidate(model, layout, compute, flags["micro_batch_size"], global_batch)
-            if candidate.partition:  # raises if there are too many stages
-                yield flags, candidate
+            compute = _with_choices(settings.compute, choices)
+            candidate = Candidate(model, layout, compute, choices["micro_batch_size"], batch, optimizer)
+            is_supported = layout.cp == 1 or model.supports_context_parallel
+            if is_supported and candidate.partition:  # which raises if there are too many stages
+                yield choices, candidate
+
+
+def _with_choices(group: AnyGroup, choices: Mapping[str, Any]) -> AnyGroup:
+    return replace(group, **{name: value for name, value in choices.items() if name in group.options()})

@@ -64,7 +64,7 @@ def moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor], written:
 
 def kernel_bytes(operator: torch._ops.OpOverload, named: Mapping[str, Any], written: list[Tensor]) -> int:
     """For our Triton kernels, each of which reads an input once and writes an output once."""
-    only_written = ("weights",) if operator._opname == "adamw" else ("log_sums", "largest")
+    only_written = ("weights",) if operator._opname == "adamw" else ("log_sums", "rivals")
     return _size(tensors_in([value for name, value in named.items() if name not in only_written])) + _size(written)
 
 

@@ -12,13 +12,13 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from megatron_lite.errors import UserError
 from megatron_lite.kernels.operators import NAMESPACE as KERNELS
 from megatron_lite.rehearsal import costs
 from megatron_lite.rehearsal.counts import Counts
 from megatron_lite.rehearsal.fused_kernels import attention_backend
 from megatron_lite.rehearsal.inductor import FUSED_KERNEL
 from megatron_lite.rehearsal.memory import LiveMemory
+from megatron_lite.utils.errors import UserError
 
 aten = torch.ops.aten
 META = torch.device("meta")

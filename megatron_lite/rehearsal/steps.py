@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch._dynamo.utils import counters
 
-from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.mesh import World
 from megatron_lite.rehearsal.counts import Counts
 from megatron_lite.rehearsal.world import rehearsed_rank
 from megatron_lite.training.batches import HostBatch
-from megatron_lite.training.trainer import Trainer
+from megatron_lite.training.engine import TrainEngine
 
 
 @dataclass(frozen=True)
@@ -20,15 +20,15 @@ class RehearsedStep:
 
 
 def rehearse_steps(
-    new_trainer: Callable[[World], Trainer], steps: Sequence[Sequence[HostBatch]], rank: int, world_size: int
+    new_engine: Callable[[World], TrainEngine], steps: Sequence[Sequence[HostBatch]], rank: int, world_size: int
 ) -> list[RehearsedStep]:
     """`steps` holds that rank's micro-batches for each step."""
     rehearsed = []
     with rehearsed_rank(rank, world_size) as (world, device), torch.random.fork_rng(devices=[]):
-        trainer = new_trainer(world)
+        engine = new_engine(world)
         for batches in steps:
             counts, graphs = device.start_counting(), counters["stats"]["unique_graphs"]
-            trainer.update(trainer.compute_gradients(batches), lr=1e-4)
+            engine.update(engine.compute_gradients(batches), lr=1e-4)
             rehearsed.append(RehearsedStep(counts, counters["stats"]["unique_graphs"] - graphs))
-        trainer.engine.wait()
+        engine.zero.wait()
     return rehearsed

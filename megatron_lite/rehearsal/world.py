@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
 
+from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.backends import Backend
-from megatron_lite.distributed.groups import Group, World
-from megatron_lite.distributed.pending import Pending
+from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.rehearsal.device import META, RehearsalError, RehearsedDevice
 from megatron_lite.rehearsal.fused_kernels import fused_kernels_on_meta
 from megatron_lite.rehearsal.inductor import counting_inductor
@@ -43,27 +43,27 @@ class _CountingBackend(Backend):
     def __init__(self, device: RehearsedDevice) -> None:
         self._device = device
 
-    def all_reduce(self, tensor: Tensor, group: Group) -> Pending:
+    def all_reduce(self, tensor: Tensor, group: Group) -> AsyncWork:
         self._count(2 * tensor.nbytes * (group.size - 1) // group.size, group, tensor)
         return super().all_reduce(tensor, group)
 
-    def all_gather(self, whole: Tensor, part: Tensor, group: Group) -> Pending:
+    def all_gather(self, whole: Tensor, part: Tensor, group: Group) -> AsyncWork:
         self._count(whole.nbytes - part.nbytes, group, whole, part)
         return super().all_gather(whole, part, group)
 
-    def reduce_scatter(self, part: Tensor, whole: Tensor, group: Group) -> Pending:
+    def reduce_scatter(self, part: Tensor, whole: Tensor, group: Group) -> AsyncWork:
         self._count(whole.nbytes - part.nbytes, group, whole, part)
         return super().reduce_scatter(part, whole, group)
 
-    def send(self, tensor: Tensor, member: int, group: Group) -> Pending:
+    def send(self, tensor: Tensor, member: int, group: Group) -> AsyncWork:
         self._count(tensor.nbytes, group, tensor)
         return super().send(tensor, member, group)
 
-    def receive(self, tensor: Tensor, member: int, group: Group) -> Pending:
+    def receive(self, tensor: Tensor, member: int, group: Group) -> AsyncWork:
         self._count(0, group, tensor)
         return super().receive(tensor, member, group)
 
-    def shift(self, received: Tensor, sent: Tensor, distance: int, group: Group) -> Pending:
+    def shift(self, received: Tensor, sent: Tensor, distance: int, group: Group) -> AsyncWork:
         self._count(sent.nbytes, group, received, sent)
         return super().shift(received, sent, distance, group)
 

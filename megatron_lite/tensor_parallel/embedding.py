@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.sharding import LogicalTensor, ShardedModule, Sharding
-from megatron_lite.tensor_parallel.splits import aligned_share
+from megatron_lite.utils.ranges import aligned_split_range
 
 
 class VocabParallelTable(ShardedModule):
@@ -19,11 +19,11 @@ class VocabParallelTable(ShardedModule):
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group = group
-        self.ids = aligned_share(table.shape[0], group.size, group.index)
-        self.declare("weight", Sharding((table.slice(0, self.ids),), group.only_me, partial=True))
+        self.ids = aligned_split_range(table.shape[0], group.size, group.rank)
+        self.declare("weight", Sharding((table.slice(0, self.ids),), group.this_rank, partial=True))
 
     def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's row here, and whether it really is here. Other ranks' ids get a row that is safe to index."""
+        """Returns each id's local row, and whether this rank has it. Other ids get a row that is safe to index."""
         rows = ids - self.ids.start
         safe = rows % len(self.ids)  # spread out, as a GPU adds to one row serially
         return safe, safe == rows
@@ -31,12 +31,12 @@ class VocabParallelTable(ShardedModule):
 
 class VocabParallelEmbedding(VocabParallelTable):
     def forward(self, ids: Tensor) -> Tensor:
-        """[batch, sequence] -> [held rows, hidden]."""
+        """Maps ids, [batch, sequence], to [local tokens, hidden]."""
         return _Lookup.apply(self, ids.flatten(), self.weight)
 
 
 class _Lookup(torch.autograd.Function):
-    """Its backward touches only the rows that were used, where autograd would build a dense gradient each time."""
+    """An embedding lookup whose backward touches only the rows that were used, and builds no dense gradient."""
 
     @staticmethod
     def forward(ctx: Any, layer: VocabParallelEmbedding, ids: Tensor, weight: Tensor) -> Tensor:
@@ -59,5 +59,5 @@ class _Lookup(torch.autograd.Function):
         values = grad.new_empty(grad.shape, dtype=torch.float32)
         for run in arrivals:
             torch.mul(grad[run], is_here[run, None], out=values[run])
-        weight_grad = layer.sinks["weight"].add_rows(rows, values, len(layer.ids))
+        weight_grad = layer.main_grads["weight"].accumulate_rows(rows, values, len(layer.ids))
         return None, None, None if weight_grad is None else weight_grad.to(grad.dtype)

@@ -5,40 +5,41 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_lite.distributed.pending import Pending
-from megatron_lite.errors import require
-from megatron_lite.kernels.gemm import multiply
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.kernels.gemm import matmul
+from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.linear_op import OpaqueLinear
-from megatron_lite.tensor_parallel.sharding import LogicalTensor, Sharding
-from megatron_lite.tensor_parallel.splits import aligned_share
+from megatron_lite.tensor_parallel.linear_op import ParallelLinearBase
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.ranges import aligned_split_range
 
-_LARGEST_NARROWED = 2.0**14
+_FP16_LIMIT = 2.0**14  # what rows are scaled down to
 
 
-def wide_type(dtype: torch.dtype) -> torch.dtype:
-    """One that holds large activations. bf16 has the range of fp32, but fp16 ends at 65,504."""
+def residual_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Returns a dtype that holds large activations. bf16 has the range of fp32, but fp16 ends at 65,504."""
     return torch.float32 if dtype == torch.float16 else dtype
 
 
 @dataclass(frozen=True)
 class Projection:
-    """One linear map of the unsplit model, and this rank's share of the side that is split."""
+    """One linear map of the unsplit model, and this rank's channels of the side that is split."""
 
     name: str  # its tensors are NAME.weight and NAME.bias
     in_features: int
     out_features: int
     init_std: float = 0.02
     bias: bool = False
-    share: range | None = None  # default: an even share
-    holders: range | None = None  # the ranks that have this same share, if there are several
+    share: range | None = None  # this rank's channels; by default, an even split
+    holders: range | None = None  # the ranks that have these same channels, if there are several
 
-    def own_share(self, channels: int, group: TensorParallelGroup) -> range:
-        share = aligned_share(channels, group.size, group.index) if self.share is None else self.share
-        require(share, f"--tp {group.size} leaves a rank without any channel of {self.name}. Use fewer.")
-        return share
+    def local_channels(self, channels: int, group: TensorParallelGroup) -> range:
+        local = aligned_split_range(channels, group.size, group.rank) if self.share is None else self.share
+        require(local, f"--tp {group.size} leaves a rank without any channel of {self.name}. Use fewer.")
+        return local
 
     def weight_tensor(self) -> LogicalTensor:
         return LogicalTensor(f"{self.name}.weight", (self.out_features, self.in_features), init_std=self.init_std)
@@ -47,7 +48,7 @@ class Projection:
         return LogicalTensor(f"{self.name}.bias", (self.out_features,))
 
 
-class ColumnParallelLinear(OpaqueLinear):
+class ColumnParallelLinear(ParallelLinearBase):
     """Several projections of one input. Neighbours that the same ranks hold are fused into one matmul."""
 
     def __init__(self, projections: Sequence[Projection], group: TensorParallelGroup) -> None:
@@ -55,9 +56,9 @@ class ColumnParallelLinear(OpaqueLinear):
         self.group, self.projections = group, projections
         self._channels = sum(each.out_features for each in projections)
         self.widths: list[list[int]] = []
-        runs = itertools.groupby(projections, lambda each: (each.holders or group.only_me, each.bias))
+        runs = itertools.groupby(projections, lambda each: (each.holders or group.this_rank, each.bias))
         for number, ((holders, has_bias), run) in enumerate(runs):
-            fused = [(each, each.own_share(each.out_features, group)) for each in run]
+            fused = [(each, each.local_channels(each.out_features, group)) for each in run]
             self.widths.append([len(rows) for _, rows in fused])
             self.weight_names.append(f"weight{number}")
             weights = tuple(each.weight_tensor().slice(0, rows) for each, rows in fused)
@@ -67,41 +68,45 @@ class ColumnParallelLinear(OpaqueLinear):
                 self.declare(f"bias{number}", Sharding(biases, holders, partial=True))
 
     def forward(self, hidden: Tensor, tokens: int) -> list[Tensor]:
-        """[held rows, in] -> [tokens, this rank's share] for each projection."""
+        """Maps [local tokens, in] to [tokens, this rank's channels] for each projection."""
         outputs: list[Tensor] = []
-        for number, product in enumerate(self.products(hidden, tokens)):
+        for number, product in enumerate(self.apply_weights(hidden, tokens)):
             bias = getattr(self, f"bias{number}", None)
             outputs += (product if bias is None else product + bias).split(self.widths[number], dim=1)
         return outputs
 
-    def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
-        whole, arrivals = self.group.pipelined_gather(inputs, rows, self._channels)
+    def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
+        gathered, arrivals = self.group.pipelined_gather(inputs, rows, self._channels)
         products = [inputs.new_empty(rows, len(weight)) for weight in weights]
-        for run in arrivals:
+        for arrived in arrivals:
             for weight, product in zip(weights, products, strict=True):
-                multiply(whole[run], weight.t(), out=product[run])
+                matmul(gathered[arrived], weight.t(), out=product[arrived])
         return products
 
-    def differentiate(
+    def backward_impl(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
         def compute_dgrad(rows: slice, out: Tensor) -> None:
             for number, (grad, weight) in enumerate(zip(output_grads, weights, strict=True)):
-                multiply(grad[rows], weight, out, accumulate=number > 0)
+                matmul(grad[rows], weight, out, accumulate=number > 0)
 
-        # Only our own rows were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
-        tokens, sinks = output_grads[0].shape[0], [self.sinks[name] for name in self.weight_names]
-        is_frozen = all(sink.is_frozen for sink in sinks)
-        whole, gathering = (inputs, Pending()) if is_frozen else self.group.gather(inputs, tokens)
-        input_grad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, inputs.shape[1])
+        # Only the local tokens were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
+        tokens = output_grads[0].shape[0]
+        main_grads = [self.main_grads[name] for name in self.weight_names]
+        is_frozen = all(main_grad.is_frozen for main_grad in main_grads)
+        gathered, gathering = (inputs, AsyncWork()) if is_frozen else self.group.gather(inputs, tokens)
+        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, inputs.shape[1])
         gathering.wait()
-        own = None if whole is inputs else whole
-        weight_grads = [sink.add_product(grad, whole, own) for sink, grad in zip(sinks, output_grads, strict=True)]
+        private = [] if gathered is inputs else [gathered]
+        wgrads = [
+            main_grad.accumulate_wgrad(grad, gathered, private)
+            for main_grad, grad in zip(main_grads, output_grads, strict=True)
+        ]
         reducing.wait()
-        return [input_grad, *weight_grads]
+        return [dgrad, *wgrads]
 
 
-class RowParallelLinear(OpaqueLinear):
+class RowParallelLinear(ParallelLinearBase):
     """Takes the split output of a `ColumnParallelLinear`, and sums the ranks' products.
 
     An fp32 input to an fp16 weight gives an fp32 result, and neither need fit fp16. The matmul itself stays fp16.
@@ -112,51 +117,71 @@ class RowParallelLinear(OpaqueLinear):
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
         self.group, self.projection = group, projection
-        columns = projection.own_share(projection.in_features, group)
+        columns = projection.local_channels(projection.in_features, group)
         self.weight_names.append("weight")
-        self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.only_me, partial=True))
+        self.declare("weight", Sharding((projection.weight_tensor().slice(1, columns),), group.this_rank, partial=True))
         if projection.bias:
-            whole = (projection.bias_tensor().whole(),)
-            self.declare("bias", Sharding(whole, group.everyone, partial=group.sequence_parallel))
+            self.declare("bias", replicated(projection.bias_tensor(), group))
         else:
             self.bias = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[tokens, this rank's share] -> [held rows, out]."""
-        (product,) = self.products(inputs, self.group.held_rows(inputs.shape[0]))
+        """Maps [tokens, this rank's channels] to [local tokens, out]."""
+        (product,) = self.apply_weights(inputs, self.group.local_tokens(inputs.shape[0]))
         return product if self.bias is None else product + self.bias
 
-    def multiply(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
-        def compute(run: slice, out: Tensor) -> None:
-            if inputs.dtype == weights[0].dtype:
-                multiply(inputs[run], weights[0].t(), out)
-            else:
-                narrow, scale = _narrowed(inputs[run], weights[0].dtype)
-                multiply(narrow, weights[0].t(), out).mul_(scale)
+    def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
+        (weight,) = weights
 
-        product, reducing = self.group.pipelined_reduce(compute, inputs, len(inputs), len(weights[0]))
+        def compute(chunk: slice, out: Tensor) -> None:
+            if inputs.dtype == weight.dtype:
+                matmul(inputs[chunk], weight.t(), out)
+            else:
+                scaled_inputs, scales = _scale_to_fp16(inputs[chunk])
+                matmul(scaled_inputs, weight.t(), out).mul_(scales)
+
+        product, reducing = self.group.pipelined_reduce(compute, inputs, len(inputs), len(weight))
         reducing.wait()
         return [product]
 
-    def differentiate(
+    def backward_impl(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
-        if inputs.dtype == weights[0].dtype:
-            grad, arrivals = self.group.pipelined_gather(output_grads[0], len(inputs), self.projection.in_features)
-            input_grad = inputs.new_empty(inputs.shape)
-            for run in arrivals:
-                multiply(grad[run], weights[0], out=input_grad[run])
-            own = None if grad is output_grads[0] else grad
-            return [input_grad, self.sinks["weight"].add_product(grad, inputs, own)]
-        grad, gathering = self.group.gather(output_grads[0], len(inputs))
+        (local_grad,), (weight,) = output_grads, weights
+        main_grad = self.main_grads["weight"]
+        if inputs.dtype == weight.dtype:
+            grad, arrivals = self.group.pipelined_gather(local_grad, len(inputs), self.projection.in_features)
+            dgrad = inputs.new_empty(inputs.shape)
+            for arrived in arrivals:
+                matmul(grad[arrived], weight, out=dgrad[arrived])
+            return [dgrad, main_grad.accumulate_wgrad(grad, inputs, private=[] if grad is local_grad else [grad])]
+        grad, gathering = self.group.gather(local_grad, len(inputs))
         gathering.wait()
-        narrow, scale = _narrowed(inputs, weights[0].dtype)
-        grad = (grad * scale).to(narrow.dtype)  # an overflow here is the loss scale's to mend
-        input_grad = multiply(grad, weights[0], out=inputs.new_empty(inputs.shape)).div_(scale)
-        return [input_grad, self.sinks["weight"].add_product(grad, narrow, grad)]
+        scaled_inputs, scales = _scale_to_fp16(inputs)
+        grad = (grad * scales).to(weight.dtype)  # an overflow here is the loss scale's to mend
+        dgrad = matmul(grad, weight, out=inputs.new_empty(inputs.shape)).div_(scales)
+        return [dgrad, main_grad.accumulate_wgrad(grad, scaled_inputs, private=[grad, scaled_inputs])]
 
 
-def _narrowed(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each row is divided by just enough to fit. Returns those divisors too, [rows, 1]."""
-    scale = (rows.abs().amax(1, keepdim=True) / _LARGEST_NARROWED).clamp_(min=1)
-    return (rows / scale).to(dtype), scale
+class ReplicatedLinear(ShardedModule):
+    """A linear map of the local tokens, whose whole weight every tensor-parallel rank holds."""
+
+    weight: Tensor
+
+    def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.declare("weight", replicated(projection.weight_tensor(), group))
+
+    def forward(self, local: Tensor) -> Tensor:
+        return F.linear(local, self.weight.to(local.dtype))
+
+
+def replicated(tensor: LogicalTensor, group: TensorParallelGroup) -> Sharding:
+    """Returns the sharding of a tensor that every rank holds whole, and applies to its local tokens."""
+    return Sharding((tensor.whole(),), group.all_ranks, partial=group.sequence_parallel)
+
+
+def _scale_to_fp16(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Casts fp32 rows to fp16 without overflow. Returns the scaled rows and each row's scale, [rows, 1]."""
+    scales = (rows.abs().amax(1, keepdim=True) / _FP16_LIMIT).clamp_(min=1)
+    return (rows / scales).half(), scales

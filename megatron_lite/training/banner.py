@@ -2,18 +2,25 @@
 
 import math
 
-from megatron_lite.data.datasets import Datasets
+from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
-from megatron_lite.models.lora import adapter_tensors
+from megatron_lite.layers.lora import adapter_tensors
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.training.job import Job
 
 
 def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     layout, compute, run = job.settings.layout, job.settings.compute, job.settings.run
-    parameters = sum(math.prod(tensor.shape) for tensor in job.model.logical_tensors().values())
+    sizes = {name: math.prod(tensor.shape) for name, tensor in job.model.logical_tensors().items()}
+    zero = f"ZeRO {layout.zero_stage}"
+    if layout.dp_replicate > 1:
+        zero += f" in {layout.dp_replicate} groups of {layout.dp_shard}"
+    if layout.deepspeed:
+        zero += " by DeepSpeed"
+    if layout.offload:
+        zero += " with offload"
     traits = [
-        f"ZeRO {layout.zero_stage}" + " by DeepSpeed" * layout.deepspeed + " with offload" * layout.offload,
+        zero,
         *(["sequence parallel"] if layout.tp > 1 and layout.sequence_parallel else []),
         str(compute.precision),
         *(["compiled"] if compute.compile else []),
@@ -23,7 +30,8 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     growing = f"{job.batch_sizes.first} to " if job.batch_sizes.first else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     rows = {
-        "model": [f"{job.model.describe()}; {parameters:,} parameters"],
+        "model": [f"{job.model.describe()}; {sum(sizes.values()):,} parameters"],
+        "frozen": [f"{sum(sizes[name] for name in job.frozen):,} of the parameters"] if job.frozen else [],
         "LoRA": _describe_adapters(job),
         "start": [_describe_start(job)],
         "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
@@ -41,18 +49,18 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
 def _describe_adapters(job: Job) -> list[str]:
     if job.lora is None:
         return []
-    count = sum(math.prod(tensor.shape) for tensor in adapter_tensors(job.model, job.lora).values())
+    count = sum(math.prod(tensor.shape) for tensor in adapter_tensors(job.model.unsplit(), job.lora).values())
     return [f"rank {job.lora.lora_rank}, alpha {job.lora.lora_alpha:g}; {count:,} parameters are trained"]
 
 
 def _describe_start(job: Job) -> str:
-    stored, progress = job.start.stored, job.start.progress
+    stored, state = job.load_plan.stored, job.load_plan.train_state
     if stored is None:
         return f"random weights from seed {job.settings.run.seed}"
-    if not job.start.resumes:
-        return f"weights from {job.start.name}; a new optimizer, at step 0"
-    optimizer = "optimizer" if stored.moment_kinds else "a new optimizer (none was saved)"
+    if not job.load_plan.resumes:
+        return f"weights from {job.load_plan.name}; a new optimizer, at step 0"
+    optimizer = "optimizer" if stored.optimizer_state_names else "a new optimizer (none was saved)"
     return (
         f"resuming from {stored.folder}: weights, {optimizer}, schedule and data position "
-        f"(step {progress.step:,}, sample {progress.consumed_samples:,})"
+        f"(step {state.step:,}, sample {state.consumed_samples:,})"
     )

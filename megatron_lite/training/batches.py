@@ -1,4 +1,4 @@
-"""Deals a global batch to the data-parallel ranks as micro-batches, and reads ahead."""
+"""Splits a global batch over the data-parallel ranks into micro-batches, and reads ahead."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -6,37 +6,44 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_lite.data.grouping import own_shares
-from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples
-from megatron_lite.distributed.groups import Group
+from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples, shard_batch
+from megatron_lite.distributed.mesh import Group
 
 
 @dataclass(frozen=True)
 class HostBatch:
     """A micro-batch before it moves to the device."""
 
-    positions: Sequence[int]  # of its samples in the run; they seed dropout
+    sample_indices: Sequence[int]  # in the run; they seed dropout
     arrays: dict[str, np.ndarray]
     lengths_vary: bool = False  # from one micro-batch of the run to another
+    fillers: int = 0  # its last rows, which are copies without labels
 
     @property
     def label_count(self) -> int:
         return int(np.count_nonzero(self.arrays["labels"] != IGNORED_LABEL))
 
+    @property
+    def sample_count(self) -> int:
+        return len(self.sample_indices) - self.fillers
 
-def deal(samples: Samples, positions: Sequence[int], micro_batch_size: int, group: Group) -> list[HostBatch]:
-    """This rank's micro-batches. Ranks must keep in step, so a short last round is filled with unlabelled copies."""
-    sizes = samples.sizes(positions) if isinstance(samples, SizedSamples) else None
+
+def make_micro_batches(
+    samples: Samples, sample_indices: Sequence[int], micro_batch_size: int, group: Group
+) -> list[HostBatch]:
+    """Returns this rank's micro-batches. Ranks must keep in step, so a short last round gets fillers."""
+    sizes = samples.sizes(sample_indices) if isinstance(samples, SizedSamples) else None
     batches = []
-    for real in own_shares(positions, sizes, micro_batch_size, group.index, group.size):
-        filled = [*real, *[positions[0]] * (micro_batch_size - len(real))]
+    for real in shard_batch(sample_indices, sizes, micro_batch_size, group.rank, group.size):
+        fillers = micro_batch_size - len(real)
+        filled = [*real, *[sample_indices[0]] * fillers]
         arrays = samples.batch(filled)
         arrays["labels"][len(real) :] = IGNORED_LABEL
-        batches.append(HostBatch(filled, arrays, sizes is not None))
+        batches.append(HostBatch(filled, arrays, lengths_vary=sizes is not None, fillers=fillers))
     return batches
 
 
-class ReadAhead:
+class BatchPrefetcher:
     """Reads the next step's samples on a thread while this step computes."""
 
     def __init__(self, samples: Samples, micro_batch_size: int, group: Group) -> None:
@@ -44,10 +51,12 @@ class ReadAhead:
         self._thread = ThreadPoolExecutor(1, "read-ahead")
         self._ready: dict[range, Future[list[HostBatch]]] = {}
 
-    def take(self, positions: range, following: range) -> list[HostBatch]:
-        wanted = self._ready.get(positions) or self._read(positions)
+    def take(self, sample_indices: range, following: range) -> list[HostBatch]:
+        wanted = self._ready.get(sample_indices) or self._read(sample_indices)
         self._ready = {following: self._read(following)}
         return wanted.result()
 
-    def _read(self, positions: range) -> Future[list[HostBatch]]:
-        return self._thread.submit(deal, self._samples, positions, self._micro_batch_size, self._group)
+    def _read(self, sample_indices: range) -> Future[list[HostBatch]]:
+        return self._thread.submit(
+            make_micro_batches, self._samples, sample_indices, self._micro_batch_size, self._group
+        )

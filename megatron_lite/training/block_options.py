@@ -1,6 +1,5 @@
 """Recomputation, compilation and choice of kernels, applied to a block from outside: model code knows of none."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,32 +7,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from megatron_lite.config.layout import ComputeConfig
-from megatron_lite.context_parallel import ring  # noqa: F401 (defines an operator)
-from megatron_lite.models.blocks import MicroBatch
-from megatron_lite.optim.apex import apex_rms_norm
-from megatron_lite.pipeline.partition import Partition
+from megatron_lite.kernels.apex import apex_rms_norm
+from megatron_lite.kernels.custom_op import SAVED_IN_SELECTIVE
+from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
+from megatron_lite.layers.norm import RMSNorm
+from megatron_lite.pipeline.partition import Partition, recompute_mode
 from megatron_lite.pipeline.stage import Activations, Block
-from megatron_lite.tensor_parallel import linear_op  # noqa: F401 (defines an operator)
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
-from megatron_lite.tensor_parallel.norm import RMSNorm
 
-# Selective recomputation keeps the results of these, so it repeats no matmul and no collective.
-_COSTLY = [
-    torch.ops.megatron_lite.linear.default,
-    torch.ops.megatron_lite.ring_attention.default,
-    *(
-        getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
-        for kernel in ("flash_attention", "cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
-    ),
+_ATTENTION_OPS = [
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
+    for kernel in ("flash_attention", "cudnn_attention", "efficient_attention", "flash_attention_for_cpu")
 ]
-_keeping_costly = partial(create_selective_checkpoint_contexts, _COSTLY)
 
 
-def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
-    limit = compute.recomputed_layers
-    is_chosen = partition.blocks[index].is_layer and (limit is None or partition.earlier_layers(index) < limit)
-    return compute.recompute if is_chosen else None
+def _selective_contexts() -> Any:
+    """Keeps the results of matmuls, attention and collectives, so that recomputation repeats none of them."""
+    return create_selective_checkpoint_contexts([*SAVED_IN_SELECTIVE, *_ATTENTION_OPS])
 
 
 def prepare_block(
@@ -49,7 +40,7 @@ def prepare_block(
     mode = recompute_mode(index, partition, compute)
     for name, child in list(module.named_children()):
         if compute.mlp_chunk_size and name == "mlp":
-            setattr(module, name, _InChunks(child, group.held_rows(compute.mlp_chunk_size)))
+            setattr(module, name, _InChunks(child, group.local_tokens(compute.mlp_chunk_size)))
         elif mode and name.endswith(mode):  # "attention" and "mlp" name a layer's children
             setattr(module, name, _Recomputed(child))
     if mode in ("full", "selective"):
@@ -70,7 +61,7 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.
     for_any_length = torch.compile(_call, fullgraph=True, options=options | {"triton.mix_order_reduction": False})
 
-    def run(batch: MicroBatch, *activations: Tensor) -> Activations:
+    def run(batch: MicroBatch, *activations: Tensor) -> BlockOutputs:
         if batch.cache is not None:  # generation changes its shapes and its cache with every token
             return module(batch, *activations)
         if batch.lengths_vary:
@@ -82,14 +73,14 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
 
 
 def _mark_lengths_dynamic(batch: MicroBatch, activations: Activations) -> None:
-    """The first graph then serves every length, and no later step stalls to compile another."""
+    """Makes the first graph serve every length, so that no later step stalls to compile another."""
     for tensor in activations:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     for tensor, dim in batch.length_dims():
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> Activations:
+def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> BlockOutputs:
     return module(batch, *activations)
 
 
@@ -102,12 +93,12 @@ class _Recomputed(nn.Module):
         if not torch.is_grad_enabled():
             return self.inner(*arguments)
         if self.selective:
-            return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_keeping_costly)
+            return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_selective_contexts)
         return checkpoint(self.inner, *arguments, use_reentrant=False)
 
 
 class _InChunks(nn.Module):
-    """For a module that treats each row alone. Its wide activations then exist for only one chunk at a time."""
+    """Runs a module that treats each row alone in chunks, so that its wide activations exist for one at a time."""
 
     def __init__(self, inner: nn.Module, rows: int) -> None:
         super().__init__()

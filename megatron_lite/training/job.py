@@ -6,51 +6,68 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from megatron_lite.checkpoint.stored_model import ModelRecord
-from megatron_lite.config.batch_sizes import BatchSizes
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.config.options import flag_name
-from megatron_lite.data.datasets import Datasets
+from megatron_lite.config.options import UnusedFlagRule, flag_name
+from megatron_lite.config.run import BatchSizes
+from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
-from megatron_lite.data.tokenizer import Tokenizer
-from megatron_lite.errors import require
-from megatron_lite.evaluation.scorer import Scorer
-from megatron_lite.models.blocks import Model
-from megatron_lite.models.lora import adapter_tensors, add_adapters, freeze
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.distributed.mesh import World
+from megatron_lite.generation.scorer import Scorer
+from megatron_lite.kernels.apex import require_apex
+from megatron_lite.layers.lora import adapter_tensors, add_adapters
+from megatron_lite.layers.objective import ACCURACY, LOSS, Loss, Metric
+from megatron_lite.models.model import Model
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from megatron_lite.optim.loss_scale import LossScale
-from megatron_lite.optim.sgd import SGD
-from megatron_lite.pipeline.partition import partition_blocks
-from megatron_lite.tensor_parallel.initialization import RandomWeights
-from megatron_lite.tensor_parallel.sharding import WEIGHT, TensorSource
-from megatron_lite.training.progress import resumed_schedule
-from megatron_lite.training.settings import TrainingSettings
-from megatron_lite.training.start import Start
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.registry import OPTIMIZERS, optimizer_named, uses_apex
+from megatron_lite.pipeline.partition import partition_model
+from megatron_lite.sharding.freezing import freeze, frozen_tensors
+from megatron_lite.sharding.initialization import RandomWeights
+from megatron_lite.sharding.parameters import WEIGHT, TensorSource
+from megatron_lite.training.callbacks.callback import Callback
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.load_plan import LoadPlan
+from megatron_lite.training.state import resumed_schedule
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.machine import require_extra
+from megatron_lite.zero.deepspeed_setup import require_deepspeed
 from megatron_lite.zero.engine import FROZEN
 
+# The figures that every run logs, whose names no term of a model may take.
+_RESERVED_TERMS = (
+    *("step", "skipped", "grad_norm", "lr", "param_norm", "consumed_samples", "consumed_tokens", "batch_size", "ppl"),
+    *("step_time_s", "data_time_s", "gradient_time_s", "update_time_s", "tokens_per_s", "peak_memory_mib", "mfu"),
+    "loss_scale",
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    """It travels to the ranks by pickle."""
+    """A checked training job, which travels to the ranks by pickle."""
 
     settings: TrainingSettings
     model: Model
     record: ModelRecord
-    companions: Mapping[str, bytes]  # files that checkpoints carry, such as the tokenizer's
+    tokenizer_files: Mapping[str, bytes]  # which checkpoints carry
     open_data: Callable[[], Datasets]
-    start: Start
+    load_plan: LoadPlan
     batch_sizes: BatchSizes
     steps: int
     schedule: LearningRateSchedule
+    optimizer_class: type[Optimizer]
+    frozen: frozenset[str]  # tensors that are not trained, in a run without LoRA
     data_identity: Mapping[str, Any]  # what decides the samples
     notices: Sequence[str]
     scorer: Scorer | None
+    callbacks: Sequence[Callback] = ()  # the user's
 
     @property
     def noted_settings(self) -> dict[str, Any]:
-        """A resume may change these, and is told so."""
+        """Returns settings that a checkpoint stores only to warn when a resumed run changes them."""
         return {"global_batch_size": self.batch_sizes.full, **asdict(self.settings.optimizer)}
 
     @property
@@ -59,127 +76,208 @@ class Job:
 
     @property
     def unfinished_evaluation(self) -> list[str]:
-        return self.start.unevaluated_splits if self.settings.output.eval_iters else []
+        return self.load_plan.unevaluated_splits if self.settings.output.eval_iters else []
 
-    @property
-    def adapt(self) -> Callable[[nn.Module], None] | None:
+    def logs_at(self, step: int) -> bool:
+        return step % self.settings.output.log_interval == 0 or step == self.steps
+
+    def build_engine(self, world: World) -> TrainEngine:
+        settings = self.settings
         if self.lora:
-            return partial(add_adapters, self.lora)
-        return None if self.steps or self.settings.checkpoint.save else freeze  # evaluation needs no optimizer
+            adapt = partial(add_adapters, self.lora)
+        else:
+            only_evaluates = not (self.steps or settings.checkpoint.save)  # and so needs no optimizer
+            adapt = partial(freeze, names=None if only_evaluates else self.frozen)
+        return TrainEngine(
+            self.model,
+            world,
+            settings.layout,
+            settings.compute,
+            settings.optimizer,
+            settings.run.seed,
+            adapt,
+            self.optimizer_class,
+        )
 
     def tensor_sources(self) -> dict[str, TensorSource]:
-        """Where each kind of the engine's state comes from."""
-        stored, random = self.start.stored, RandomWeights(self.settings.run.seed)
+        """Returns where each state of the engine comes from."""
+        stored, random = self.load_plan.stored, RandomWeights(self.settings.run.seed)
         if stored is None:
             return {FROZEN: random, WEIGHT: random}
-        if self.start.resumes:
+        if self.load_plan.resumes:
             return {FROZEN: (stored.base or stored).weights, **stored.tensors}
         return {FROZEN: stored.weights, WEIGHT: random if self.lora else stored.weights}
 
-    def facts(self) -> dict[str, str]:
-        """What all ranks must agree on, or they would hang or train different things."""
-        stored = self.start.stored
+    def signature(self) -> dict[str, str]:
+        """Returns what all ranks must agree on, or they would hang or train different things."""
+        stored = self.load_plan.stored
         return {
-            **self.settings.facts(),
+            **self.settings.signature(),
             **{flag_name(name): str(value) for name, value in self.record.config.items()},
             "the data": " ".join(map(str, self.data_identity.values())),
             "the model": f"{self.model.describe()} of {len(self.model.blocks())} blocks",
+            "the loss terms": str(self.model.loss_terms()),
+            "the number of frozen tensors": str(len(self.frozen)),
             "LoRA": str(self.lora),
             "the scoring": self.scorer.describe() if self.scorer else "none",
-            "the step that --save holds, which all machines must share,": str(self.start.progress.step),
+            "the step that --save holds, which all machines must share,": str(self.load_plan.train_state.step),
             "the unfinished evaluation": str(self.unfinished_evaluation),
             "the weights": stored.weights.fingerprint() if stored else "random",
         }
 
     def first_loss_scale(self) -> LossScale | None:
-        config, stored = self.settings.loss_scale, (self.start.state or {}).get("loss_scale")
+        config, stored = self.settings.loss_scale, (self.load_plan.state or {}).get("loss_scale")
         if self.settings.compute.precision != "fp16":
             return None
-        return LossScale(**stored) if stored and not config.loss_scale else LossScale.initial(config)
+        return LossScale.from_stored(stored) if stored and not config.loss_scale else LossScale.initial(config)
 
     def reason_not_to_run(self) -> str | None:
         switch = self.settings.control.kill_switch_path
         if switch and Path(switch).expanduser().exists():
             return f"The kill switch {switch} exists, so the run does not start. Remove that file to go on."
-        start = self.start
-        if not (start.stored and start.resumes) or start.progress.step < self.steps or self.unfinished_evaluation:
+        plan = self.load_plan
+        if not (plan.stored and plan.resumes) or plan.train_state.step < self.steps or self.unfinished_evaluation:
             return None
         require(
-            start.has_learnt or not self.steps,
-            f"The run in {start.stored.folder} has ended without learning anything. Start again with a new --save.",
+            plan.has_learnt or not self.steps,
+            f"The run in {plan.stored.folder} has ended without learning anything. Start again with a new --save.",
         )
-        hint = "Raise its length to go on." if start.is_own else "Raise its length, or add --finetune."
-        hint += " --train-iters 0 evaluates it again." * bool(self.scorer)
-        where = f"{start.stored.folder} is at step {start.progress.step}, and the flags ask for {self.steps}"
-        return " ".join([f"This run is already finished: {where}. {hint}", *start.notices])
+        hints = ["Raise its length to go on." if plan.from_save_dir else "Raise its length, or add --finetune."]
+        if self.scorer:
+            hints.append("--train-iters 0 evaluates it again.")
+        where = f"{plan.stored.folder} is at step {plan.train_state.step}, and the flags ask for {self.steps}"
+        return " ".join([f"This run is already finished: {where}.", *hints, *plan.notices])
+
+
+def require_installed(settings: TrainingSettings) -> None:
+    """Raises `UserError` if a setting needs a package that is missing."""
+    optimizer_named(settings.optimizer.optimizer).require_installed()
+    if settings.cluster.dry_run:  # the cluster may have packages that this machine lacks
+        return
+    if settings.compute.use_apex:
+        require_apex(settings.compute.device)
+    if settings.layout.deepspeed:
+        require_deepspeed(settings.compute)
+    if settings.output.wandb_project:
+        require_extra("wandb", "wandb", "--wandb-project")
+
+
+def require_valid_terms(model: Model) -> None:
+    terms = model.loss_terms()
+    for name, term in terms.items():
+        require(isinstance(term, Metric), f"The term {name!r} is {term!r}, but must be a Loss or a Metric.")
+        is_taken = name in _RESERVED_TERMS or (name == ACCURACY and LOSS not in terms)
+        require(not is_taken, f"Every run logs a figure named {name!r}. Give that term another name.")
+    require(isinstance(terms.get(LOSS, Loss()), Loss), "The term named 'loss' must be a Loss.")
 
 
 def plan_job(
     settings: TrainingSettings,
-    start: Start,
+    load_plan: LoadPlan,
     model: Model,
+    *,
     record: ModelRecord,
-    companions: Mapping[str, bytes],
+    tokenizer_files: Mapping[str, bytes],
     open_data: Callable[..., Datasets],
     tokenizer: Tokenizer | None = None,
     notices: Sequence[str] = (),
     scorer: Scorer | None = None,
+    freeze_patterns: Sequence[str] = (),
 ) -> Job:
-    """`open_data` takes the keywords of `open_datasets`."""
-    layout, run, seq_length = settings.layout, settings.run, model.seq_length
-    model.check_layout(layout)
-    partition_blocks(model.blocks(), layout)
-    sizes = run.batch_sizes(layout.replicas)
-    _require_matching_tensors(start, model, record.lora)
-    samples = run.samples(sizes, seq_length, lambda: open_data().train.per_epoch)
-    progress = start.progress
+    """Checks a job and settles its length. `open_data` takes the keywords of `open_datasets`."""
+    run, state = settings.run, load_plan.train_state
+    partition_model(model, settings.layout)
+    require_valid_terms(model)
+    frozen = frozen_tensors(model.unsplit(), freeze_patterns)
+    sizes = run.batch_sizes(settings.layout.replicas)
+    _require_matching_tensors(load_plan, model, record.lora, frozen)
+    samples = run.samples(sizes, model.seq_length, lambda: open_data().train.per_epoch)
     # Earlier steps may have had another batch size.
     if run.train_iters is None:
-        steps = progress.step + sizes.steps_between(progress.consumed_samples, samples)
+        steps = state.step + sizes.steps_between(state.consumed_samples, samples)
     else:
         steps = run.train_iters
-        samples = sizes.samples_in(max(0, steps - progress.step), progress.consumed_samples)
+        samples = sizes.samples_in(max(0, steps - state.step), state.consumed_samples)
     open_data = partial(open_data, train_samples=samples)
     data = open_data(tokenizer=tokenizer)
     settings = _with_intervals_in_steps(settings, data.train.per_epoch, sizes.full)
-    remarks = [*start.notices, *notices, *settings.notices(), *data.notices]
-    _check_evaluation(settings, data, scorer, remarks)
-    schedule = LearningRateSchedule.create(settings.learning_rate, sizes.full, samples)
-    identity = {"data": data.fingerprint, "seed": run.seed}
-    identity |= {} if isinstance(data.train, SizedSamples) else {"sequence length": seq_length}
-    identity |= {"objective": data.objective} if data.objective else {}
-    record = replace(record, dtype=settings.compute.precision or record.dtype)
-    job = Job(settings, model, record, companions, open_data, start, sizes, steps, schedule, identity, remarks, scorer)
-    return _resumed(job, start.state) if start.state and progress.step < steps else job
+    optimizer_class = optimizer_named(settings.optimizer.optimizer)
+    notices = [*load_plan.notices, *notices, *settings.training_notices(), *_on_optimizer(settings), *data.notices]
+    _check_evaluation(settings, data, scorer, notices)
+    identity: dict[str, Any] = {"data": data.fingerprint, "seed": run.seed}
+    if not isinstance(data.train, SizedSamples):
+        identity["sequence length"] = model.seq_length
+    if data.objective:
+        identity["objective"] = data.objective
+    job = Job(
+        settings=settings,
+        model=model,
+        record=replace(record, dtype=settings.compute.precision or record.dtype),
+        tokenizer_files=tokenizer_files,
+        open_data=open_data,
+        load_plan=load_plan,
+        batch_sizes=sizes,
+        steps=steps,
+        schedule=LearningRateSchedule.create(settings.learning_rate, sizes.full, samples),
+        optimizer_class=optimizer_class,
+        frozen=frozen,
+        data_identity=identity,
+        notices=notices,
+        scorer=scorer,
+    )
+    return _resumed(job, load_plan.state) if load_plan.state and state.step < steps else job
 
 
-def _require_matching_tensors(start: Start, model: Model, lora: LoraConfig | None) -> None:
-    adapters = adapter_tensors(model, lora) if lora else None
-    if start.stored is None or not start.stored.weights.tensors:  # a dry run needs no weights
+def _on_optimizer(settings: TrainingSettings) -> list[str]:
+    name = settings.optimizer.optimizer
+    unread = {option for each in OPTIMIZERS.values() for option in each.options} - set(OPTIMIZERS[name].options)
+    has_apex_step = uses_apex(OPTIMIZERS[name], settings.compute, settings.layout.offload)
+    return settings.unused_flag_notices(
+        UnusedFlagRule(True, unread, f"with --optimizer {name}"),
+        UnusedFlagRule(not has_apex_step, ["use_apex"], "on this optimizer's update"),
+    )
+
+
+def _require_matching_tensors(plan: LoadPlan, model: Model, lora: LoraConfig | None, frozen: frozenset[str]) -> None:
+    whole = model.logical_tensors()
+    require(len(frozen) < len(whole) or not whole, "Every tensor of the model is frozen, so there is nothing to train.")
+    saved = adapter_tensors(model.unsplit(), lora) if lora else whole
+    if plan.stored is None or not plan.stored.weights.tensors:  # a dry run needs no weights
         return
-    start.stored.weights.require_match(whole := model.logical_tensors())
-    if start.resumes:
-        require(
-            (start.stored.base is None) == (lora is None),
-            f"{start.stored.folder} is a run {'without' if lora else 'with'} LoRA, which this one cannot continue. "
-            "Take only its weights, with --load, --finetune and a new --save.",
-        )
-        for stored in start.stored.tensors.values():
-            stored.require_match(adapters or whole)
+    plan.stored.weights.require_match(whole)
+    if not plan.resumes:
+        return
+    advice = "Take only its weights, with --load, --finetune and a new --save."
+    require(
+        (plan.stored.base is None) == (lora is None),
+        f"{plan.stored.folder} is a run {'without' if lora else 'with'} LoRA, which this one cannot continue. {advice}",
+    )
+    plan.stored.tensors[WEIGHT].require_match(saved)
+    for state_name in plan.stored.optimizer_state_names:
+        stored = plan.stored.tensors[state_name]
+        if thawed := [name for name in saved if name not in frozen and name not in stored.tensors]:
+            raise UserError(
+                f"{plan.stored.folder} has no optimizer state for {thawed[0]}, as if it was frozen. {advice}"
+            )
+        stored.require_match({name: tensor for name, tensor in saved.items() if name in stored.tensors})
 
 
 def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
-    stored, settings, notices = job.start.stored, job.settings, list(job.notices)
+    stored, settings, notices = job.load_plan.stored, job.settings, list(job.notices)
     assert stored is not None
-    is_sgd = stored.moment_kinds == set(SGD.kinds)
+    name, optimizer = settings.optimizer.optimizer, job.optimizer_class
+    stored_name = state.get("settings", {}).get("optimizer", name)
+    can_continue = stored_name in (name, *optimizer.continues) and stored.optimizer_state_names == set(
+        optimizer.state_names
+    )
     require(
-        not stored.moment_kinds or is_sgd == (settings.optimizer.optimizer == "sgd"),
-        f"{stored.folder} holds the state of --optimizer {'sgd' if is_sgd else 'adam'}. Keep that, or take only its "
-        "weights, with --load, --finetune and a new --save.",
+        can_continue or not stored.optimizer_state_names,
+        f"{stored.folder} holds the state of --optimizer {stored_name}. Keep that, or take only its weights, with "
+        "--load, --finetune and a new --save.",
     )
     schedule = job.schedule
-    if job.start.progress.step:  # what --train-iters 0 saves has not begun one
-        schedule = resumed_schedule(LearningRateSchedule(**state["schedule"]), schedule, settings.checkpoint)
+    if job.load_plan.train_state.step:  # what --train-iters 0 saves has not begun one
+        schedule = resumed_schedule(LearningRateSchedule.from_stored(state["schedule"]), schedule, settings.checkpoint)
     if changed := [name for name, value in job.data_identity.items() if state["data"].get(name) != value]:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
     for name, before in state.get("settings", {}).items():
@@ -190,7 +288,7 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
 
 def _with_intervals_in_steps(settings: TrainingSettings, per_epoch: int | None, batch: int) -> TrainingSettings:
     def steps(name: str, epochs: float) -> dict[str, Any]:
-        require(name not in settings.given, f"{flag_name(name)} and {flag_name(name)}-epochs set the same thing.")
+        require(name not in settings.explicit, f"{flag_name(name)} and {flag_name(name)}-epochs set the same thing.")
         require(per_epoch, f"This data is endless, so it has no epochs. Use {flag_name(name)}.")
         return {name: max(1, int(epochs * (per_epoch or 0) / batch)), f"{name}_epochs": None}
 
@@ -204,7 +302,7 @@ def _with_intervals_in_steps(settings: TrainingSettings, per_epoch: int | None, 
 def _check_evaluation(settings: TrainingSettings, data: Datasets, scorer: Scorer | None, notices: list[str]) -> None:
     output, checkpoint = settings.output, settings.checkpoint
     if output.eval_iters and data.why_no_valid:
-        is_wanted = settings.given & {"split", "eval_iters", "eval_interval", "eval_interval_epochs"}
+        is_wanted = settings.explicit & {"split", "eval_iters", "eval_interval", "eval_interval_epochs"}
         require(not is_wanted, f"{data.why_no_valid} --eval-iters 0 turns evaluation off.")
         notices.append(f"There will be no validation. {data.why_no_valid}")
     evaluates = output.eval_iters and (data.valid or data.test)

@@ -1,179 +1,268 @@
-"""One rank's part of a model, with all that it takes to compute a step."""
+"""The training loop. Logging, saving and evaluating are callbacks, which it calls after each step."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from megatron_lite.checkpoint.loading import require_intact
+from megatron_lite.checkpoint.run_folder import step_folder
+from megatron_lite.data.samples import SizedSamples
+from megatron_lite.distributed.mesh import World
+from megatron_lite.distributed.signals import on_stop_signals
+from megatron_lite.training.banner import describe_job
+from megatron_lite.training.batches import BatchPrefetcher
+from megatron_lite.training.callbacks.callback import Callback, Row
+from megatron_lite.training.callbacks.checkpointer import Checkpointer
+from megatron_lite.training.callbacks.evaluator import Evaluator
+from megatron_lite.training.callbacks.metric_writers import MetricWriters
+from megatron_lite.training.callbacks.profiler import Profiler
+from megatron_lite.training.callbacks.step_logger import StepLogger
+from megatron_lite.training.engine import StepResult, TrainEngine
+from megatron_lite.training.job import Job
+from megatron_lite.training.stopping import StopConditions
+from megatron_lite.training.watchdog import Watchdog
+from megatron_lite.utils.console import say
+from megatron_lite.utils.errors import require
 
-from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.optimizer import OptimizerConfig
-from megatron_lite.context_parallel.batch_split import own_tokens
-from megatron_lite.data.samples import derive_seed
-from megatron_lite.distributed.collectives import gather_rows
-from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
-from megatron_lite.distributed.groups import ParallelContext, World
-from megatron_lite.kernels.attention import attention_kernel
-from megatron_lite.models.blocks import MicroBatch, Model
-from megatron_lite.pipeline.executor import Executor
-from megatron_lite.pipeline.partition import partition_blocks
-from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
-from megatron_lite.pipeline.stage import Activations, Stage
-from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.training.batches import HostBatch
-from megatron_lite.training.block_options import prepare_block
-from megatron_lite.training.engines import build_engine
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank."""
-
-    loss: float  # the mean over the labelled tokens of the global batch
-    grad_norm: float  # of that mean's gradient, before clipping
-    grad_scale: float  # turns what the gradient buffers hold into that gradient
-    accuracy: float  # the share of those tokens whose label had the largest logit
-    parameter_norm: float  # 0 unless asked for
-    peak_memory_mib: float  # of the largest rank
-    votes: list[float]  # the largest of what the ranks' `vote()` returned
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+_LAST_WORDS_SECONDS = 5  # a log that takes no more lines must not hold up a stop
 
 
-@dataclass(frozen=True)
-class SummedLoss:
-    loss: float
-    labels: int
-
-    @property
-    def mean(self) -> float:
-        return self.loss / max(self.labels, 1)
+def run_job(job: Job, world: World) -> "Trainer | None":
+    """Trains on this rank, and returns None if the job had nothing to do. Every rank calls this."""
+    if reason := next(filter(None, world.group.gather_objects(job.reason_not_to_run())), None):
+        if world.rank == 0:
+            say(reason)
+        return None
+    trainer = Trainer(job, world)
+    trainer.fit()
+    return trainer
 
 
 class Trainer:
-    """Every rank of the world creates one, and all call its methods together. Its weights start as zeros."""
+    """One rank's run of a job, from its first step to its last or to a stop."""
 
-    def __init__(
-        self,
-        model: Model,
-        world: World,
-        layout: LayoutConfig,
-        compute: ComputeConfig,
-        optimizer: OptimizerConfig,
-        seed: int = 0,
-        adapt: Callable[[nn.Module], None] | None = None,
-    ) -> None:
-        """`adapt` may freeze a block's weights and add new ones, before any has memory."""
-        self.model, self.layout, self._clip, self._seed = model, layout, optimizer.clip_grad, seed
-        self.context = context = ParallelContext.create(world, layout)
-        self._group = TensorParallelGroup.of(context.tp, layout.sequence_parallel, layout.tp_comm_overlap)
-        self._like = torch.empty(0, dtype=DTYPES[compute.precision or "fp32"], device=world.device)
-        self.partition = partition = partition_blocks(model.blocks(), layout)
-        own = {stage: partition.stages[stage] for stage in partition.stages_of(context.pp.index)}
-        blocks_by_stage = [self._build_blocks(rank, adapt) for rank in range(layout.pp)]
-        modules = blocks_by_stage[context.pp.index]
-        self._modules = nn.ModuleList(modules.values())
-        for module in self._modules.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(world.device))
-        self.engine = build_engine(blocks_by_stage, context, self._like, layout, compute, optimizer)
-        blocks = {
-            index: prepare_block(module, index, partition, compute, self._group) for index, module in modules.items()
+    engine: TrainEngine
+    evaluator: Evaluator
+
+    def __init__(self, job: Job, world: World) -> None:
+        self.job, self.world = job, world
+        self.state = job.load_plan.train_state
+        self.has_learnt = job.load_plan.has_learnt
+        self.loss_scale = job.first_loss_scale()
+        self.scores: dict[str, float] = {}  # of the current step
+        self.stop_reason: str | None = None  # once all ranks have agreed on one
+        self.watchdog = Watchdog(world, self.state.step, self._save_and_stop)
+        self.metric_writers = MetricWriters(job.settings.output, is_writer=world.rank == 0)
+        self.checkpointer: Checkpointer | None = None
+        self._first_step = self.state.step
+        self._stop_conditions = StopConditions(job.settings.control, self.watchdog)
+        self._skipped_steps = job.settings.control.skipped_steps()
+        self._callbacks: list[Callback] = []
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    def say(self, text: str) -> None:
+        """Prints a line once for the whole job."""
+        if self.rank == 0:
+            say(text)
+
+    def log(self, row: Row) -> None:
+        """Writes a row to the metrics file, TensorBoard and W&B, under the current step. Rank 0's values count."""
+        self.call("on_log", {"step": self.state.step, **row})
+
+    def request_stop(self) -> None:
+        """Makes all ranks save and stop after the next step. It is enough that one rank calls this."""
+        self._stop_conditions.is_requested = True
+
+    def call(self, event: str, *arguments: Any) -> None:
+        """Calls that method of every callback."""
+        for callback in self._callbacks:
+            is_users = any(callback is each for each in self.job.callbacks)
+            with self.saving_on_failure("a callback failed") if is_users else nullcontext():
+                getattr(callback, event)(self, *arguments)
+
+    @contextmanager
+    def saving_on_failure(self, reason: str) -> Iterator[None]:
+        """Encloses work whose failure leaves the state sound. It may fail on one rank alone."""
+        try:
+            yield
+        except Exception:
+            if self.checkpointer and self.state.step > self._first_step:
+                self.watchdog.stop_other_ranks(reason)
+                self.checkpointer.save_beside_the_step(self)
+            raise
+
+    def fit(self) -> None:
+        with self.watchdog.running(), on_stop_signals(self.watchdog.note_signal):
+            with ExitStack() as opened:
+                if self.job.settings.checkpoint.save:
+                    self.checkpointer = Checkpointer(self.job, self.world)
+                    opened.callback(self.checkpointer.saver.close)
+                    self.checkpointer.require_unchanged_folder()
+                opened.enter_context(closing(self.metric_writers)).open(self.job.load_plan.wandb_id)
+                self._set_up()
+                try:
+                    self._train()
+                except Exception:
+                    if self.checkpointer and not self.checkpointer.saver.settle():
+                        say(f"The save of step {self.checkpointer.saved_step} did not finish.", sys.stderr)
+                    raise
+            self.world.group.gather_objects(None)  # the watchdogs are needed until the last rank has closed its logs
+        require(
+            self.has_learnt or not self.job.steps,
+            f"The run has learnt nothing by step {self.state.step}: each step was skipped, overflowed fp16 at its "
+            "loss scale, or had no gradient, as when no token carries loss.",
+        )
+
+    def _set_up(self) -> None:
+        job, world = self.job, self.world
+        self._data = job.open_data()
+        self.engine = job.build_engine(world)
+        self.say(describe_job(job, self.engine.partition, self._data))
+        if job.load_plan.stored:
+            require_intact(job.load_plan.stored, world.group)
+        for state_name, source in job.tensor_sources().items():
+            self.engine.zero.load(state_name, source)
+        self.engine.zero.optimizer.updates = self.state.updates
+        self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh.dp)
+        self.evaluator = Evaluator(job, self._data, self.engine)
+        self._callbacks = [
+            Profiler(job.settings.output, world),
+            StepLogger(job, world),
+            self.metric_writers,
+            *job.callbacks,
+            *([self.checkpointer] if self.checkpointer else []),
+            self.evaluator,
+        ]
+
+    def _train(self) -> None:
+        self.call("on_train_start")
+        while self.state.step < self.job.steps and not self.stop_reason:
+            self.call("on_step_start")
+            self.call("on_step_end", self._step())
+        self.engine.zero.wait()
+        if self.checkpointer:
+            self.checkpointer.finish(self)
+        self.call("on_train_end")
+        self._say_how_it_ended(self.stop_reason)
+
+    def _step(self) -> Row:
+        """Trains on the next batch, and returns the step's figures."""
+        step = self.state.step + 1
+        indices = self._sample_indices(self.state.consumed_samples)
+        samples = self._data.train
+        tokens = (
+            sum(samples.sizes(indices))
+            if isinstance(samples, SizedSamples)
+            else len(indices) * self.job.model.seq_length
+        )
+        lr = self.job.schedule.rate(self.state.updated_samples)
+        if any(step in steps for steps in self._skipped_steps):
+            self._advance(None, lr, len(indices), tokens)
+            self.stop_reason = self._stop_conditions.reason_to_stop(step, ())
+            return {"step": step, "skipped": 1, "lr": lr, **self._consumed()}
+        loss_scale = self.loss_scale.scale if self.loss_scale else None
+        started = time.perf_counter()
+        with self.saving_on_failure("its data could not be read"):
+            batches = self._batches.take(indices, self._sample_indices(indices.stop))
+        has_data = time.perf_counter()
+        result = self.engine.compute_gradients(
+            batches, self._stop_conditions.stop_flags, loss_scale or 1.0, with_parameter_norm=self.job.logs_at(step)
+        )
+        has_gradients = time.perf_counter()
+        if not result.is_finite and self.checkpointer:
+            self.checkpointer.finish(self)  # as this may end the run
+        self._advance(result, lr, len(indices), tokens)
+        ended = time.perf_counter()
+        if not result.is_finite:
+            self.say(f"step {step} overflowed fp16, so its update is skipped")
+        self.stop_reason = self._stop_conditions.reason_to_stop(step, result.stop_flags)
+        return {
+            "step": step,
+            **result.metrics,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            **({"param_norm": result.parameter_norm} if self.job.logs_at(step) else {}),
+            **self._consumed(),
+            "batch_size": len(indices),
+            "step_time_s": ended - started,
+            "data_time_s": has_data - started,
+            "gradient_time_s": has_gradients - has_data,
+            "update_time_s": ended - has_gradients,
+            "tokens_per_s": tokens / (ended - started),
+            "peak_memory_mib": result.peak_memory_mib,
+            **({"loss_scale": loss_scale} if loss_scale else {}),
         }
-        stages = {stage: Stage({index: blocks[index] for index in own[stage]}, self.engine) for stage in own}
-        self._attention_backend = compute.attention_backend
-        self._executor = Executor(stages, partition, context, self.engine, self._expected_inputs)
 
-    def compute_gradients(
-        self,
-        batches: Sequence[HostBatch],
-        vote: Callable[[], Sequence[float]] = tuple,
-        loss_scale: float = 1.0,
-        with_parameter_norm: bool = False,
-    ) -> StepResult:
-        """Forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
-        # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
-        samples = self.context.dp.size * sum(len(batch.positions) for batch in batches)
-        weight = loss_scale / (samples * self.model.seq_length)
-        layout = self.layout
-        schedule = training_schedule(layout.schedule, layout.pp, layout.stages, len(batches))
-        results = self._run(schedule, [self._on_device(batch, weight, True) for batch in batches])
-        squared_norm = self.engine.finish_gradients()
-        squared_weights = self.engine.squared_weights() if with_parameter_norm else torch.zeros_like(squared_norm)
-        labels = sum(batch.label_count for batch in batches)
-        sums = [*self._own_sums(results), squared_norm, squared_weights]
-        rows = self._share(sums, [self._own(labels), peak_memory_mib(self.context.device), *vote()])
-        loss, predicted, gradient_squares, weight_squares, total_labels = rows[:, :5].sum(0).tolist()
-        memory, *votes = rows[:, 5:].max(0).tolist()
-        scale = 1 / (weight * max(total_labels, 1))
-        accuracy, parameter_norm = predicted / max(total_labels, 1), weight_squares**0.5
-        return StepResult(loss * scale, gradient_squares**0.5 * scale, scale, accuracy, parameter_norm, memory, votes)
+    def _consumed(self) -> Row:
+        return {"consumed_samples": self.state.consumed_samples, "consumed_tokens": self.state.consumed_tokens}
 
-    def update(self, result: StepResult, lr: float) -> None:
-        clipping = min(1.0, self._clip / (result.grad_norm + 1e-6)) if self._clip else 1.0
-        self.engine.update(lr, result.grad_scale * clipping)
+    def _sample_indices(self, consumed: int) -> range:
+        return range(consumed, consumed + self.job.batch_sizes.at(consumed))
 
-    @torch.no_grad()
-    def forward(self, batches: Sequence[MicroBatch]) -> list[Activations]:
-        """The last block's result for each, or nothing on a rank without that block."""
-        return self._run(forward_schedule(self.partition.placement, len(batches)), batches)
+    def _advance(self, result: StepResult | None, lr: float, samples: int, tokens: int) -> None:
+        """Makes the state that of the next step. There is no `result` if the user has it skipped."""
+        state = self.state
+        with self.watchdog.advancing(state.step + 1):
+            self.scores = {}
+            if result:
+                self._update(result, lr)
+            state.step += 1
+            state.consumed_samples += samples
+            state.consumed_tokens += tokens
+            if result is None or result.is_finite:
+                state.updated_samples += samples
 
-    def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> SummedLoss:
-        """The loss over all labelled tokens. Each round of micro-batches goes through the pipeline as one."""
-        results, labels = [], 0
-        for batches in rounds:
-            results += self.forward([self._on_device(batch, 1.0, False) for batch in batches])
-            labels += sum(batch.label_count for batch in batches)
-        loss, _, total_labels = self._share(self._own_sums(results), [self._own(labels)]).sum(0).tolist()
-        return SummedLoss(loss, int(total_labels))
+    def _update(self, result: StepResult, lr: float) -> None:
+        if self.loss_scale:
+            self.loss_scale = self.loss_scale.after_step(not result.is_finite, self.job.settings.loss_scale)
+        if result.is_finite:
+            self.engine.update(result, lr)
+            self.state.updates += 1
+            self.scores["train_loss"] = result.loss
+            self.has_learnt |= result.grad_norm > 0
+            if self.checkpointer:
+                self.checkpointer.note_update(has_learnt=result.grad_norm > 0 and lr > 0)
+            return
+        step = self.state.step + 1
+        require(
+            self.loss_scale,
+            f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without that "
+            f"update. Launch it again with --skip-train-iteration-range {step} to pass over this batch, or with a "
+            "lower --lr and --override-lr-scheduler.",
+        )
+        self.engine.zero.clear_gradients()
 
-    def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
-        """Another rank's blocks are only looked at, so not even their buffers get memory."""
-        build = self.model.across(self.context.cp).build_block
-        with nullcontext() if pipeline_rank == self.context.pp.index else torch.device("meta"):
-            modules = {index: build(index, self._group) for index in self.partition.blocks_of(pipeline_rank)}
-            if adapt:
-                for module in modules.values():
-                    adapt(module)
-        return modules
+    def _save_and_stop(self, reason: str) -> None:
+        """Saves the last whole step and ends the logs. It runs on the watchdog's thread."""
+        if self.checkpointer and self.state.step > self._first_step:
+            self.checkpointer.save_beside_the_step(self)
+            self.checkpointer.saver.wait_for_all_ranks()
+        fault = None
+        if not self.has_learnt:
+            fault = f"The run was stopped after step {self.state.step}, before it had learnt anything."
+        elif self.state.step == self.job.steps and not self.checkpointer and self._has_evaluation_left():
+            fault = f"The last evaluation was cut short, as {reason}. Without --save it cannot be made up."
+        is_sound = fault is None or self.rank > 0  # one rank reports for all
+        threading.Timer(_LAST_WORDS_SECONDS, os._exit, [int(not is_sound)]).start()
+        self._say_how_it_ended(reason)
+        self.metric_writers.close()
+        require(is_sound, str(fault))
 
-    def _run(self, schedule: Schedule, batches: Sequence[MicroBatch]) -> list[Activations]:
-        if self._modules.training != torch.is_grad_enabled():
-            self._modules.train(torch.is_grad_enabled())
-        # cuDNN plans anew for each shape, which takes far longer than the call.
-        shapes_vary = any(batch.lengths_vary or batch.cache is not None for batch in batches)
-        with attention_kernel(self._attention_backend or ("flash" if shapes_vary else None)):
-            return self._executor.run(schedule, batches)
+    def _has_evaluation_left(self) -> bool:
+        return bool(self._callbacks and self.evaluator.due_splits(self.state.step))
 
-    def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
-        device = self.context.device
-        moved = self.model.micro_batch(own_tokens(batch.arrays, self.context.cp), device)
-        moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary)
-        if not (training and self.model.has_dropout):
-            return moved
-        keys = [derive_seed(self._seed, "dropout", position) % 2**32 for position in batch.positions]
-        kernel_seed = derive_seed(keys[0], self.context.tp.index)  # each rank has other heads
-        return replace(moved, dropout_keys=to_device(np.array(keys, np.int64), device), kernel_seed=kernel_seed)
-
-    def _expected_inputs(self, block: int, batch: MicroBatch) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        shapes = self.model.activation_shapes(block, batch, self._group) if block > batch.first_block else []
-        return [(tuple(shape), self.model.activation_type(self._like.dtype)) for shape in shapes]
-
-    def _own_sums(self, results: list[Activations]) -> list[Tensor]:
-        """The loss and the predicted labels. Tensor-parallel ranks all have them, and one speaks for all."""
-        columns = zip(*results, strict=True) if self.context.tp.index == 0 else ()
-        sums = [torch.stack(column).sum(dtype=torch.float64) for column in columns]
-        return sums + [self._like.new_zeros((), dtype=torch.float64)] * (2 - len(sums))
-
-    def _own(self, count: int) -> int:
-        return count if self.context.tp.index == self.context.cp.index == self.context.pp.index == 0 else 0
-
-    def _share(self, on_device: list[Tensor], on_host: Sequence[float]) -> np.ndarray:
-        """[ranks, numbers]. Every rank adds up the same rows in the same order, so all decide alike."""
-        row = torch.cat([torch.stack(on_device), to_device(np.array(on_host, np.float64), self.context.device)])
-        return gather_rows(row, self.context.world.group).cpu().numpy()
+    def _say_how_it_ended(self, reason: str | None) -> None:
+        step = self.state.step
+        if step < self.job.steps:
+            self.say(f"Stopping after step {step}, as {reason}.")
+        if self.checkpointer and self.checkpointer.saved_step == step:
+            self.say(f"Saved {step_folder(self.checkpointer.saver.run, step)}")
+            if self._has_evaluation_left():
+                self.say("Its evaluation is left to the next launch of this command.")

@@ -16,10 +16,10 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
-from megatron_lite.console import say
-from megatron_lite.distributed.groups import World
+from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import describe_failure
 from megatron_lite.distributed.signals import STOP_SIGNALS, signal_pipe
+from megatron_lite.utils.console import say
 
 SIGNALLED = "a signal asked for it"
 _GRACE_SECONDS = 5  # the loop's time to stop by itself, out of the 30 that launchers allow

@@ -1,80 +1,114 @@
 """Weights that travel between data-parallel ranks together, as one flat buffer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from megatron_lite.distributed.groups import Group
-from megatron_lite.distributed.pending import Pending
-from megatron_lite.tensor_parallel.gradient_sink import Backlog, GradientSink
-from megatron_lite.tensor_parallel.splits import even_share
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.sharding.main_grad import MainGrad, WeightGradStore
+from megatron_lite.sharding.parameters import Slice, TensorSource
+from megatron_lite.utils.ranges import split_range
 from megatron_lite.zero.grouping import BucketPlan
-from megatron_lite.zero.shard import Shard
+
+
+@dataclass
+class Shard:
+    """The run of a bucket that one rank updates. Every engine describes its fp32 state in these."""
+
+    plan: BucketPlan
+    owned: range  # the elements of the bucket that `main` and `grad` hold
+    unique: range  # those that this rank alone counts in the gradient norm and writes to checkpoints
+    main: Tensor  # the fp32 main parameters; of frozen weights, the weights themselves
+    grad: Tensor
+    weights: Tensor | None = None  # `main` in the compute precision, where the optimizer is to write it
+
+    def unique_part(self, flat: Tensor) -> Tensor:
+        """Takes the unique elements of a tensor that is laid out like `main`."""
+        return flat[self.unique.start - self.owned.start : self.unique.stop - self.owned.start]
+
+    def fill(self, flat: Tensor, source: TensorSource) -> None:
+        for part, view in self.pieces(flat, self.owned):
+            source.read_into(view, part)
+
+    def pieces(self, flat: Tensor, span: range) -> Iterator[tuple[Slice, Tensor]]:
+        """Yields views of `flat`, each with the slice of a logical tensor that it holds."""
+        for part, position in self.plan.slices(span):
+            start = position - self.owned.start
+            yield part, flat[start : start + part.box.numel].view(part.box.shape)
 
 
 class Bucket(ABC):
-    """Stage 1 shards the masters, 2 also the gradients, 3 also the weights. What is sharded is whole only briefly."""
+    """One block's parameters in a flat buffer: the unit of all-gather and reduce-scatter.
+
+    ZeRO-1 shards the fp32 main parameters, ZeRO-2 also the gradients, and ZeRO-3 also the compute weights.
+    """
 
     shard: Shard
+    has_gradient_on_device = False  # whether the shard's is complete, and on the device, once a reduction has ended
 
-    def __init__(self, plan: BucketPlan, group: Group, stage: int, like: Tensor, backlog: Backlog) -> None:
+    def __init__(self, plan: BucketPlan, zero_stage: int, like: Tensor, wgrad_store: WeightGradStore) -> None:
         """`like` has the dtype and the device that blocks compute in."""
         self.plan = plan
         # Norms and biases are too small to be worth a transfer for each micro-batch.
-        self.stage = stage if plan.holds_matrices else min(stage, 1)
-        share = even_share(plan.size, group.size, group.index)
-        self._owned = share if stage else range(plan.size)
-        self._unique = share if plan.copies.index == 0 else range(share.start, share.start)
-        self._group, self._like = group, like
+        self.zero_stage = min(zero_stage, 1) if plan.role == "vector" else zero_stage
+        local = split_range(plan.size, plan.shard_group.size, plan.shard_group.rank)
+        self._owned = local if zero_stage else range(plan.size)
+        self._unique = local if plan.is_first_replica else range(local.start, local.start)
+        self._like = like
         self._grads: Tensor | None = None
         self._written: set[int] = set()  # the weights whose part of `_grads` holds gradients, and not leftovers
-        self._gathering: Pending | None = None
+        self._gathering: AsyncWork | None = None
         self._parameters = [nn.Parameter(like.new_empty(0), requires_grad=not plan.is_frozen) for _ in plan.weights]
         for number, (weight, parameter) in enumerate(zip(plan.weights, self._parameters, strict=True)):
             if not plan.is_frozen:
-                parameter.register_post_accumulate_grad_hook(partial(self._take_gradient, number))
+                parameter.register_post_accumulate_grad_hook(partial(self._take_autograd_gradient, number))
+            main_grad = MainGrad(partial(self._main_grad, number), wgrad_store, plan.is_frozen)
             for module, attribute in weight.users:
-                module.bind(
-                    attribute, parameter, GradientSink(partial(self._main_grad, number), backlog, plan.is_frozen)
-                )
-
-    @property
-    def has_new_gradients(self) -> bool:
-        return bool(self._written)
+                module.bind(attribute, parameter, main_grad)
 
     @abstractmethod
     def prefetch(self) -> None:
-        """Starts gathering the weights, unless they are whole or on their way."""
+        """Starts the all-gather of the weights, unless they are whole or on their way."""
 
     def wait_for_weights(self) -> None:
         if self._gathering is not None:
             self._gathering.wait()
 
     @abstractmethod
-    def release(self) -> None:
-        """The weights are not needed for now."""
+    def sync_params(self) -> None:
+        """Makes the compute weights follow main parameters that something other than the optimizer has written."""
 
     @abstractmethod
-    def reduce(self) -> Pending:
-        """Starts adding the new gradients of all data-parallel ranks to their owners' shards."""
+    def release(self) -> None:
+        """Frees the gathered weights under ZeRO-3."""
+
+    @abstractmethod
+    def reduce(self) -> AsyncWork:
+        """Starts adding the shard group's new gradients to their owners' shards."""
 
     def _point_parameters_at(self, flat: Tensor) -> None:
         for weight, parameter in zip(self.plan.weights, self._parameters, strict=True):
             # Through .data it keeps a version counter of its own, so autograd does not take a gather for a change.
             parameter.data = flat[weight.span].view(weight.sharding.shape)
 
-    def _main_grad(self, number: int) -> tuple[Tensor, bool]:
-        """Returns that weight's fp32 gradient, and whether the caller must overwrite it instead of adding to it."""
+    def _grad_buffer(self) -> Tensor:
         if self._grads is None:
             self._grads = self._like.new_empty(self.plan.size, dtype=torch.float32)
-        weight, is_unwritten = self.plan.weights[number], number not in self._written
-        self._written.add(number)
-        return self._grads[weight.span].view(weight.sharding.shape), is_unwritten
+        return self._grads
 
-    def _take_gradient(self, number: int, parameter: Tensor) -> None:
-        """For parameters that do not use their sink. Autograd alone would accumulate in the weight's own precision."""
+    def _main_grad(self, number: int) -> tuple[Tensor, bool]:
+        """Returns that weight's fp32 gradient, and whether the caller must overwrite it instead of adding to it."""
+        weight = self.plan.weights[number]
+        is_unwritten = number not in self._written
+        self._written.add(number)
+        return self._grad_buffer()[weight.span].view(weight.sharding.shape), is_unwritten
+
+    def _take_autograd_gradient(self, number: int, parameter: Tensor) -> None:
+        """Moves a `.grad` into the main gradient. Autograd alone would accumulate in the weight's own precision."""
         if parameter.grad is not None:
             main_grad, is_unwritten = self._main_grad(number)
             if is_unwritten:
@@ -84,9 +118,8 @@ class Bucket(ABC):
             parameter.grad = None
 
     def _take_new_gradients(self) -> Tensor:
-        """Returns the whole buffer, with zeros in the padding and for weights that got no gradient."""
-        grads, end = self._grads, 0
-        assert grads is not None
+        """Returns the whole gradient buffer, with zeros in the padding and for weights that got no gradient."""
+        grads, end = self._grad_buffer(), 0
         written = [self.plan.weights[number].span for number in sorted(self._written)]
         for span in (*written, slice(self.plan.size, self.plan.size)):
             if span.start > end:

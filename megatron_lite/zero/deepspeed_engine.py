@@ -11,35 +11,36 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.distributed.groups import Group
-from megatron_lite.distributed.pending import Pending
-from megatron_lite.optim.optimizer import NewOptimizer
-from megatron_lite.tensor_parallel.gradient_sink import Backlog
-from megatron_lite.zero.bucket import Bucket
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.optim.optimizer import OptimizerFactory
+from megatron_lite.sharding.main_grad import WeightGradStore
+from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.zero.bucket import Bucket, Shard
 from megatron_lite.zero.deepspeed_setup import start_deepspeed
-from megatron_lite.zero.engine import Engine
+from megatron_lite.zero.engine import ZeroEngine
 from megatron_lite.zero.grouping import BucketPlan
-from megatron_lite.zero.native_bucket import NativeBucket
-from megatron_lite.zero.shard import Shard
 
 
 class DeepSpeedBucket(Bucket):
-    def attach(
-        self, parts: Sequence[Any], master: Tensor, before_reducing: Callable[["DeepSpeedBucket"], None]
-    ) -> None:
+    def attach(self, parts: Sequence[Any], main: Tensor, before_reducing: Callable[["DeepSpeedBucket"], None]) -> None:
         """`parts` are DeepSpeed's parameters, which lie one after another in its memory."""
         self.parts, self._before_reducing = parts, before_reducing
-        self.shard = Shard(self.plan, self._owned, self._unique, master, grad=master.new_empty(0))
+        self.shard = Shard(self.plan, self._owned, self._unique, main, grad=main.new_empty(0))
         self._is_sharded = hasattr(parts[0], "ds_tensor")
 
     def prefetch(self) -> None:
         if self._gathering is None:
             works = [self.parts[0].all_gather_coalesced(self.parts)] if self._is_sharded else []
-            self._gathering = Pending(works, then=self._use_weights)
+            self._gathering = AsyncWork(works, then=self._use_weights)
 
     def release(self) -> None:
-        if self.stage == 3:
+        if self.zero_stage == 3:
             self.forget_weights()
+
+    def sync_params(self) -> None:
+        self.forget_weights()
+        if self._is_sharded:
+            self.parts[0].ds_tensor.data.copy_(self.shard.main)
 
     def forget_weights(self) -> None:
         self.wait_for_weights()
@@ -49,36 +50,36 @@ class DeepSpeedBucket(Bucket):
         for parameter in self._parameters:
             parameter.data = self._like.new_empty(0)
 
-    def reduce(self) -> Pending:
+    def reduce(self) -> AsyncWork:
         self._before_reducing(self)
         # DeepSpeed averages where we sum. Making up for that afterwards would lose fp16's small values.
-        grads, self._grads = self._take_new_gradients().mul_(self._group.size).to(self.parts[0].dtype), None
+        grads, self._grads = self._take_new_gradients().mul_(self.plan.shard_group.size).to(self.parts[0].dtype), None
         for part, grad in zip(self.parts, grads.chunk(len(self.parts)), strict=True):
             held = part.data
             part.data = grad  # autograd wants the whole shape, which a sharded parameter does not have
             part.backward(grad)
             part.data = held
-        return Pending()
+        return AsyncWork()
 
     def _use_weights(self) -> None:
         self._point_parameters_at(self.parts[0].data.as_strided((self.plan.size,), (1,)).to(self._like.dtype))
 
 
-class DeepSpeedEngine(Engine[DeepSpeedBucket]):
+class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
     def __init__(
         self,
         plans: Sequence[BucketPlan],
-        frozen: Sequence[NativeBucket],
-        group: Group,
+        frozen: Sequence[Bucket],
         like: Tensor,
-        backlog: Backlog,
-        new_optimizer: NewOptimizer,
+        wgrad_store: WeightGradStore,
+        new_optimizer: OptimizerFactory,
         zero: Mapping[str, Any],
         reduce_in_bf16: bool,
     ) -> None:
         """`zero` is DeepSpeed's zero_optimization section."""
         self._stage = zero["stage"]
-        # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's share is one.
+        group = plans[0].shard_group
+        # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's shard is one.
         count = group.size if self._stage == 2 else 1
         zero = {
             "reduce_bucket_size": median_high(plan.size for plan in plans),
@@ -88,16 +89,16 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         self._deepspeed, parameters = start_deepspeed(
             [[plan.size // count] * count for plan in plans],
             group,
-            like if self._stage else like.float(),  # without ZeRO, its parameters are the masters
+            like if self._stage else like.float(),  # without ZeRO, its parameters are the main ones
             zero,
             reduce_in_bf16,
             lambda groups: _Relay(groups, self._step_group),
         )
         self._zero = self._deepspeed.optimizer
-        buckets = [DeepSpeedBucket(plan, group, self._stage, like, backlog) for plan in plans]
+        buckets = [DeepSpeedBucket(plan, self._stage, like, wgrad_store) for plan in plans]
         for number, (bucket, parts) in enumerate(zip(buckets, parameters, strict=True)):
             bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
-        super().__init__(buckets, frozen, like.device, backlog, new_optimizer)
+        super().__init__(buckets, frozen, like.device, wgrad_store, new_optimizer, reduce_in_bf16)
         self._handed_over: set[Bucket] = set()
         self._step: tuple[float, float] | None = None
         self._set_boundary(False)
@@ -118,12 +119,8 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
     def clear_gradients(self) -> None:
         self._take_step(None)  # the one call that resets all of its buffers
 
-    def publish(self) -> None:
-        for bucket in self.buckets:
-            bucket.forget_weights()
-            if self._stage == 3:
-                bucket.parts[0].ds_tensor.data.copy_(bucket.shard.master)
-        if self._stage in (1, 2):
+    def _after_loading(self, state_name: str) -> None:
+        if state_name == WEIGHT and self._stage in (1, 2):
             self._zero.update_lp_params()
 
     def _take_step(self, step: tuple[float, float] | None) -> None:
@@ -132,12 +129,12 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         self._step = step
         self._deepspeed.step()
         for shard in self.shards:
-            shard.grad = shard.master.new_empty(0)
+            shard.grad = shard.main.new_empty(0)
         self._set_boundary(False)
 
     def _step_group(self, number: int) -> None:
         if self._step:
-            self.optimizer.step(number, self.shards[number].grad, *self._step)
+            self.optimizer.update(self.optimizer.groups[number], self.shards[number].grad, *self._step)
 
     def _before_reducing(self, bucket: Bucket) -> None:
         """DeepSpeed takes one gradient for each parameter in a pass."""
@@ -159,10 +156,10 @@ class DeepSpeedEngine(Engine[DeepSpeedBucket]):
         return (zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups)[number]
 
     def _reduced(self, number: int) -> Tensor:
-        """Without ZeRO, and on the host, a gradient lies with its master. Otherwise DeepSpeed keeps a list."""
+        """Finds a reduced gradient: with its main parameter without ZeRO or on the host, and otherwise in a list."""
         grad = self._partition(number, self.buckets[number].parts).grad
-        is_with_master = self._stage == 0 or self._deepspeed.zero_use_cpu_optimizer()
-        return grad if is_with_master and grad is not None else self._zero.averaged_gradients[number][0]
+        is_with_main = self._stage == 0 or self._deepspeed.zero_use_cpu_optimizer()
+        return grad if is_with_main and grad is not None else self._zero.averaged_gradients[number][0]
 
 
 class _Relay(torch.optim.Optimizer):

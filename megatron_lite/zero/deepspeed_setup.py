@@ -15,9 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatron_lite.config.layout import ComputeConfig
-from megatron_lite.distributed.groups import Group
-from megatron_lite.errors import require
-from megatron_lite.machine import require_extra
+from megatron_lite.distributed.mesh import Group
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.machine import require_extra
 
 
 def require_deepspeed(compute: ComputeConfig) -> None:
@@ -46,7 +46,7 @@ def start_deepspeed(
     os.environ["LOCAL_RANK"] = str(like.device.index or 0)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, dist_init_required=False)
     alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
-    groups = _Groups(group.handle or alone, alone)
+    groups = _Groups(group.process_group or alone, alone)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 0.0,  # the norm, clipping and loss scaling are ours

@@ -1,67 +1,75 @@
-"""What all data-parallel engines share: when buckets travel, the sums over copies, the norm, and state by slice."""
+"""What all ZeRO engines share: when buckets travel, the sums over replicas, the norm, and state by slice."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
-from megatron_lite.distributed.pending import Pending
-from megatron_lite.optim.optimizer import Master, NewOptimizer
-from megatron_lite.tensor_parallel.gradient_sink import Backlog
-from megatron_lite.tensor_parallel.sharding import WEIGHT, Slice, TensorSource
-from megatron_lite.zero.bucket import Bucket
+from megatron_lite.optim.optimizer import OptimizerFactory, ParamGroup
+from megatron_lite.sharding.main_grad import WeightGradStore
+from megatron_lite.sharding.parameters import WEIGHT, Slice, TensorSource
+from megatron_lite.zero.bucket import Bucket, Shard
 from megatron_lite.zero.grouping import ALIGNMENT
-from megatron_lite.zero.native_bucket import NativeBucket
 from megatron_lite.zero.prefetch import Prefetcher
 
-GRADIENT, FROZEN = "gradient", "frozen"
+GRADIENT, FROZEN = "gradient", "frozen"  # beside WEIGHT and the optimizer's, the states that an engine can name
 
 AnyBucket = TypeVar("AnyBucket", bound=Bucket)
 
 
-class Engine(ABC, Generic[AnyBucket]):
-    """Owns a rank's weights, gradients and optimizer state. A pipeline stage calls it through `BlockHooks`."""
+class _Reduction(NamedTuple):
+    bucket: Bucket
+    work: AsyncWork
+    is_last: bool  # of this bucket in this step
+
+
+class ZeroEngine(ABC, Generic[AnyBucket]):
+    """Owns a rank's weights, gradients and optimizer state. A pipeline stage calls it through `BlockHooks`.
+
+    Which collectives it starts follows from the schedule alone, never from which weights got a gradient.
+    """
 
     def __init__(
         self,
         buckets: Sequence[AnyBucket],
-        frozen: Sequence[NativeBucket],
+        frozen: Sequence[Bucket],
         device: torch.device,
-        backlog: Backlog,
-        new_optimizer: NewOptimizer,
+        wgrad_store: WeightGradStore,
+        new_optimizer: OptimizerFactory,
+        reduce_in_bf16: bool,
     ) -> None:
-        self.buckets, self.frozen, self.device, self.backlog = buckets, frozen, device, backlog
+        self.buckets, self.frozen, self.device, self.wgrad_store = buckets, frozen, device, wgrad_store
         self.shards = [bucket.shard for bucket in buckets]
         self.optimizer = new_optimizer(
-            [Master(s.master, s.plan.holds_matrices, s.plan.holds_tables, s.weights) for s in self.shards]
+            [ParamGroup(shard.main, shard.plan.role, shard.plan.tensor_names, shard.weights) for shard in self.shards]
         )
-        self._all: list[Bucket] = [*buckets, *frozen]
+        self._reduce_in_bf16 = reduce_in_bf16
+        self._all_buckets: list[Bucket] = [*buckets, *frozen]
         self._used_by: dict[int, list[Bucket]] = defaultdict(list)
-        for bucket in self._all:
+        for bucket in self._all_buckets:
             for block in bucket.plan.blocks:
                 self._used_by[block].append(bucket)
         self._prefetcher = Prefetcher(self._used_by)
-        self._unfinished: dict[Bucket, set[int]] = {}
-        self._reductions: deque[tuple[int, Pending]] = deque()  # each with its size
+        self._awaited_blocks: dict[Bucket, set[int]] = {}  # before a bucket's next reduction
+        self._finished_blocks: set[int] = set()  # that have no more gradients in this step
+        self._reductions: deque[_Reduction] = deque()
+        self._replica_sums: dict[Bucket, AsyncWork] = {}
         # A reduction in flight holds memory, and waiting for the newest would undo the overlap.
         self._most_in_flight = sum(sorted(bucket.plan.size for bucket in buckets)[-2:])
 
     @abstractmethod
     def update(self, lr: float, grad_scale: float) -> None:
-        """One optimizer step on the gradients times `grad_scale`, which also clears them."""
+        """Takes one optimizer step on the gradients times `grad_scale`, and clears them."""
 
     @abstractmethod
     def clear_gradients(self) -> None: ...
-
-    @abstractmethod
-    def publish(self) -> None:
-        """Makes the weights that blocks compute with follow the masters."""
 
     def expect(self, passes: Iterable[tuple[int, bool]]) -> None:
         self._prefetcher.expect(passes)
@@ -70,85 +78,114 @@ class Engine(ABC, Generic[AnyBucket]):
         return self._prefetcher.running(block, backward)
 
     def gradients_ready(self, block: int, is_last: bool) -> None:
+        if is_last:
+            self._finished_blocks.add(block)
         for bucket in self._used_by[block]:
-            if is_last or bucket.stage >= 2:
-                if bucket not in self._unfinished:
-                    self._unfinished[bucket] = bucket.plan.blocks
-                self._unfinished[bucket].discard(block)
-                if not self._unfinished[bucket]:
-                    self._reduce(bucket)
+            if bucket.plan.is_frozen or not (is_last or bucket.zero_stage >= 2):
+                continue
+            if bucket not in self._awaited_blocks:
+                self._awaited_blocks[bucket] = bucket.plan.blocks
+            self._awaited_blocks[bucket].discard(block)
+            if not self._awaited_blocks[bucket]:
+                self._start_reduction(bucket)
 
     def reduce_gradients(self) -> None:
-        """Afterwards each shard's gradient is the sum over the data-parallel ranks."""
+        """Makes each shard's gradient the sum over its shard group."""
         for bucket in self.buckets:
-            self._reduce(bucket)
+            if bucket in self._awaited_blocks:
+                self._start_reduction(bucket)
+        self._finished_blocks.clear()
         self.wait()
-
-    def wait(self) -> None:
-        """Ends all transfers in flight."""
-        while self._reductions:
-            self._reductions.popleft()[1].wait()
-        for bucket in self._all:
-            bucket.wait_for_weights()
 
     def finish_gradients(self) -> Tensor:
-        """Completes the step's gradients, and returns this rank's term of their squared norm."""
+        """Completes the step's gradients, and returns this rank's part of their squared norm."""
         self.reduce_gradients()
-        # Groups overlap, so all ranks go through them in one order.
-        for shard in sorted(self.shards, key=lambda shard: (shard.plan.copies.ranks, shard.plan.name)):
-            if shard.plan.copies.size > 1:
+        for bucket in self.buckets:
+            (self._replica_sums.pop(bucket, None) or self._sum_over_dp_replicas(bucket.shard)).wait()
+        # These groups overlap, so all ranks go through them in one order.
+        for shard in sorted(self.shards, key=lambda shard: (shard.plan.mp_replica_group.ranks, shard.plan.name)):
+            if shard.plan.mp_replica_group.size > 1:
                 total = shard.grad.to(self.device, non_blocking=True)
-                all_reduce(total, shard.plan.copies).wait()
-                # Copies that should be identical are averaged too, so that no kernel's rounding can part them.
-                copies = shard.plan.identical_copies
-                shard.grad.copy_(total if copies == 1 else total.div_(copies), non_blocking=True)
+                all_reduce(total, shard.plan.mp_replica_group).wait()
+                # Replicas that should be identical are averaged too, so that no kernel's rounding can part them.
+                count = shard.plan.identical_replicas
+                shard.grad.copy_(total if count == 1 else total.div_(count), non_blocking=True)
         return self._sum_of_squares(GRADIENT)
 
+    def wait(self) -> None:
+        """Ends all reductions and all-gathers in flight."""
+        while self._reductions:
+            self._end_oldest_reduction()
+        for bucket in self._all_buckets:
+            bucket.wait_for_weights()
+
     def squared_weights(self) -> Tensor:
-        """This rank's term of the trained parameters' squared norm."""
+        """Returns this rank's part of the trained parameters' squared norm."""
         return self._sum_of_squares(WEIGHT)
 
-    def load(self, kind: str, source: TensorSource) -> None:
-        """Fills the frozen weights, the others or one of the optimizer's moments. Each rank reads only its shard."""
+    def load(self, state_name: str, source: TensorSource) -> None:
+        """Fills the frozen weights, the trained ones or a state of the optimizer. Each rank reads only its shard."""
         self.wait()
-        if kind == FROZEN:
-            for bucket in self.frozen:
-                bucket.shard.fill(bucket.shard.master, source)
-                bucket.publish()
+        if state_name in (FROZEN, WEIGHT):
+            buckets = self.frozen if state_name == FROZEN else self.buckets
+            for bucket in buckets:
+                bucket.shard.fill(bucket.shard.main, source)
+                bucket.sync_params()
+            self._after_loading(state_name)
             return
-        for number, shard in enumerate(self.shards):
-            shard.fill(flat := self._flat(kind, number), source)
-            if kind != WEIGHT:
-                self.optimizer.set_moment(kind, number, flat)
-        if kind == WEIGHT:
-            self.publish()
+        for shard, group in zip(self.shards, self.optimizer.groups, strict=True):
+            values = self.optimizer.read_state(group, state_name)
+            shard.fill(values, source)
+            self.optimizer.write_state(group, state_name, values)
 
-    def pieces(self, kind: str) -> Iterator[tuple[Slice, Tensor]]:
-        """This rank's share of the weights, gradients or moments. All ranks' shares cover each element once."""
-        for number, shard in enumerate(self.shards):
-            yield from shard.pieces(self._flat(kind, number), shard.unique)
+    def pieces(self, state_name: str) -> Iterator[tuple[Slice, Tensor]]:
+        """Yields this rank's pieces of one state. All ranks' pieces together cover each element once."""
+        for shard, flat in self._flat_tensors(state_name):
+            yield from shard.pieces(flat, shard.unique)
 
-    def state(self, with_moments: bool = True) -> list[tuple[str, Slice, Tensor]]:
-        """This rank's share of a checkpoint."""
-        kinds = (WEIGHT, *self.optimizer.moments) if with_moments else (WEIGHT,)
-        return [(kind, *piece) for kind in kinds for piece in self.pieces(kind)]
+    def checkpoint_pieces(self, with_optimizer: bool, with_frozen: bool) -> list[tuple[str, Slice, Tensor]]:
+        """Returns what this rank writes to a checkpoint, where frozen weights are weights like the others."""
+        names = (WEIGHT, *self.optimizer.state_names) if with_optimizer else (WEIGHT,)
+        pieces = [(name, *piece) for name in names for piece in self.pieces(name)]
+        return pieces + [(WEIGHT, *piece) for piece in self.pieces(FROZEN) if with_frozen]
 
-    def _reduce(self, bucket: Bucket) -> None:
-        self._unfinished.pop(bucket, None)
-        if bucket.has_new_gradients:
-            while bucket.plan.size + sum(size for size, _ in self._reductions) > self._most_in_flight:
-                self._reductions.popleft()[1].wait()
-            self._reductions.append((bucket.plan.size, bucket.reduce()))
+    def _after_loading(self, state_name: str) -> None:
+        """Lets an engine refresh what it keeps beside the buckets."""
 
-    def _flat(self, kind: str, number: int) -> Tensor:
-        if kind in (WEIGHT, GRADIENT):
-            return self.shards[number].master if kind == WEIGHT else self.shards[number].grad
-        return self.optimizer.moment(kind, number)
+    def _start_reduction(self, bucket: Bucket) -> None:
+        del self._awaited_blocks[bucket]
+        while bucket.plan.size + sum(each.bucket.plan.size for each in self._reductions) > self._most_in_flight:
+            self._end_oldest_reduction()
+        self._reductions.append(_Reduction(bucket, bucket.reduce(), bucket.plan.blocks <= self._finished_blocks))
 
-    def _sum_of_squares(self, kind: str) -> Tensor:
-        """Short rows in fp32, then their sum in fp64: the error of one long fp32 sum would follow the layout."""
-        flats = (shard.unique_part(self._flat(kind, number)) for number, shard in enumerate(self.shards))
-        if kind == GRADIENT:  # an offloaded one may still be on its way to the host, which must not wait for it
+    def _end_oldest_reduction(self) -> None:
+        bucket, work, is_last = self._reductions.popleft()
+        work.wait()
+        if is_last and bucket.has_gradient_on_device:  # its all-reduce can then hide behind the rest of backward
+            self._replica_sums[bucket] = self._sum_over_dp_replicas(bucket.shard)
+
+    def _sum_over_dp_replicas(self, shard: Shard) -> AsyncWork:
+        if shard.plan.dp_replica_group.size == 1:
+            return AsyncWork()
+        total = shard.grad.to(self.device, non_blocking=True)
+        total = total.bfloat16() if self._reduce_in_bf16 else total
+        work = all_reduce(total, shard.plan.dp_replica_group)
+        return work if total is shard.grad else work.followed_by(lambda: shard.grad.copy_(total.float(), True))
+
+    def _flat_tensors(self, state_name: str) -> Iterator[tuple[Shard, Tensor]]:
+        if state_name == FROZEN:
+            yield from ((bucket.shard, bucket.shard.main) for bucket in self.frozen)
+            return
+        for shard, group in zip(self.shards, self.optimizer.groups, strict=True):
+            if state_name in (WEIGHT, GRADIENT):
+                yield shard, shard.main if state_name == WEIGHT else shard.grad
+            else:
+                yield shard, self.optimizer.read_state(group, state_name)
+
+    def _sum_of_squares(self, state_name: str) -> Tensor:
+        """Sums short rows in fp32 and then their sums in fp64: one long fp32 sum's error would follow the layout."""
+        flats = (shard.unique_part(flat) for shard, flat in self._flat_tensors(state_name))
+        if state_name == GRADIENT:  # an offloaded one may still be on its way to the host, which must not wait for it
             flats = (flat.to(self.device, non_blocking=True) for flat in flats)
         norms = (torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1) for flat in flats)
         if sums := [rows.square_().sum(dtype=torch.float64) for rows in norms]:

@@ -1,14 +1,16 @@
-"""Finds a rank's distinct weights and who holds copies of them, and groups them into flat buckets."""
+"""Finds a rank's distinct weights and who holds replicas of them, and groups them into flat buckets."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import nn
 
-from megatron_lite.distributed.groups import Group, ParallelContext
+from megatron_lite.distributed.mesh import Group, Mesh, Ranks
+from megatron_lite.optim.optimizer import Role
+from megatron_lite.sharding.parameters import ShardedModule, Sharding, Slice, declared_parameters
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
-from megatron_lite.tensor_parallel.sharding import ShardedModule, Sharding, Slice, declared_parameters
 
 # Kernels are fastest on aligned addresses.
 ALIGNMENT = 64
@@ -30,27 +32,32 @@ class Weight:
 
 @dataclass(frozen=True)
 class BucketPlan:
-    """Weights that are treated alike. Every rank in `copies` has this same bucket, element for element."""
+    """Weights that are treated alike. Every rank of its three groups has this same bucket, element for element."""
 
     weights: tuple[Weight, ...]
-    size: int  # a multiple of the data-parallel ranks
-    copies: Group
+    size: int  # a multiple of the shard group's size
+    shard_group: Group  # ZeRO shards the bucket over these ranks
+    dp_replica_group: Group  # these hold the same shard, and compute it from other samples
+    mp_replica_group: Group  # these hold it on other tensor-parallel ranks or pipeline stages
 
     @property
     def name(self) -> str:
         return self.weights[0].sharding.name
 
     @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return tuple(part.tensor.name for weight in self.weights for part in weight.sharding.slices)
+
+    @property
     def blocks(self) -> set[int]:
         return set().union(*(weight.blocks for weight in self.weights))
 
     @property
-    def holds_matrices(self) -> bool:
-        return len(self.weights[0].sharding.shape) > 1
-
-    @property
-    def holds_tables(self) -> bool:
-        return any(isinstance(module, VocabParallelTable) for weight in self.weights for module, _ in weight.users)
+    def role(self) -> Role:
+        if len(self.weights[0].sharding.shape) == 1:
+            return "vector"
+        is_table = any(isinstance(module, VocabParallelTable) for weight in self.weights for module, _ in weight.users)
+        return "embedding" if is_table else "matrix"
 
     @property
     def is_read_in_backward(self) -> bool:
@@ -61,13 +68,17 @@ class BucketPlan:
         return self.weights[0].sharding.is_frozen
 
     @property
-    def identical_copies(self) -> int:
-        """How many times the sum over `copies` counts each gradient."""
+    def is_first_replica(self) -> bool:
+        return self.dp_replica_group.rank == 0 and self.mp_replica_group.rank == 0
+
+    @property
+    def identical_replicas(self) -> int:
+        """Returns how many times the sum over `mp_replica_group` counts each gradient."""
         sharding = self.weights[0].sharding
         return 1 if sharding.partial else len(sharding.holders)
 
     def slices(self, span: range) -> Iterator[tuple[Slice, int]]:
-        """What lies in that run of the bucket: each slice of a logical tensor, and where it starts."""
+        """Yields each slice of a logical tensor that lies in that run of the bucket, and where it starts."""
         for weight in self.weights:
             position = max(span.start, weight.offset)
             for part in weight.sharding.flat_range(span.start - weight.offset, span.stop - weight.offset):
@@ -75,26 +86,42 @@ class BucketPlan:
                 position += part.box.numel
 
 
-def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], context: ParallelContext) -> list[BucketPlan]:
-    """A bucket for each block's matrices, and one for all norms and biases. That comes first, as all need it.
+class _BucketKey(NamedTuple):
+    """What the weights of one bucket have in common. Buckets are updated and gathered in the order of their keys."""
+
+    blocks: tuple[int, ...]  # empty for norms and biases, which all blocks need and which therefore come first
+    replica_ranks: Ranks
+    is_partial: bool
+    is_frozen: bool
+    shared_name: str  # stages have different neighbours for a weight that they share, so it stays alone
+
+
+def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], mesh: Mesh) -> list[BucketPlan]:
+    """Plans a bucket for each block's matrices, and one for all norms and biases.
 
     The other pipeline ranks' blocks only tell which weights those ranks share with this one.
     """
-    weights = _distinct_weights(blocks_by_stage[context.pp.index])
     names_by_stage = [{weight.sharding.name for weight in _distinct_weights(blocks)} for blocks in blocks_by_stage]
-    alike = defaultdict(list)
-    for weight in weights:
+    buckets: dict[_BucketKey, list[Weight]] = defaultdict(list)
+    for weight in _distinct_weights(blocks_by_stage[mesh.pp.rank]):
         sharding = weight.sharding
         stages = [stage for stage, names in enumerate(names_by_stage) if sharding.name in names]
-        holders = tuple(sorted(context.rank_at(pp=pp, tp=tp) for pp in stages for tp in sharding.holders))
-        if sharding.is_frozen:  # its copies have nothing to exchange
-            holders = (context.world.rank,)
-        users = tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else ()
-        is_partial = sharding.partial or len(sharding.holders) == 1  # with one holder, both mean the same
-        # Stages have different neighbours for a weight that they share, so it stays alone.
-        alike[users, holders, is_partial, sharding.is_frozen, sharding.name if len(stages) > 1 else ""].append(weight)
-    groups = context.world.join_groups([key[1] for key in alike], "copies")
-    return [_laid_out(alike[key], groups[key[1]], context.zero.size) for key in sorted(alike)]
+        key = _BucketKey(
+            blocks=tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else (),
+            replica_ranks=tuple(sorted(mesh.rank_at(pp=pp, tp=tp) for pp in stages for tp in sharding.holders)),
+            is_partial=sharding.partial or len(sharding.holders) == 1,  # with one replica, both mean the same
+            is_frozen=sharding.is_frozen,
+            shared_name=sharding.name if len(stages) > 1 else "",
+        )
+        buckets[key].append(weight)
+    groups = mesh.world.join_groups([key.replica_ranks for key in buckets if not key.is_frozen], "replicas")
+    plans = []
+    for key in sorted(buckets):
+        ranks = key.replica_ranks
+        replicas = mesh.world.without_communicator(ranks) if key.is_frozen else groups[ranks]
+        size = _round_up(_assign_offsets(buckets[key]), ALIGNMENT * mesh.dp_shard.size)
+        plans.append(BucketPlan(tuple(buckets[key]), size, mesh.dp_shard, mesh.dp_replicate, replicas))
+    return plans
 
 
 def _distinct_weights(blocks: Mapping[int, nn.Module]) -> list[Weight]:
@@ -107,12 +134,13 @@ def _distinct_weights(blocks: Mapping[int, nn.Module]) -> list[Weight]:
     return list(weights.values())
 
 
-def _laid_out(weights: list[Weight], copies: Group, replicas: int) -> BucketPlan:
+def _assign_offsets(weights: Sequence[Weight]) -> int:
+    """Lays the weights end to end, and returns where the last one ends."""
     size = 0
     for weight in weights:
         weight.offset = size
         size = _round_up(size + weight.sharding.numel, ALIGNMENT)
-    return BucketPlan(tuple(weights), _round_up(size, ALIGNMENT * replicas), copies)
+    return size
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -8,7 +8,7 @@ from megatron_lite.zero.bucket import Bucket
 
 
 class Prefetcher:
-    """It knows the order of all passes in a step, so it looks ahead across micro-batches and pipeline stages.
+    """Looks ahead across micro-batches and pipeline stages, from the order of all passes in a step.
 
     As many weights are whole as fit in twice the largest block's. Small layers are then gathered several at a time
     while a large head computes, and weights that are soon needed again are kept.
@@ -19,7 +19,7 @@ class Prefetcher:
         for block, buckets in buckets_of.items():
             self._needs[block, False] = list(buckets)
             self._needs[block, True] = [bucket for bucket in buckets if bucket.plan.is_read_in_backward]
-        sharded = [[bucket for bucket in buckets if bucket.stage == 3] for buckets in buckets_of.values()]
+        sharded = [[bucket for bucket in buckets if bucket.zero_stage == 3] for buckets in buckets_of.values()]
         self._budget = 2 * max(map(_size, sharded), default=0)
         self._sharded_count = len({bucket for buckets in sharded for bucket in buckets})
         self._coming: deque[tuple[int, bool]] = deque()
@@ -44,10 +44,10 @@ class Prefetcher:
                 bucket.release()
 
     def _window(self) -> list[Bucket]:
-        """The sharded buckets of as many coming passes as the budget allows, in the order of their use."""
+        """Returns the sharded buckets of as many coming passes as the budget allows, in the order of their use."""
         window: list[Bucket] = []
         for coming in self._coming:
-            new = [bucket for bucket in self._needs.get(coming, ()) if bucket.stage == 3 and bucket not in window]
+            new = [bucket for bucket in self._needs.get(coming, ()) if bucket.zero_stage == 3 and bucket not in window]
             if len(window) == self._sharded_count or _size(window) + _size(new) > self._budget:
                 break
             window += new

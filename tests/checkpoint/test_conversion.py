@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.tokenizer import load_tokenizer
-from megatron_lite.evaluation.compare import logits
+from megatron_lite.data.pretrain.splits import open_datasets
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.generation.transformers_check import logits
 from tests.commands import SMALL, pretrain, read_metrics, refusal, run
 from tests.reference import MODELS, load_model, mean_loss
 

@@ -14,9 +14,9 @@ import pytest
 from megatron_lite.checkpoint import native, saver
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.run_folder import RunLock, saved_steps, step_folder
-from megatron_lite.distributed.groups import Group
-from megatron_lite.errors import UserError
-from megatron_lite.tensor_parallel.boxes import Box
+from megatron_lite.distributed.mesh import Group
+from megatron_lite.sharding.boxes import Box
+from megatron_lite.utils.errors import UserError
 from tests.commands import (
     SMALL,
     assert_same_state,
@@ -94,14 +94,14 @@ def test_overlapping_pieces_do_not_pass_for_a_cover():
 def _train_with_a_full_disk_on_rank_one(flags, world):
     import shlex
 
+    from megatron_lite.api.functions import train
     from megatron_lite.cli.pretrain_llama import plan
-    from megatron_lite.training.loop import train
 
     def no_room(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if world.rank == 1:
-        saver.write_share = no_room  # this process ends with the job
+        saver.write_shard = no_room  # this process ends with the job
     train(plan(shlex.split(flags), None, world.group.size), world)
 
 

@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import transformers
 
-from megatron_lite.data.tokenizer import load_tokenizer
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
 from tests.commands import run
 from tests.data.corpora import TEXTS, write_pieces
 

@@ -11,7 +11,7 @@ import transformers
 
 from megatron_lite.checkpoint.conversion import export_peft
 from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.evaluation.compare import logits
+from megatron_lite.generation.transformers_check import logits
 from tests.checkpoint.test_conversion import TOKENS
 from tests.checkpoint.test_settings import update
 from tests.commands import refusal, run

@@ -115,14 +115,18 @@ def test_which_steps_are_kept(limit, metric, kept):
     )
 
 
-@pytest.mark.parametrize("version", ["version-1"])
+@pytest.mark.parametrize("version", ["version-1", "version-1/fp16", "version-1/sgd", "version-1/adam8bit"])
 @pytest.mark.quick
 def test_every_format_version_still_resumes(version, tmp_path):
     """Each folder has the flags that made it, and the losses with which that release went on."""
     stored = STORED_FORMATS / version
     shutil.copytree(stored / "run", tmp_path / "run")
     rows = pretrain(f"--config {stored}/flags.yaml --save {tmp_path}/run", tmp_path / "metrics")
-    assert column(rows, "loss") == pytest.approx(column(read_metrics(stored / "metrics.jsonl"), "loss"), rel=1e-5)
+    expected = read_metrics(stored / "metrics.jsonl")
+    # Half precision and 8 bits round otherwise on another processor.
+    tolerance = 2e-3 if version.endswith(("fp16", "8bit")) else 1e-5
+    assert column(rows, "loss") == pytest.approx(column(expected, "loss"), rel=tolerance)
+    assert [row.get("loss_scale") for row in rows[:4]] == [row.get("loss_scale") for row in expected[:4]]
 
 
 def test_stored_adapters_resume_on_their_stored_t5(tmp_path, monkeypatch):

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
+from megatron_lite.checkpoint import generation_config as huggingface_generation
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import convert
-from megatron_lite.config import huggingface_generation
 from megatron_lite.config.decoding import DecodingConfig
-from megatron_lite.evaluation.compare import logit_error
+from megatron_lite.generation.transformers_check import logit_error
 from tests.checkpoint.test_conversion import assert_same_logits
 from tests.commands import refusal, run
 from tests.tuning import TEMPLATE, finetune, records, with_tokenizer, write
@@ -112,7 +112,7 @@ def test_verify_compares_with_the_source_unless_flags_change_it(references, tmp_
     ],
 )
 def test_generation_settings_that_are_not_applied_are_named(settings, given, expected):
-    notices = huggingface_generation.unapplied_notices(settings, DecodingConfig.from_flags(given), given, None)
+    notices = huggingface_generation.unapplied_notices(settings, DecodingConfig.from_values(given), given, None)
     assert expected in notices[0] if expected else not notices
 
 

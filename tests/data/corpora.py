@@ -10,9 +10,9 @@ import sentencepiece
 from hypothesis import settings
 
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.data.dataset_writer import DatasetWriter, explain_write_errors
-from megatron_lite.data.indexed_dataset import IndexedDataset
-from megatron_lite.data.preprocess import preprocess
+from megatron_lite.data.indexed.dataset import IndexedDataset
+from megatron_lite.data.indexed.preprocess import preprocess
+from megatron_lite.data.indexed.writer import DatasetWriter, explain_write_errors
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 

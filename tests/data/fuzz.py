@@ -91,10 +91,10 @@ def number(rng, usual):
 def read_damaged_files(native, rng, folder):
     """Anything but a UserError is a failure."""
     from megatron_lite.config.data import DataConfig
-    from megatron_lite.data.datasets import open_datasets
-    from megatron_lite.data.indexed_dataset import IndexedDataset
-    from megatron_lite.data.inspection import check_and_describe
-    from megatron_lite.errors import UserError
+    from megatron_lite.data.indexed.dataset import IndexedDataset
+    from megatron_lite.data.indexed.inspection import check_and_describe
+    from megatron_lite.data.pretrain.splits import open_datasets
+    from megatron_lite.utils.errors import UserError
 
     with open(folder / "c.bin", "w+b") as tokens, open(folder / "c.idx", "w+b") as index:
         builder = native.DatasetBuilder(tokens.fileno(), index.fileno(), rng.random() < 0.5, 100, 0, 0)

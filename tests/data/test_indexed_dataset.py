@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megatron_lite.data import _native
-from megatron_lite.data.indexed_dataset import IndexedDataset, find_prefix
-from megatron_lite.data.merge import merge
-from megatron_lite.data.packed_samples import PackedSamples
-from megatron_lite.errors import UserError
+from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
+from megatron_lite.data.indexed.merge import merge
+from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.utils.errors import UserError
 from tests.data.corpora import corpus_bytes, read_corpus, write_corpus, write_dataset
 
 DOCUMENTS = [[1, 2, 3], [4], [5, 6]]

@@ -11,9 +11,9 @@ from hypothesis import example, given, reject
 from hypothesis import strategies as st
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
+from megatron_lite.data.pretrain.splits import open_datasets
 from megatron_lite.data.samples import IGNORED_LABEL
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 from tests.data.corpora import numbered_documents, seeded, write_corpus
 
 with warnings.catch_warnings():

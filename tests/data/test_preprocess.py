@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.data.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
-from megatron_lite.data.preprocess import preprocess
-from megatron_lite.data.sidecar import read_sidecar
-from megatron_lite.data.tokenizer import load_tokenizer
-from megatron_lite.errors import UserError
+from megatron_lite.data.indexed.meta import read_meta
+from megatron_lite.data.indexed.preprocess import preprocess
+from megatron_lite.data.pretrain.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.utils.errors import UserError
 from tests.data.corpora import WORDS, corpus_bytes, read_corpus, write_dataset, write_texts, write_word_tokenizer
 
 TOOL = Path(__file__).parents[2] / "tools" / "preprocess_data.py"
@@ -56,7 +56,7 @@ def test_a_missing_eos_is_refused_before_anything_is_written(run, tmp_path):
 
 
 def test_workers_do_not_change_the_bytes(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_lite.data.preprocess._BATCH_RECORDS", 7)
+    monkeypatch.setattr("megatron_lite.data.indexed.preprocess._BATCH_RECORDS", 7)
     rng = random.Random(0)
     documents = [rng.choices("abc", k=rng.randint(1, 200)) for _ in range(300)]
     texts = write_texts(tmp_path / "in.jsonl", map(" ".join, documents))
@@ -146,14 +146,14 @@ def test_a_run_without_text_fails_and_leaves_nothing(run, tmp_path, content, mes
 
 def test_the_sidecar_describes_only_the_files_that_it_was_written_with(run, tmp_path):
     texts = write_texts(tmp_path / "in.jsonl", ["a"])
-    assert read_sidecar(run(texts)[0].prefix).eod_id is None
+    assert read_meta(run(texts)[0].prefix).eod_id is None
     prefix = run(texts, append_eod=True)[0].prefix
-    assert (read_sidecar(prefix).eod_id, read_sidecar(prefix).tokenizer.vocab_size) == (1, 6)
+    assert (read_meta(prefix).eod_id, read_meta(prefix).tokenizer.vocab_size) == (1, 6)
     Path(f"{prefix}.bin").write_bytes(b"another program's")
-    assert read_sidecar(prefix) is None
+    assert read_meta(prefix) is None
     Path(f"{prefix}.meta").write_text("[")
     with pytest.raises(UserError, match="Delete it"):
-        read_sidecar(prefix)
+        read_meta(prefix)
 
 
 def test_two_runs_cannot_write_the_same_files(run, tmp_path):

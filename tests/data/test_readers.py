@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.readers.reader import RecordReader
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 from tests.data.corpora import seeded, write_texts
 
 COMPRESSORS = {

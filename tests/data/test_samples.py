@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 
 from megatron_lite.config.data import DataConfig
 from megatron_lite.data import _native
-from megatron_lite.data.blend import blend_order
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.indexed_dataset import IndexedDataset
-from megatron_lite.data.packed_samples import PackedSamples
-from megatron_lite.data.samples import derive_seed
-from megatron_lite.data.sources import split_documents
-from megatron_lite.data.tokenizer import load_tokenizer
-from megatron_lite.errors import UserError
+from megatron_lite.data.indexed.dataset import IndexedDataset
+from megatron_lite.data.pretrain.blend import blend_order
+from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.data.pretrain.sources import split_documents
+from megatron_lite.data.pretrain.splits import open_datasets
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.seeds import derive_seed
 from tests.data.corpora import numbered_documents, seeded, write_corpus, write_word_tokenizer
 
 
@@ -228,7 +228,7 @@ def test_the_fingerprint_follows_the_split_but_not_the_location(corpus, tmp_path
 def test_a_million_documents_cost_tens_of_bytes_each(tmp_path):
     script = """
 import mmap, sys
-from megatron_lite.data.datasets import DataConfig, open_datasets
+from megatron_lite.data.pretrain.splits import DataConfig, open_datasets
 resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
 before = resident()
 data = open_datasets(DataConfig(data_path=(sys.argv[1],)), 8, 10, 0)

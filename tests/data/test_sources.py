@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.document_ends import with_eod
-from megatron_lite.data.sources import short_names
-from megatron_lite.data.tokenizer import load_tokenizer
-from megatron_lite.errors import UserError
+from megatron_lite.data.pretrain.document_mask import with_eod
+from megatron_lite.data.pretrain.sources import short_names
+from megatron_lite.data.pretrain.splits import open_datasets
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.utils.errors import UserError
 from tests.data.corpora import (
     WORDS,
     corpus_bytes,

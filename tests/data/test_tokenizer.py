@@ -12,10 +12,10 @@ import sentencepiece
 import tokenizers
 
 from megatron_lite.config.data import TokenizerConfig
-from megatron_lite.data.sidecar import TokenizerIdentity
-from megatron_lite.data.tokenizer import load_configured_tokenizer, load_tokenizer
-from megatron_lite.errors import UserError
-from megatron_lite.hub import resolve_folder
+from megatron_lite.data.indexed.meta import TokenizerIdentity
+from megatron_lite.data.tokenizers.tokenizer import load_configured_tokenizer, load_tokenizer
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.hub import resolve_folder
 from tests.data.corpora import TEXTS, WORDS, write_word_tokenizer
 
 MAIN = "tokenizer.json"
@@ -173,9 +173,8 @@ def test_a_hub_that_never_answers_leaves_the_cache(tmp_path):
     for folder in ("refs", f"snapshots/{'0' * 40}"):
         (model / folder).mkdir(parents=True)
     (model / "refs/main").write_text("0" * 40)
-    program = (
-        "from megatron_lite.hub import *\nfor name in 'a/cached', 'a/other': print(resolve_folder(name, ['*'], ''))"
-    )
+    program = "from megatron_lite.utils.hub import *\n"
+    program += "for name in 'a/cached', 'a/other': print(resolve_folder(name, ['*'], ''))"
     with socket.create_server(("127.0.0.1", 0)) as silent:
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
         settings |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_OFFLINE": "0"}

@@ -12,9 +12,9 @@ import pytest
 
 from megatron_lite.cli.commands import run_command
 from megatron_lite.config.data import DataConfig
-from megatron_lite.data.datasets import open_datasets
-from megatron_lite.data.indexed_dataset import IndexedDataset
-from megatron_lite.data.sidecar import read_sidecar
+from megatron_lite.data.indexed.dataset import IndexedDataset
+from megatron_lite.data.indexed.meta import read_meta
+from megatron_lite.data.pretrain.splits import open_datasets
 from tests.data.corpora import corpus_bytes, many_words, numbered_documents, read_corpus, tokenize, write_corpus
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ def test_merging_equals_preprocessing_everything(tool, tmp_path, names):
     said = tool("merge", f"--input {names.format(tmp_path / 'parts', first)} --output-prefix {tmp_path}/merged")
     assert "2 corpora: 5 documents, 15 tokens" in said
     assert corpus_bytes(tmp_path / "merged") == corpus_bytes(tokenize(tmp_path, "all", TEXTS))
-    assert read_sidecar(tmp_path / "merged") == read_sidecar(first)
+    assert read_meta(tmp_path / "merged") == read_meta(first)
 
 
 def test_merging_widens_mixed_token_types(tool, tmp_path):

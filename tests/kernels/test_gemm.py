@@ -18,6 +18,6 @@ def test_a_product_of_views_fills_only_its_own_columns(monkeypatch, is_amd, dtyp
     whole = torch.ones(5, 7)
     expected = whole.double()
     expected[:, 1:5] = left.double() @ right.double() + (1 if accumulate else 0)
-    gemm.multiply(left, right, whole[:, 1:5], accumulate=accumulate)
+    gemm.matmul(left, right, whole[:, 1:5], accumulate=accumulate)
     torch.testing.assert_close(whole, expected.float())
     right.untyped_storage().resize_(0)  # ZeRO-3 must still be able to free a weight

@@ -64,7 +64,7 @@ def _train_as_with_flash(flags, sample_options, world):
 )
 def test_variable_length_calls_equal_transformers(references, model, layout, samples):
     flags = f"--load {references.folder(model)} --micro-batch-size 3 {layout}"
-    ranks = on_ranks(read_flags(flags)[1].layout.world_size, _train_as_with_flash, flags, samples)
+    ranks = on_ranks(read_flags(flags).layout.world_size, _train_as_with_flash, flags, samples)
     joined(ranks).assert_close(references.train(model, **samples))
 
 

@@ -27,12 +27,12 @@ def check_cross_entropy(device, dtype, width):
     column = torch.tensor([[0], [width - 4], [width - 4], [7], [width // 2]], device=device)
     here = torch.tensor([[True], [True], [False], [True], [True]], device=device)
     weights = torch.tensor([[0.5], [1.0], [0.25], [0.0], [1.0]], device=device)
-    log_sum, largest = Softmax().log_sum_exp(logits)
-    for ours, twins in zip(TritonSoftmax().log_sum_exp(logits), (log_sum, largest), strict=True):
+    log_sum, rival = Softmax().log_sum_exp(logits, column, here)
+    for ours, twins in zip(TritonSoftmax().log_sum_exp(logits, column, here), (log_sum, rival), strict=True):
         assert_same(ours, twins)
     gradients = [logits.clone(), logits.clone()]
     for softmax, gradient in zip((TritonSoftmax(), Softmax()), gradients, strict=True):
-        softmax.overwrite_with_gradient(gradient, largest, log_sum + 0.5, weights, column, here)
+        softmax.overwrite_with_gradient(gradient, log_sum + 0.5, weights, column, here)
     assert_same(*gradients)
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.backends import Backend
-from megatron_lite.distributed.pending import Pending
 from megatron_lite.tensor_parallel import group as tp_group
 from tests.ranks import joined, on_ranks, read_flags, train_on_this_rank
 
@@ -48,17 +48,17 @@ class StrictBackend(Backend):
         return self._transfer(kind, group.ranks, group, received, sent, lambda *own: start(*own, distance, group))
 
     def send(self, tensor, member, group):
-        start, ends = super().send, (group.ranks[group.index], group.ranks[member])
+        start, ends = super().send, (group.ranks[group.rank], group.ranks[member])
         return self._transfer("message", ends, group, None, tensor, lambda own: start(own, member, group))
 
     def receive(self, tensor, member, group):
-        start, ends = super().receive, (group.ranks[member], group.ranks[group.index])
+        start, ends = super().receive, (group.ranks[member], group.ranks[group.rank])
         return self._transfer("message", ends, group, tensor, None, lambda own: start(own, member, group))
 
     def _transfer(self, kind, ranks, group, target, source, start):
         tensors = [each.data for each in (target, source) if each is not None]
         assert all(each.is_contiguous() for each in tensors), f"{kind} of a tensor that is not contiguous"
-        self.log.append(Call(ranks, group.handle.group_name, kind, tensors[0].numel(), tensors[0].dtype))
+        self.log.append(Call(ranks, group.process_group.group_name, kind, tensors[0].numel(), tensors[0].dtype))
         copies = [each.clone() for each in tensors]
         transfer = start(*copies)
         if target is not None:
@@ -76,7 +76,7 @@ class StrictBackend(Backend):
                 tensors[0].copy_(copies[0])
             self.in_flight -= 1
 
-        return Pending([transfer], then=finish)
+        return AsyncWork([transfer], then=finish)
 
 
 def _bits(tensor):
@@ -106,7 +106,7 @@ def _train_strictly(plant_fault, arguments, world):
 
 
 def train_under_nccl_rules(flags, steps=3, plant_fault=None, **sample_options):
-    count = read_flags(flags)[1].layout.world_size
+    count = read_flags(flags).layout.world_size
     results, logs = zip(
         *on_ranks(count, _train_strictly, plant_fault, (flags, steps, 1.0, sample_options)), strict=True
     )

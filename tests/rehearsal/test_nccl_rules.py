@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 from tests.ranks import joined, on_ranks, ragged, read_flags, train_on_ranks
 from tests.reference import T5_MODELS, load_model, mean_loss
 from tests.rehearsal import faults
@@ -124,7 +124,7 @@ def test_bf16_gradients_on_gpus(references, model, layout):
 @pytest.mark.parametrize("layout", ["--tp 2", "--tp 3", "--tp 2 --no-sequence-parallel"])
 def test_pipelined_tp_on_gpus(references, layout):
     flags = f"--load {references.folder('wide')} --device cuda --fp32 --no-compile --micro-batch-size 6 {layout}"
-    ranks = on_ranks(read_flags(flags)[1].layout.world_size, train_pipelining_everything, flags, device="cuda")
+    ranks = on_ranks(read_flags(flags).layout.world_size, train_pipelining_everything, flags, device="cuda")
     joined(ranks).assert_close(references.train("wide"), tolerance=1e-3)
 
 

@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import counts
-from megatron_lite.data.pairs import Pair, PairSamples
-from megatron_lite.distributed.groups import Group, World
-from megatron_lite.models import llama
+from megatron_lite.data.sft.dataset import SftDataset, SftExample
+from megatron_lite.distributed.mesh import Group, World
+from megatron_lite.layers.mlp import MLP
+from megatron_lite.layers.transformer import TransformerLayer
 from megatron_lite.rehearsal.device import RehearsalError
 from megatron_lite.training import block_options
-from megatron_lite.training.batches import deal
-from megatron_lite.zero import native_bucket
+from megatron_lite.training.batches import make_micro_batches
 from tests.commands import ROOT
-from tests.ranks import RaggedSamples, build_trainer
+from tests.ranks import RaggedSamples, build_engine
 from tests.rehearsal.rehearsing import rehearse
 
 EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
@@ -35,7 +35,7 @@ def assert_sound(steps, graphs=1, dtype="bfloat16"):
 
 def varying_pairs(has_encoder):
     lengths = np.random.default_rng(0).integers(2, 500, size=(64, 2))
-    return PairSamples([Pair(np.ones(s, int), np.ones(t, int), False, False, "") for s, t in lengths], has_encoder)
+    return SftDataset([SftExample(np.ones(s, int), np.ones(t, int), False, False, "") for s, t in lengths], has_encoder)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,7 @@ def varying_pairs(has_encoder):
         (f"{EIGHT_B} --tp 2 --dp 4 --vocab-size 32001", 7),
         (f"{EIGHT_B} --tp 2 --no-sequence-parallel --dp 4 --zero-stage 2 --grad-reduce-in-bf16", 3),
         (f"{EIGHT_B} --dp 8 --zero-stage 3 --recompute-granularity selective --hidden-dropout 0.1", 0),
+        (f"{QWEN} --dp 8 --zero-stage 3 --zero-shard-size 4", 5),
         (f"{QWEN} --tp 4 --pp 2 --dp 2 --pipeline-schedule zbv --zero-stage 3 --offload", 1),
         (f"{QWEN} --pp 4 --virtual-stages 2 --dp 2 --offload --checkpoint-activations --attention-dropout 0.1", 7),
         (f"{EIGHT_B} --cp 4 --pp 4 --pipeline-schedule zero-bubble --zero-stage 2 --offload", 5),
@@ -107,12 +108,12 @@ def test_one_graph_serves_all_lengths_on_a_gpu():
     """Inductor has guards for CUDA that the meta device does not meet. These lengths cross their thresholds."""
     torch._dynamo.reset()
     flags = f"{QWEN} --num-layers 1 --vocab-size 1024 --device cuda --micro-batch-size 8"
-    trainer, _ = build_trainer(flags, World(torch.device("cuda", 0)))
+    engine, _ = build_engine(flags, World(torch.device("cuda", 0)))
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for length in (20, 460, 700):
-        pairs = PairSamples([Pair(np.ones(length, int), np.ones(9, int), False, False, "")], has_encoder=False)
-        assert trainer.compute_gradients(deal(pairs, range(8), 8, Group())).is_finite
-        trainer.engine.clear_gradients()
+        pairs = SftDataset([SftExample(np.ones(length, int), np.ones(9, int), False, False, "")], has_encoder=False)
+        assert engine.compute_gradients(make_micro_batches(pairs, range(8), 8, Group())).is_finite
+        engine.zero.clear_gradients()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
 
 
@@ -139,26 +140,28 @@ FAULTS = [
 
 @pytest.mark.parametrize(("message", "fault"), FAULTS)
 def test_a_planted_fault_is_caught(monkeypatch, message, fault):
-    forward = llama.MLP.forward
-    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: fault(forward(mlp, hidden)))
+    forward = MLP.forward
+    monkeypatch.setattr(MLP, "forward", lambda mlp, hidden: fault(forward(mlp, hidden)))
     with pytest.raises((RehearsalError, AssertionError), match=message):
         assert_sound(rehearse(f"{ONE_LAYER} --no-compile"), graphs=0)
 
 
 def test_offload_through_unpinned_memory_is_caught(monkeypatch):
-    monkeypatch.setattr(native_bucket, "host_zeros", lambda count, dtype, device: torch.zeros(count, dtype=dtype))
+    monkeypatch.setattr(
+        "megatron_lite.zero.native_engine.host_zeros", lambda count, dtype, device: torch.zeros(count, dtype=dtype)
+    )
     with pytest.raises(AssertionError, match="waits more than once"):
         assert_sound(rehearse(f"{ONE_LAYER} --no-compile --dp 8 --offload"), graphs=0)
 
 
 def test_a_graph_break_is_caught(monkeypatch):
-    monkeypatch.setattr(llama.MLP, "forward", lambda mlp, hidden: print("hello") or hidden)
+    monkeypatch.setattr(MLP, "forward", lambda mlp, hidden: print("hello") or hidden)
     with pytest.raises(torch._dynamo.exc.Unsupported):
         rehearse(ONE_LAYER)
 
 
 def test_a_recompilation_is_caught(monkeypatch):
     monkeypatch.setattr(block_options, "_mark_lengths_dynamic", lambda *arguments: None)
-    monkeypatch.setattr(llama.Layer, "forward", lambda layer, batch, hidden: (2 * hidden,))  # quick to compile
+    monkeypatch.setattr(TransformerLayer, "forward", lambda layer, batch, hidden: (2 * hidden,))  # quick to compile
     with pytest.raises(AssertionError, match="compiles too often"):
         assert_sound(rehearse(ONE_LAYER, varying_pairs(False), micro_batches=1))

@@ -10,7 +10,7 @@ from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS, BadRecord, Record, list_keys, too_long
 from megatron_lite.data.readers.streams import bounded_lines
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
 _HEADER_WITHIN_LINES = 50
 

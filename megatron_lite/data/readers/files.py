@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_lite.errors import require
+from megatron_lite.utils.errors import require
 
 STANDARD_INPUT = "-"
 _FORMATS = {

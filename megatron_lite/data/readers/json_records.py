@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS, BadRecord, Record, too_long
 from megatron_lite.data.readers.streams import bounded_lines
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
 _CHUNK_CHARACTERS = 1 << 18
 _EXPECTED = 'Each record must be an object such as {"text": "..."}. For other kinds of file, see --input-format.'

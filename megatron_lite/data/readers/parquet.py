@@ -5,8 +5,8 @@ from typing import Any
 
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.record import Record, list_keys
-from megatron_lite.errors import UserError, require
-from megatron_lite.machine import require_extra
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.machine import require_extra
 
 _BATCH_ROWS = 256
 

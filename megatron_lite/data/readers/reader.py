@@ -13,7 +13,7 @@ from megatron_lite.data.readers.json_records import read_json
 from megatron_lite.data.readers.plain_text import read_plain_text
 from megatron_lite.data.readers.record import BadRecord, Record
 from megatron_lite.data.readers.streams import open_text
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 _SHOWN_OF_A_KIND = 5
 

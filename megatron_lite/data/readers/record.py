@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from megatron_lite.errors import UserError
+from megatron_lite.utils.errors import UserError
 
 # A record is held and tokenized in one piece. This is some twenty times the longest of novels.
 MAX_RECORD_CHARACTERS = 1 << 26

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 from megatron_lite.data.readers.files import STANDARD_INPUT, InputFile
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS
-from megatron_lite.errors import UserError, require
+from megatron_lite.utils.errors import UserError, require
 
 _BUFFER_BYTES = 1 << 18
 

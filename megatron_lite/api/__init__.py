@@ -1,0 +1,1 @@
+"""Starting jobs, from a command or from a user's own program."""

@@ -1,0 +1,197 @@
+"""Each command's settings: typed and checked option groups, which `resolve` builds once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_lite.config.architecture import ModelChoice
+from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
+from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
+from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
+from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name
+from megatron_lite.config.preprocess import PreprocessConfig
+from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH, OutputConfig, RunConfig
+from megatron_lite.config.sft import ChatConfig, InstructionConfig, PromptConfig, SftDataConfig
+from megatron_lite.config.span_corruption import SpanCorruptionConfig
+from megatron_lite.config.tools import ConvertConfig, GenerateConfig, InspectConfig, InspectExamplesConfig, MergeConfig
+from megatron_lite.utils.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A command's settings. `resolve` fills each field whose type is an option group."""
+
+    explicit: frozenset[str] = frozenset()  # the options that the user named
+    notices: tuple[str, ...] = ()  # from resolving them
+
+    def unused_flag_notices(self, *rules: UnusedFlagRule) -> list[str]:
+        return [
+            f"{flag_name(name)} has no effect {rule.when}."
+            for rule in rules
+            for name in sorted(self.explicit.intersection(rule.options))
+            if rule.applies
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(Settings):
+    """The settings of any command that names a model."""
+
+    model: ModelChoice
+    tokenizer: TokenizerConfig
+    chat: ChatConfig
+    architecture: Mapping[str, Any]  # options that override those of a preset or a checkpoint
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankSettings(ModelSettings):
+    """The settings of any command that runs a model on ranks."""
+
+    layout: LayoutConfig
+    compute: ComputeConfig
+
+    def signature(self) -> dict[str, str]:
+        """Returns what all ranks must agree on, by flag. Paths may differ from machine to machine."""
+        return {
+            flag_name(name): str(getattr(group, name))
+            for group in (self.layout, self.compute, *self._further_signed_groups())
+            for name, declared in group.options().items()
+            if not declared.is_local
+        }
+
+    def _further_signed_groups(self) -> tuple[OptionGroup, ...]:
+        return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingSettings(RankSettings):
+    run: RunConfig
+    optimizer: OptimizerConfig
+    learning_rate: LearningRateConfig
+    loss_scale: LossScaleConfig
+    checkpoint: CheckpointConfig
+    control: ControlConfig
+    output: OutputConfig
+    legacy: LegacyConfig
+    cluster: ClusterConfig
+    lora: Mapping[str, Any]  # the LoRA options that were given, as a resume takes the others from its checkpoint
+
+    def __post_init__(self) -> None:
+        last_rank, ranks = max(self.output.profile_ranks), self.layout.world_size
+        require(last_rank < ranks, f"--profile-ranks names rank {last_rank}, but there are {ranks}, counted from 0.")
+        for name in ("lr_decay_iters", "lr_warmup_iters", "lr_wsd_decay_iters"):
+            require(
+                not (self.run.rampup_batch_size and getattr(self.learning_rate, name)),
+                f"Under --rampup-batch-size steps differ in size, so give {flag_name(name)} in samples instead.",
+            )
+
+    def signature(self) -> dict[str, str]:
+        return super().signature() | {"--save": str(bool(self.checkpoint.save))}
+
+    def _further_signed_groups(self) -> tuple[OptionGroup, ...]:
+        return self.run, self.optimizer, self.learning_rate, self.loss_scale, self.checkpoint, self.control, self.output
+
+    def training_notices(self) -> list[str]:
+        """Tells the user of each flag that does nothing in this job, and of defaults that may surprise."""
+        output, is_fp16, style = self.output, self.compute.precision == "fp16", self.learning_rate.lr_decay_style
+        on_board = ["tensorboard_queue_size", *(name for name in output.options() if name.endswith("_to_tensorboard"))]
+        profiling = ["profile_step_start", "profile_step_end", "profile_ranks", "profile_dir"]
+        evaluating = ["eval_interval", "eval_interval_epochs", "eval_micro_batch_size"]
+        has_no_end = style in ("constant", "inverse-square-root", "WarmupLR")
+        dynamic_scale = set(LossScaleConfig.options()) - {"loss_scale"}
+        cluster = set(ClusterConfig.options()) - {"dry_run", "top"}
+        rule = UnusedFlagRule
+        unused = self.unused_flag_notices(
+            rule(not is_fp16, LossScaleConfig.options(), "without --fp16"),
+            rule(is_fp16 and self.loss_scale.loss_scale, dynamic_scale, "with a fixed scale"),
+            rule(
+                not output.wandb_project,
+                ["wandb_exp_name", "wandb_save_dir", "wandb_offline"],
+                "without --wandb-project",
+            ),
+            rule(not output.eval_iters, evaluating, "with --eval-iters 0"),
+            rule(not output.profile, profiling, "without --profile"),
+            rule(not output.tensorboard_dir, on_board, "without TensorBoard"),
+            rule(has_no_end, ["lr_decay_iters", "lr_decay_samples"], f"with the {style} style"),
+            rule(style == "constant", ["min_lr"], "with the constant style"),
+            rule(not self.checkpoint.save, ["save_optim", "async_save"], "without --save"),
+            rule(self.layout.dp_cp == 1, ["grad_reduce_in_bf16"], "without --dp or --cp"),
+            rule(self.compute.device == "cpu", ["share_gpus"], "on the CPU"),
+            rule(not self.cluster.dry_run, cluster, "without --dry-run"),
+            rule(True, ["top"], "outside the planner"),
+            *self.layout.unused_flag_rules(),
+        )
+        notices = [*self.notices, *self.legacy.notices(), *unused]
+        batch = self.run.samples_per_step(self.layout.replicas)
+        if self.run.train_iters == 0:
+            notices.append("No step is trained, so the flags for training have no effect.")
+        elif self.run.global_batch_size is None and batch != DEFAULT_GLOBAL_BATCH:
+            notices.append(f"A step has {batch} samples, to fit this layout. --global-batch-size fixes it for all.")
+        return notices
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainSettings(TrainingSettings):
+    data: DataConfig
+    text: TextDataConfig
+    spans: SpanCorruptionConfig
+
+    @property
+    def names_data(self) -> bool:
+        paths = (getattr(self.data, name) for name in DATA_OPTIONS)
+        return any(paths) or bool(self.text.train_data or self.text.valid_data)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(PretrainSettings):
+    """Its layout is not placed in a world, as the planner is to choose one."""
+
+    as_typed: Mapping[str, Sequence[str]]  # each flag's words, for the command that the planner prints
+
+    def __post_init__(self) -> None:
+        """The rules that involve the number of ranks are left to that command."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectDataSettings(PretrainSettings):
+    inspect: InspectConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneSettings(TrainingSettings):
+    examples: SftDataConfig
+    instructions: InstructionConfig
+    decoding: DecodingConfig
+    scoring: ScoringConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectExamplesSettings(FinetuneSettings):
+    inspect: InspectExamplesConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(RankSettings):
+    generate: GenerateConfig
+    decoding: DecodingConfig
+    prompts: PromptConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertSettings(ModelSettings):
+    convert: ConvertConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessSettings(Settings):
+    preprocess: PreprocessConfig
+    legacy: LegacyPreprocessConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeSettings(Settings):
+    merge: MergeConfig

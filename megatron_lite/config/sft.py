@@ -1,0 +1,86 @@
+"""The examples of fine-tuning: records with a source and a target, chats, or instruction tasks."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.config.reading import ReadingConfig
+from megatron_lite.utils.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatConfig(OptionGroup):
+    """Chats."""
+
+    chat_template: str | None = option(
+        None,
+        "In place of the tokenizer's: a Jinja file, the template itself, or a model that has it. It is saved with "
+        "the model.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptConfig(ReadingConfig):
+    """Sources."""
+
+    source_field: str = option("source", "The key or column that holds the source.", aliases=("text_column",))
+    messages_field: str | None = option(
+        None, "Records are chats, with roles and contents under this key. The usual keys need no flag."
+    )
+    source_prefix: str = option("", "Goes before every source, as 'summarize: ' does for T5.")
+    source_suffix: str = option("", "Goes after every source, and stays when the source is cut.")
+    max_source_length: int = option(
+        512, "Tokens, at which a source is cut. generate cuts only if this is given.", at_least=2
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftDataConfig(PromptConfig):
+    """Examples."""
+
+    train_data: tuple[str, ...] = option((), "Files, folders or globs of records. Without any, the run only evaluates.")
+    valid_data: tuple[str, ...] = option((), "The same for validation.")
+    test_data: tuple[str, ...] = option((), "The same for a test at the end.")
+    target_field: str = option("target", "The key or column that holds the target.", aliases=("summary_column",))
+    eval_target_field: str | None = option(None, "Its name in the validation and test records, if that differs.")
+    max_train_examples: int | None = option(None, "Train on only the first so many.", at_least=1)
+    max_eval_examples: int | None = option(None, "The same for validation and for the test.", at_least=1)
+    n_dataset_fractions: int | None = option(
+        None, "Deal the training examples into this many, by the seed.", at_least=1
+    )
+    train_fraction_number: int | None = option(None, "The one to train on, counted from 0.", at_least=0)
+
+    def check(self) -> None:
+        super().check()
+        files = (*self.train_data, *self.valid_data, *self.test_data)
+        require("-" not in files, "A run cannot resume on standard input. Give files.")
+        count, number = self.n_dataset_fractions, self.train_fraction_number
+        require(
+            (count is None) == (number is None), "--n-dataset-fractions and --train-fraction-number need each other."
+        )
+        require((number or 0) < (count or 1), f"--train-fraction-number is {number}, but {count} are counted from 0.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstructionConfig(OptionGroup):
+    """Instruction tasks (in place of --train-data)."""
+
+    data_dir: str | None = option(None, "Holds TASK/DATASET/ with train.json, dev.json, test.json and labels.json.")
+    task_config_dir: str | None = option(None, "Holds train_tasks.json, dev_tasks.json and test_tasks.json.")
+    instruction_file: str | None = option(None, "Each task's instructions.")
+    instruction_strategy: str = option(
+        "single", "The task's first instruction, or a seeded choice for each record.", choices=("single", "multiple")
+    )
+    add_task_name: bool = option(False, "Start each prompt with its task.")
+    add_dataset_name: bool = option(False, "Name the dataset in each prompt.")
+    common_dataset_name: str | None = option(None, "Give every dataset this name there.")
+    max_num_instances_per_task: int = option(10000, "A seeded sample of this many from each dataset.", at_least=1)
+    max_num_instances_per_eval_task: int = option(200, "The same for validation. A test is never capped.", at_least=1)
+    over_sampling: bool = option(False, "Repeat a smaller training set until it reaches the cap.")
+
+    def check(self) -> None:
+        if any(getattr(self, name) != getattr(InstructionConfig, name) for name in self.options()):
+            for name in ("data_dir", "task_config_dir", "instruction_file"):
+                require(getattr(self, name), f"Instruction tasks need {flag_name(name)} too.")
+        require(
+            self.add_dataset_name or not self.common_dataset_name, "--common-dataset-name needs --add-dataset-name."
+        )

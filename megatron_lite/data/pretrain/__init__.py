@@ -1,0 +1,1 @@
+"""Pretraining samples from token files: order, blends, splits and objectives' masks."""

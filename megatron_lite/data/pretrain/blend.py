@@ -1,0 +1,53 @@
+"""Interleaving the samples of several corpora by weight. csrc/blend.h says which source serves which position."""
+
+import bisect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from megatron_lite.data import _native
+from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.data.samples import group_positions
+
+_LARGEST_TOTAL_WEIGHT = 1 << 62
+
+
+@dataclass(frozen=True)
+class BlendedSamples:
+    sources: Sequence[PackedSamples]
+    locate: Callable[[int], tuple[int, int]]  # from a position to its source and the position there
+    per_epoch: int
+
+    def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
+        empty = self.sources[0].batch([])
+        batch = {name: np.empty((len(positions), *array.shape[1:]), array.dtype) for name, array in empty.items()}
+        places = [self.locate(int(position)) for position in positions]
+        for source, (rows, source_positions) in group_positions(places).items():
+            for name, array in self.sources[source].batch(source_positions).items():
+                batch[name][rows] = array
+        return batch
+
+
+def blend(sources: Sequence[PackedSamples], weights: Sequence[float], repeat: bool) -> BlendedSamples | PackedSamples:
+    """With `repeat`, each source goes through its own epochs. Without, the blend ends when one source runs out."""
+    if len(sources) == 1:
+        return sources[0]
+    order = blend_order(weights)
+
+    def repeats_within(length: int) -> bool:
+        return any(count > source.per_epoch for count, source in zip(order.counts(length), sources, strict=True))
+
+    total = sum(source.per_epoch for source in sources)
+    length = total if repeat else bisect.bisect_left(range(total + 1), True, key=repeats_within) - 1
+    return BlendedSamples(sources, order.locate, length)
+
+
+def blend_order(weights: Sequence[float]) -> _native.HalvingBlend:
+    """The weights count exactly as they are written, to some 18 digits of their sum."""
+    exact = [Fraction(str(weight)) for weight in weights]
+    to_whole_numbers = Fraction(math.lcm(*(weight.denominator for weight in exact)))
+    scale = min(to_whole_numbers, _LARGEST_TOTAL_WEIGHT / sum(exact, Fraction()))
+    return _native.HalvingBlend([math.ceil(weight * scale) for weight in exact])

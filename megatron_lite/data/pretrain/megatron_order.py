@@ -1,0 +1,72 @@
+"""The training samples of megatron-core, in its order. Unlike ours, that order depends on the length of the run."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from megatron_lite.data import _native
+from megatron_lite.data.pretrain.blend import BlendedSamples
+from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.utils.errors import require
+
+# A last epoch of which the run needs less than this share is shuffled apart from the others.
+_SHORT_EPOCH = 0.8
+# Each source of a weighted blend is built for this much more than its share.
+_SURPLUS = 0.005
+
+
+class MegatronSamples(PackedSamples):
+    """The documents of all epochs are shuffled as one list, and then so are all samples."""
+
+    def __init__(self, part: PackedSamples, seed: int, wanted: int) -> None:
+        super().__init__(part.corpus, part.documents, part.seq_length, part.vocab_size, seed, part.mask)
+        epochs = -(-(wanted * self.seq_length + 1) // self.token_count)
+        before_last = self._samples_in(epochs - 1)
+        is_last_short = epochs > 1 and wanted - before_last < int(_SHORT_EPOCH * self.per_epoch)
+        self._epochs = epochs
+        self._mixed_epochs = epochs - 1 if is_last_short else epochs
+
+    def _samples_in(self, epochs: int) -> int:
+        return (epochs * self.token_count - 1) // self.seq_length
+
+    def _read(self, positions: Sequence[int]) -> np.ndarray:
+        if not len(positions):
+            return super()._read(positions)
+        index, samples = self._shuffled
+        return index.read([samples[position % len(samples)] for position in positions])
+
+    @cached_property
+    def _shuffled(self) -> tuple[_native.SampleIndex, np.ndarray]:
+        # numpy promises that this legacy generator never changes. The four shuffles must draw from it in this order.
+        generator = np.random.RandomState(self._seed)
+        documents = np.tile(np.arange(self.documents.start, self.documents.stop, dtype=np.int64), self._epochs)
+        samples = np.arange(self._samples_in(self._epochs))
+        mixed_documents, mixed_samples = self._mixed_epochs * len(self.documents), self._samples_in(self._mixed_epochs)
+        for part in (*np.split(documents, [mixed_documents]), *np.split(samples, [mixed_samples])):
+            generator.shuffle(part)
+        return self._join(documents), samples
+
+
+def in_megatron_order(
+    parts: Sequence[PackedSamples], weights: Sequence[float] | None, seed: int, length: int
+) -> BlendedSamples | PackedSamples:
+    require(seed < 2**32, f"--data-order megatron needs a --seed below 2^32, as Megatron does, but it is {seed}.")
+    if weights is not None:
+        shares: Sequence[float] = _normalized(weights)
+        wanted = [math.ceil(math.ceil(length * share) * (1 + _SURPLUS)) for share in shares]
+    elif len(parts) == 1:
+        return MegatronSamples(parts[0], seed, length)
+    else:
+        shares = wanted = [part.per_epoch for part in parts]
+    sources = [MegatronSamples(part, seed, count) for part, count in zip(parts, wanted, strict=True)]
+    # Megatron normalizes given weights twice, which can move their last bits and so break a tie.
+    return BlendedSamples(
+        sources, _native.GreedyBlend(_normalized(shares)).locate, sum(part.per_epoch for part in parts)
+    )
+
+
+def _normalized(weights: Sequence[float]) -> list[float]:
+    values = np.array(weights, np.float64)
+    return (values / values.sum()).tolist()

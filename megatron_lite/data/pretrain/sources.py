@@ -1,0 +1,121 @@
+"""Opening the corpora that the data flags name, and cutting them into training, validation and test."""
+
+import hashlib
+import itertools
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megatron_lite.config.data import MASK_SUFFIX, PATH_OPTIONS, DataConfig
+from megatron_lite.config.options import flag_name
+from megatron_lite.data.indexed.dataset import SCAN_WINDOWS, IndexedDataset, find_prefix
+from megatron_lite.data.indexed.meta import read_meta
+from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.seeds import derive_seed
+
+TRAIN, VALID, TEST = range(3)
+# With more sources than this, the checks at start-up look only at the two ends of each.
+_FEW_SOURCES = 64
+
+
+@dataclass(frozen=True)
+class Source:
+    weight: float | None
+    corpus: IndexedDataset
+    splits: list[PackedSamples]  # those that the source does not serve are empty
+
+    def weight_in(self, split: int) -> float:
+        return self.weight or self.splits[split].per_epoch
+
+
+def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> list[Source]:
+    count = len(config.prefixes())
+    require(count, "There is no data to train on. Give --data-path PREFIX, or --mock-data.")
+    shares_by_option: list[Sequence[float]] = [config.split_shares(), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    sources = []
+    for name, shares in zip(PATH_OPTIONS, shares_by_option, strict=True):
+        for number, (weight, prefix) in enumerate(config.sources(name)):
+            corpus = IndexedDataset(find_prefix(prefix, flag_name(name)))
+            corpus.scan_ids(vocab_size, _scan_windows(count))
+            seeds, mask = (derive_seed(seed, number), None, None), open_loss_mask(corpus)
+            splits = [
+                PackedSamples(corpus, documents, seq_length, vocab_size, split_seed, mask)
+                for documents, split_seed in zip(split_documents(len(corpus), shares), seeds, strict=True)
+            ]
+            sources.append(Source(weight, corpus, splits))
+            if name == "data_path":
+                require(splits[TRAIN].per_epoch, why_empty(sources[-1:], TRAIN, config.split))
+            else:
+                require(
+                    any(part.per_epoch for part in splits),
+                    f"{flag_name(name)} {prefix} has {len(corpus.tokens):,} tokens, but one sample at --seq-length "
+                    f"{seq_length} needs {seq_length + 1}. Lower --seq-length, or add data.",
+                )
+    return sources
+
+
+def split_documents(count: int, shares: Sequence[float]) -> list[range]:
+    """Consecutive ranges. Each end is the running sum of the shares times the count, rounded, as in Megatron."""
+    ends = [0, *(round(share * count) for share in itertools.accumulate(shares))]
+    return [range(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def serving(sources: Sequence[Source], split: int) -> list[Source]:
+    return [source for source in sources if source.splits[split].per_epoch]
+
+
+def why_empty(sources: Sequence[Source], split: int, split_flag: str) -> str:
+    largest = max((source.splits[split] for source in sources), key=lambda part: part.token_count)
+    name = "train" if split == TRAIN else "validation"
+    return (
+        f"The {name} split is empty: --split {split_flag} gives it {len(largest.documents):,} of the "
+        f"{len(largest.corpus):,} documents of {largest.corpus.prefix}, with {largest.token_count:,} tokens, but one "
+        f"sample at --seq-length {largest.seq_length} needs {largest.seq_length + 1}. "
+        "Give it a larger share with --split, lower --seq-length, or add data."
+    )
+
+
+def fingerprint(sources: Sequence[Source], *more_facts: object) -> str:
+    windows = _scan_windows(len(sources))
+    signature = [
+        (source.weight, source.corpus.fingerprint(windows), [part.documents for part in source.splits])
+        for source in sources
+    ]
+    masks = [mask.fingerprint(windows) for source in sources if (mask := source.splits[TRAIN].mask) is not None]
+    return hashlib.sha256(repr([*signature, *masks, *more_facts]).encode()).hexdigest()[:16]
+
+
+def short_names(prefixes: Sequence[str]) -> list[str]:
+    """The end of each path, with as many of its folders as tell it from the others."""
+    paths = [os.path.abspath(prefix).removesuffix("_document").removesuffix("_text") for prefix in prefixes]
+    endings = {path: _endings(path) for path in paths}
+    uses = Counter(ending for choices in endings.values() for ending in choices)
+    names = [next(ending for ending in endings[path] if uses[ending] == 1) for path in paths]
+    repeats = Counter(names)
+    return [f"{name}#{number}" if repeats[name] > 1 else name for number, name in enumerate(names, 1)]
+
+
+def _endings(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+
+
+def _scan_windows(source_count: int) -> int:
+    return SCAN_WINDOWS if source_count <= _FEW_SOURCES else 2
+
+
+def open_loss_mask(corpus: IndexedDataset) -> IndexedDataset | None:
+    """The sidecar decides if there is one, so that neither a lost mask nor a stale one goes unnoticed."""
+    prefix, meta = corpus.prefix + MASK_SUFFIX, read_meta(corpus.prefix)
+    if not (meta.has_loss_mask if meta else os.path.exists(f"{prefix}.idx")):
+        return None
+    mask = IndexedDataset(prefix)
+    require(
+        np.array_equal(mask.lengths, corpus.lengths),
+        f"{mask.idx_path} is the loss mask of other documents than {corpus.idx_path}'s. Preprocess the text again.",
+    )
+    return mask

@@ -1,0 +1,1 @@
+"""Examples for supervised fine-tuning: plain pairs, chats and instruction tasks."""

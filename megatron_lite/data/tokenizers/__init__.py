@@ -1,0 +1,1 @@
+"""One interface to Hugging Face and SentencePiece tokenizers, and their settings."""

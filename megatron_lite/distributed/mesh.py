@@ -1,0 +1,147 @@
+"""Process groups, and the mesh that arranges a job's ranks along named axes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.distributed.backends import Backend
+
+Ranks = tuple[int, ...]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Ranks that communicate, as one of them sees it. The default is a group of one, which needs no back end."""
+
+    ranks: Ranks = (0,)  # their numbers in the world
+    rank: int = 0  # this rank's place in `ranks`
+    process_group: dist.ProcessGroup | None = None
+    _: KW_ONLY
+    backend: Backend = field(default_factory=Backend, compare=False)
+    axis: str = "world"  # what a rehearsal counts its traffic as
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        """Gives every member all members' values. It blocks the host, so it is not for the training step."""
+        return [value] if self.size == 1 else self.backend.gather_objects(value, self)
+
+    def merge_entries(self, local: Mapping[int, Value]) -> dict[int, Value]:
+        """Gives every member the union of all members' entries."""
+        return {key: value for entries in self.gather_objects(local) for key, value in entries.items()}
+
+
+@dataclass(frozen=True)
+class World:
+    """All ranks of a job, and this rank's device."""
+
+    device: torch.device
+    group: Group = Group()
+    timeout: timedelta | None = None
+    store: dist.Store | None = None  # for what ranks must agree on outside of collectives
+    _process_groups: dict[tuple[Ranks, str], Any] = field(default_factory=dict)  # each costs memory on a GPU
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    def join_groups(self, wanted: Iterable[Ranks], axis: str, purpose: str = "") -> dict[Ranks, Group]:
+        """Creates the groups that this rank wants to be in. All ranks call this together, each with its own list.
+
+        Groups of the same ranks and purpose share a communicator, whose transfers run one after another.
+        """
+        groups = {}
+        # PyTorch needs every rank to create every group, in the same order.
+        for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
+            if len(ranks) > 1 and (ranks, purpose) not in self._process_groups:
+                self._process_groups[ranks, purpose] = dist.new_group(
+                    list(ranks), timeout=self.timeout, pg_options=self._nccl_options()
+                )
+            if self.rank in ranks:
+                process_group = self._process_groups.get((ranks, purpose))
+                groups[ranks] = Group(
+                    ranks, ranks.index(self.rank), process_group, backend=self.group.backend, axis=axis
+                )
+        return groups
+
+    def join_group(self, ranks: Ranks, axis: str, purpose: str = "") -> Group:
+        return self.join_groups([ranks], axis, purpose)[ranks]
+
+    def without_communicator(self, ranks: Ranks) -> Group:
+        """Returns a group that only tells this rank's place among those ranks."""
+        return Group(ranks, ranks.index(self.rank))
+
+    def _nccl_options(self) -> Any:
+        if self.device.type != "cuda":
+            return None
+        # Without priority, a matmul that fills the GPU can hold up the collective that it is meant to hide.
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        if self.timeout:
+            options._timeout = self.timeout  # or PyTorch warns that the two differ
+        return options
+
+
+def ranks_along(shape: Mapping[str, int], rank: int, *axes: str) -> Ranks:
+    """Returns the ranks that differ from `rank` only along those axes. The last axis of `shape` varies fastest."""
+    ranks, stride = [rank], math.prod(shape.values())
+    for axis, size in shape.items():
+        stride //= size
+        if axis in axes:
+            coordinate = rank // stride % size
+            ranks = [each + (other - coordinate) * stride for each in ranks for other in range(size)]
+    return tuple(ranks)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's group along each axis of the layout. The default is one process on the CPU."""
+
+    world: World = field(default_factory=lambda: World(torch.device("cpu")))
+    tp: Group = Group()
+    cp: Group = Group()
+    dp: Group = Group()  # it has no communicator
+    pp: Group = Group()  # neither has this one; see `connect_stages`
+    dp_cp: Group = Group()  # all ranks that hold the same part of the model
+    dp_shard: Group = Group()  # those of them that ZeRO shards over
+    dp_replicate: Group = Group()  # those of them that hold the same shard
+
+    @staticmethod
+    def create(world: World, layout: LayoutConfig) -> "Mesh":
+        """TP varies fastest, so that it stays on a machine's fast links. Then come CP, DP and PP."""
+        by_data = {"pp": layout.pp, "dp": layout.replicas, "cp": layout.cp, "tp": layout.tp}
+        by_shard = {"pp": layout.pp, "dp_replicate": layout.dp_replicate, "dp_shard": layout.dp_shard, "tp": layout.tp}
+        rank = world.rank
+        return Mesh(
+            world,
+            tp=world.join_group(ranks_along(by_data, rank, "tp"), "tp"),
+            # A ring's hops must not queue behind ZeRO's transfers among the same ranks.
+            cp=world.join_group(ranks_along(by_data, rank, "cp"), "cp", purpose="ring"),
+            dp=world.without_communicator(ranks_along(by_data, rank, "dp")),
+            pp=world.without_communicator(ranks_along(by_data, rank, "pp")),
+            dp_cp=world.join_group(ranks_along(by_data, rank, "dp", "cp"), "dp"),
+            dp_shard=world.join_group(ranks_along(by_shard, rank, "dp_shard"), "dp"),
+            dp_replicate=world.join_group(ranks_along(by_shard, rank, "dp_replicate"), "dp"),
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
+
+    def rank_at(self, *, pp: int, tp: int) -> int:
+        """Returns the world's rank at those coordinates in this rank's data-parallel replica."""
+        return self.pp.ranks[pp] - self.tp.rank + tp
+
+    def connect_stages(self, neighbours: Iterable[int]) -> dict[int, Group]:
+        """Makes a group of two with each of those pipeline ranks, so that no transfer queues behind another pair's."""
+        pairs = {stage: tuple(sorted((self.world.rank, self.pp.ranks[stage]))) for stage in neighbours}
+        groups = self.world.join_groups(pairs.values(), "pp", purpose="pipeline")
+        return {stage: groups[pair] for stage, pair in pairs.items()}

@@ -1,0 +1,1 @@
+"""Decoding on a sharded model, and scores of what it generates."""

@@ -1,0 +1,115 @@
+"""Checks a stored model against transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.checkpoint.peft_config import BASE_CONFIG
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.layers.micro_batch import MicroBatch
+from megatron_lite.models.registry import family_named
+from megatron_lite.sharding.main_grad import MainGrad
+from megatron_lite.sharding.parameters import declared_parameters
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.utils.errors import UserError, require
+
+_ROWS = 64  # of logits, at each end of the sequence
+_TOKENS_AT_A_TIME = 512  # for transformers, whose mask for a whole long sequence would take gigabytes
+# The options beyond whose value a model computes in another way.
+_THRESHOLDS = ("sliding_window", "rope_original_length", "relative_attention_max_distance")
+_TEXTS = (" The 1,024 ferries  weren't late.\n\n\tCafé <unk> 東京 🙂 ", "Nine o'clock")
+
+
+def comparison_length(stored: StoredModel) -> int:
+    """Long enough for every window and every stretched context to show."""
+    threshold = max(stored.record.config.get(name) or 0 for name in _THRESHOLDS)
+    return threshold + max(2 * _ROWS, threshold // 8)
+
+
+def logit_error(stored: StoredModel, huggingface: Path, dtype: torch.dtype, base: Path | None = None) -> float:
+    """The largest difference between the two sides' logits, over the largest logit. Weights are rounded to `dtype`.
+
+    With a `base`, `huggingface` holds PEFT adapters for that model.
+    """
+    shape, seeded = (1, comparison_length(stored)), torch.Generator().manual_seed(0)
+    tokens = torch.randint(stored.record.config["vocab_size"], shape, generator=seeded)
+    has_encoder = family_named(stored.record.family).model.is_encoder_decoder
+    places = torch.arange(tokens.numel())
+    ours = logits(stored, tokens, dtype, None if has_encoder else torch.cat([places[:_ROWS], places[-_ROWS:]]))
+    try:
+        reference = _open_reference(huggingface, base, has_encoder, stored.record.config["vocab_size"])
+        with torch.no_grad():
+            theirs = reference(tokens, labels=tokens).logits[0] if has_encoder else _end_logits(reference, tokens)
+    except UserError:
+        raise
+    except Exception as error:  # transformers raises many kinds
+        raise UserError(f"transformers cannot run {huggingface}. {type(error).__name__}: {error}") from None
+    return ((ours - theirs).abs().max() / theirs.abs().max()).item()
+
+
+def encodes_alike(huggingface: Path) -> bool:
+    """Whether AutoTokenizer gives our ids and EOS for this folder."""
+    import transformers
+
+    ours, theirs = load_tokenizer(huggingface), transformers.AutoTokenizer.from_pretrained(huggingface)
+    return (theirs(list(_TEXTS)).input_ids, theirs.eos_token_id) == (ours.encode_batch(_TEXTS), ours.eos_id)
+
+
+def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_size: int) -> Any:
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    settings = folder / BASE_CONFIG if base and (folder / BASE_CONFIG).exists() else base or folder
+    config = transformers.AutoConfig.from_pretrained(settings, trust_remote_code=False)
+    model, report = kind.from_pretrained(
+        base or folder, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
+    require(not any(report.values()), f"transformers does not load {base or folder} cleanly: {report}")
+    if base is None or base == folder:  # transformers itself applies adapters that lie beside the weights
+        return model
+    import peft
+
+    if vocab_size != config.vocab_size:  # the adapters come with a resized embedding
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return peft.PeftModel.from_pretrained(model, folder).get_base_model()  # with the adapters in it
+
+
+def _end_logits(model: Any, tokens: Tensor) -> Tensor:
+    import transformers
+
+    cache = transformers.DynamicCache()  # it keeps every token, so that the model's masks alone make the windows
+
+    def extend(part: Tensor, rows: int) -> Tensor:
+        # By position, as the name of the cache's argument differs between versions.
+        return model(part, None, None, cache, use_cache=True, logits_to_keep=rows).logits[0]
+
+    first = extend(tokens[:, :_ROWS], _ROWS)
+    for start in range(_ROWS, tokens.shape[1] - _ROWS, _TOKENS_AT_A_TIME):
+        extend(tokens[:, :-_ROWS][:, start : start + _TOKENS_AT_A_TIME], 1)
+    return torch.cat([first, extend(tokens[:, -_ROWS:], _ROWS)])
+
+
+@torch.no_grad()
+def logits(
+    stored: StoredModel, tokens: Tensor, dtype: torch.dtype = torch.float32, rows: Tensor | None = None
+) -> Tensor:
+    """[batch, sequence] -> [tokens, vocabulary], in fp32 and with one block in memory at a time.
+
+    A model with an encoder gets the tokens as its source and as its target. One without can give only some `rows`.
+    """
+    model = family_named(stored.record.family).stored_model(stored.record.config)
+    labelled = model.micro_batch(dict.fromkeys(("tokens", "source", "labels"), tokens.numpy()), tokens.device)
+    tensors = {name: tensor for name, tensor in labelled.tensors.items() if name != "labels"}
+    batch = MicroBatch(tensors if rows is None else tensors | {"last_rows": rows}, sequences=labelled.sequences)
+    activations: tuple[Tensor, ...] = ()
+    for index in range(len(model.blocks())):
+        block = model.build_block(index, TensorParallelGroup())
+        for module, attribute, sharding in list(declared_parameters(block)):
+            weight = torch.cat([stored.weights.read(part.tensor.name) for part in sharding.slices])
+            module.bind(attribute, nn.Parameter(weight.to(dtype).float()), MainGrad())
+        activations = block(batch, *activations)
+    return activations[0]

@@ -1,0 +1,165 @@
+"""The decoder-only transformer of Llama and its relatives. A variant overrides the methods that build its parts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.options import UnusedFlagRule
+from megatron_lite.data.samples import MockSamples, Samples, padded_rows
+from megatron_lite.distributed.device import to_device
+from megatron_lite.layers.attention import Attention
+from megatron_lite.layers.kv_cache import KVCache
+from megatron_lite.layers.micro_batch import MicroBatch
+from megatron_lite.layers.mlp import MLP
+from megatron_lite.layers.norm import RMSNorm
+from megatron_lite.layers.objective import OutputLayer
+from megatron_lite.layers.rope import rotary_tables
+from megatron_lite.layers.transformer import EmbeddingBlock, HeadBlock, TransformerLayer
+from megatron_lite.layers.varlen import VarlenBatch, padding_mask
+from megatron_lite.models.costs import BlockInfo, BlockUsage, Cost
+from megatron_lite.models.decoder_costs import block_usage, flops_per_token, layer_cost
+from megatron_lite.models.family import Transformer
+from megatron_lite.sharding.parameters import LogicalTensor
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.linear import Projection
+from megatron_lite.utils.errors import require
+
+
+class Decoder(Transformer):
+    config_class = DecoderConfig
+    is_encoder_decoder = False
+    embedding_name = "model.embed_tokens.weight"
+    supports_context_parallel = True
+    layer_class: ClassVar[type[TransformerLayer]] = TransformerLayer
+    config: DecoderConfig
+
+    def __init__(self, config: DecoderConfig, seq_length: int, target_length: int = 0) -> None:
+        super().__init__(config, seq_length + target_length)
+
+    def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
+        if index == 0:
+            return EmbeddingBlock(self._table(self.embedding_name), group)
+        if index <= self.config.num_layers:
+            return self.build_layer(index - 1, group)
+        table = self._table(self.embedding_name if self.config.tie_embeddings else self.head_name)
+        return HeadBlock(self.build_norm("model.norm", group), OutputLayer(table, self.objective, group))
+
+    def build_layer(self, index: int, group: TensorParallelGroup) -> nn.Module:
+        name = f"model.layers.{index}"
+        return self.layer_class(
+            self.build_norm(f"{name}.input_layernorm", group),
+            self.build_attention(f"{name}.self_attn", index, group),
+            self.build_norm(f"{name}.post_attention_layernorm", group),
+            self.build_mlp(f"{name}.mlp", index, group),
+            self.config.hidden_dropout,
+            group,
+        )
+
+    def build_norm(self, name: str, group: TensorParallelGroup) -> nn.Module:
+        return RMSNorm(name, self.config.hidden_size, self.config.norm_epsilon, group)
+
+    def build_attention(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
+        return Attention(name, self.config, self.config.window(index), group)
+
+    def build_mlp(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
+        config = self.config
+        hidden, width, bias = config.hidden_size, config.ffn_hidden_size, config.mlp_bias
+        up = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")]
+        down = Projection(f"{name}.down_proj", width, hidden, config.output_init_std, bias)
+        return MLP(up, down, F.silu, group)
+
+    def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
+        return [(group.local_tokens(batch["tokens"].numel()), self.config.hidden_size)]
+
+    def micro_batch(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> MicroBatch:
+        samples, length = arrays["tokens"].shape
+        # Attention plans its kernels' calls from the documents, on the host.
+        tensors = {
+            name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
+        }
+        tables = rotary_tables(self.config, max(length, self.seq_length), device)
+        tensors["cos"], tensors["sin"] = tables if "positions" in arrays else (table[:length] for table in tables)
+        if not self.has_dropout:
+            return MicroBatch(tensors)
+        rows = VarlenBatch.of([length] * samples, device)
+        if "token_indices" in tensors:  # this rank has only some of each sample
+            rows = replace(rows, token_indices=tensors["token_indices"].repeat(samples))
+        return MicroBatch(tensors, sequences={"tokens": rows})
+
+    def generation_batch(self, cache: KVCache) -> MicroBatch:
+        lengths, width = cache.prompt_lengths, cache.prompt_width
+        if not cache.generated:
+            arrays = {"tokens": padded_rows(cache.prompts), "last_rows": np.arange(len(lengths)) * width + lengths - 1}
+        else:
+            newest = lengths[:, None] + cache.generated - 1
+            to_prompt = np.where(padding_mask(lengths, width), newest - np.arange(width), -1)
+            to_generated = np.tile(np.arange(cache.generated)[::-1], (len(lengths), 1))
+            distances = np.hstack([to_prompt, to_generated])
+            arrays = {"tokens": cache.last_tokens[:, None], "positions": newest, "distances": distances}
+        return replace(self.micro_batch(arrays, cache.device), cache=cache)
+
+    @property
+    def is_windowed(self) -> bool:
+        layers = range(self.config.num_layers)
+        return any((self.config.window(layer) or math.inf) < self.seq_length for layer in layers)
+
+    def check_layout(self, layout: LayoutConfig) -> None:
+        rate = self.config.attention_dropout
+        require(
+            not (rate and (layout.cp > 1 or self.is_windowed)),
+            f"Attention dropout ({rate}) does not work with {'--cp' if layout.cp > 1 else 'a sliding window'}. "
+            "Give --attention-dropout 0.",
+        )
+        super().check_layout(layout)
+
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
+        return [UnusedFlagRule(self.is_windowed, ["attention_backend"], "on layers with a sliding window")]
+
+    def describe(self) -> str:
+        config = self.config
+        return (
+            f"{'Llama' if type(self) is Decoder else type(self).__name__}: {config.num_layers} layers, "
+            f"hidden {config.hidden_size}, MLP {config.ffn_hidden_size}, "
+            f"{config.num_attention_heads} heads ({config.num_key_value_heads} KV), vocabulary {config.vocab_size:,}"
+            + (", tied" if config.tie_embeddings else "")
+        )
+
+    def mock_samples(self, seed: int) -> Samples:
+        return MockSamples(self.seq_length, self.config.vocab_size, seed)
+
+    def scaled_down(self, layout: LayoutConfig) -> Self:
+        length, sizes = self.small_sizes(layout)
+        # It keeps the kinds of attention that the real job runs.
+        window = min(self.config.sliding_window or 0, 9, max(1, length - 1)) if self.is_windowed else None
+        full = (0,) if window and self.config.full_attention_layers else ()
+        config = replace(self.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
+        return type(self)(config, length)
+
+    def blocks(self) -> list[BlockInfo]:
+        config, tokens = self.config, self.seq_length
+        return [
+            BlockInfo("embedding", Cost()),
+            *(
+                BlockInfo(f"layer {index}", layer_cost(config, index, tokens), is_layer=True)
+                for index in range(config.num_layers)
+            ),
+            BlockInfo("head", Cost.of_head(tokens, config.hidden_size, config.vocab_size)),
+        ]
+
+    def flops_per_token(self) -> float:
+        return flops_per_token(self.config, self.seq_length)
+
+    def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
+        return block_usage(self.config, index, self.seq_length, recompute, fused)
+
+    def _table(self, name: str) -> LogicalTensor:
+        config = self.config
+        return LogicalTensor(name, (config.vocab_size, config.hidden_size), init_std=config.init_method_std)

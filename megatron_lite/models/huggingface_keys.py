@@ -1,0 +1,57 @@
+"""Sorts the keys of a config.json into those that are read, those that are harmless and those that are refused."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from megatron_lite.utils.errors import require
+
+# Exports carry these, as they are.
+KEPT_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id", "task_specific_params")
+# These concern other heads, other programs, or how transformers runs the model, and not its result.
+_HARMLESS = {
+    *("architectures", "auto_map", "transformers_version", "dtype", "torch_dtype", "name_or_path", "model_name"),
+    *("use_cache", "return_dict", "output_attentions", "output_hidden_states", "output_past", "attn_implementation"),
+    *("chunk_size_feed_forward", "gradient_checkpointing", "pretraining_tp", "torchscript", "use_bfloat16"),
+    *("id2label", "label2id", "num_labels", "problem_type", "classifier_dropout", "finetuning_task"),
+    *("tokenizer_class", "sep_token_id", "unk_token_id", "prefix", "initializer_factor", "n_positions"),
+    *("is_decoder", "is_encoder_decoder", "is_llama_config", "transformers.js_config"),
+    *("unsloth_version", "unsloth_fixed"),
+}
+# transformers reads these for every model. Each maps to the value at which it does nothing.
+_UNSUPPORTED: dict[str, Any] = {
+    "is_causal": True,
+    "per_layer_config": {},
+    "attention_chunk_size": None,
+    "pruned_heads": {},
+    "tie_encoder_decoder": False,
+    "transformers_weights": None,
+    "compression_config": {},
+}
+_MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+
+def check_keys(stored: Mapping[str, Any], unread: Collection[str]) -> list[str]:
+    """`unread` are the keys that the family does not take. Returns notices."""
+    require(not stored.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
+    for key, neutral in _UNSUPPORTED.items():
+        require(stored.get(key) in (None, neutral), f"{key} is {json.dumps(stored.get(key))}, which is not supported.")
+    known = {*KEPT_KEYS, *_HARMLESS, *_UNSUPPORTED}
+    unknown = ", ".join(key for key in unread if key not in known and not key.startswith("_"))
+    kind = stored["model_type"]
+    if any(name in _MODEL_CLASSES for name in stored.get("auto_map") or ()):
+        require(
+            not unknown,
+            f"auto_map says that the model has code of its own, which may read {unknown}. To run it as a plain "
+            f"{kind} without those, remove auto_map.",
+        )
+        return [f"The model's own code (auto_map in config.json) is not run. It is taken for a plain {kind}."]
+    if unknown:
+        return [f"config.json sets {unknown}, which a {kind} model ignores, here as in transformers."]
+    return []
+
+
+def require_switches(stored: Mapping[str, Any], keys: Collection[str]) -> None:
+    """The text "false" would otherwise count as true."""
+    for key in keys:
+        require(stored.get(key) in (None, True, False), f"{key} is {stored.get(key)!r}, but must be true or false.")

@@ -1,0 +1,45 @@
+"""Which weights of a model are not trained."""
+
+import fnmatch
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from megatron_lite.sharding.parameters import declared_parameters, logical_tensors
+from megatron_lite.utils.errors import require
+
+
+def frozen_tensors(root: nn.Module, patterns: Sequence[str] = ()) -> frozenset[str]:
+    """Names the tensors of an unsplit model that match a pattern, or whose parameter does not require a gradient."""
+    names = list(logical_tensors(root))
+    frozen: set[str] = set()
+    for pattern in patterns:
+        matches = fnmatch.filter(names, pattern)
+        require(
+            matches, f"freeze has {pattern!r}, which matches no tensor. Their names are like {names[len(names) // 2]}."
+        )
+        frozen.update(matches)
+    for module, attribute, sharding in declared_parameters(root):
+        parameter = getattr(module, attribute)
+        require(
+            not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks),
+            f"{sharding.name} has a gradient hook, which would never run: its gradient goes straight into a shared "
+            "buffer. Change gradients in an Optimizer, or hook an activation.",
+        )
+        if not parameter.requires_grad:
+            frozen.update(part.tensor.name for part in sharding.slices)
+    for _, _, sharding in declared_parameters(root):
+        fused = [part.tensor.name for part in sharding.slices]
+        require(
+            frozen.isdisjoint(fused) or frozen.issuperset(fused),
+            f"{', '.join(fused)} are fused into one parameter. Freeze all of them or none.",
+        )
+    return frozenset(frozen)
+
+
+def freeze(block: nn.Module, names: Collection[str] | None = None) -> None:
+    """Marks the parameters that hold those tensors as frozen, or all. Call it before they have memory."""
+    for module, attribute, sharding in declared_parameters(block):
+        if names is None or sharding.name in names:
+            module.shardings[attribute] = replace(sharding, is_frozen=True)

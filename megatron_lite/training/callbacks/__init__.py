@@ -1,0 +1,1 @@
+"""What a run does beside its steps: logging, profiling, saving and evaluating."""

@@ -1,0 +1,224 @@
+"""One rank's part of a model, with all that it takes to compute a step."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.context_parallel.batch_split import local_cp_tokens
+from megatron_lite.distributed.collectives import all_gather_stack
+from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
+from megatron_lite.distributed.mesh import Mesh, World
+from megatron_lite.kernels.attention import attention_kernel
+from megatron_lite.layers.micro_batch import MicroBatch
+from megatron_lite.layers.objective import ACCURACY, LOSS, Loss, Metric
+from megatron_lite.models.model import Model
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.registry import optimizer_factory, optimizer_named
+from megatron_lite.pipeline.executor import Executor
+from megatron_lite.pipeline.partition import partition_model
+from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
+from megatron_lite.pipeline.stage import Activations, Stage
+from megatron_lite.pipeline.sums import NamedSums
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.training.batches import HostBatch
+from megatron_lite.training.block_options import prepare_block
+from megatron_lite.training.totals import LossGradients, Totals
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.seeds import derive_seed
+from megatron_lite.zero.build import build_zero_engine
+
+# What the fused head gives, unless the model has a loss of its own.
+_CROSS_ENTROPY: dict[str, Metric] = {LOSS: Loss(), ACCURACY: Metric()}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a step's forward and backward passes gave. It is the same on every rank."""
+
+    metrics: Mapping[str, float]  # each term's mean over the global batch, "loss" among them
+    grad_norm: float  # of the gradient of the weighted means, before clipping
+    grad_scale: float  # turns what the gradient buffers hold into that gradient
+    parameter_norm: float  # 0 unless asked for
+    peak_memory_mib: float  # of the largest rank
+    stop_flags: list[float]  # the largest of the ranks'
+
+    @property
+    def loss(self) -> float:
+        return self.metrics[LOSS]
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+
+class TrainEngine:
+    """Every rank of the world creates one, and all call its methods together. Its weights start as zeros."""
+
+    def __init__(
+        self,
+        model: Model,
+        world: World,
+        layout: LayoutConfig,
+        compute: ComputeConfig,
+        optimizer: OptimizerConfig,
+        seed: int = 0,
+        adapt: Callable[[nn.Module], None] | None = None,
+        optimizer_class: type[Optimizer] | None = None,
+    ) -> None:
+        """`adapt` may freeze a block's weights and add new ones, before any has memory."""
+        self.model, self.layout = model, layout
+        self.mesh = Mesh.create(world, layout)
+        self.partition = partition_model(model, layout)
+        self._clip, self._seed, self._attention_backend = optimizer.clip_grad, seed, compute.attention_backend
+        self._declared_terms = dict(model.loss_terms())
+        self._has_fused_loss = LOSS not in self._declared_terms
+        self.terms = (_CROSS_ENTROPY if self._has_fused_loss else {}) | self._declared_terms
+        self._group = TensorParallelGroup.of(self.mesh, layout.sequence_parallel, layout.tp_comm_overlap)
+        self._like = torch.empty(0, dtype=DTYPES[compute.precision or "fp32"], device=world.device)
+        blocks_by_stage = [self._build_blocks(rank, adapt) for rank in range(layout.pp)]
+        modules = blocks_by_stage[self.mesh.pp.rank]
+        self._modules = nn.ModuleList(modules.values())
+        for module in self._modules.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(world.device))
+        optimizer_class = optimizer_class or optimizer_named(optimizer.optimizer)
+        new_optimizer = optimizer_factory(optimizer_class, optimizer, compute, layout.offload)
+        self.zero = build_zero_engine(blocks_by_stage, self.mesh, self._like, layout, compute, new_optimizer)
+        blocks = {
+            index: prepare_block(each, index, self.partition, compute, self._group) for index, each in modules.items()
+        }
+        stages = {
+            stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, self.zero)
+            for stage in self.partition.stages_of(self.mesh.pp.rank)
+        }
+        self._executor = Executor(stages, self.partition, self.mesh, self.zero, self._expected_inputs)
+
+    def compute_gradients(
+        self,
+        batches: Sequence[HostBatch],
+        stop_flags: Callable[[], Sequence[float]] = tuple,
+        loss_scale: float = 1.0,
+        with_parameter_norm: bool = False,
+    ) -> StepResult:
+        """Runs forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
+        # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
+        rows = self.mesh.dp.size * sum(len(batch.sample_indices) for batch in batches)
+        token_weight = loss_scale / (rows * self.model.seq_length)
+        gradients = LossGradients(self._declared_terms, token_weight, batches, self.mesh)
+        sums = NamedSums(self._declared_terms, gradients)
+        schedule = training_schedule(self.layout.schedule, self.layout.pp, self.layout.stages, len(batches))
+        results = self._run(schedule, [self._on_device(batch, token_weight, training=True) for batch in batches], sums)
+        gradients.finish()
+        grad_squares = self.zero.finish_gradients()
+        weight_squares = self.zero.squared_weights() if with_parameter_norm else torch.zeros_like(grad_squares)
+        local_sums = self._local_sums(results, sums)
+        by_rank = self._all_gather(
+            [grad_squares, weight_squares, *local_sums],
+            [*self._local_counts(batches), peak_memory_mib(self.mesh.device), *stop_flags()],
+        )
+        summed, maximised = np.split(by_rank, [len(local_sums) + 4], axis=1)
+        total_grad_squares, total_weight_squares, *numbers = summed.sum(0).tolist()
+        memory, *flags = maximised.max(0).tolist()
+        totals = self._totals(numbers)
+        scale = 1 / (token_weight * max(totals.labels, 1))
+        weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
+        return StepResult(
+            metrics=totals.means() | weighted,
+            grad_norm=total_grad_squares**0.5 * scale,
+            grad_scale=scale,
+            parameter_norm=total_weight_squares**0.5,
+            peak_memory_mib=memory,
+            stop_flags=flags,
+        )
+
+    def update(self, result: StepResult, lr: float) -> None:
+        clipping = min(1.0, self._clip / (result.grad_norm + 1e-6)) if self._clip else 1.0
+        self.zero.update(lr, result.grad_scale * clipping)
+
+    @torch.no_grad()
+    def forward(self, batches: Sequence[MicroBatch], sums: NamedSums | None = None) -> list[Activations]:
+        """Returns the last block's result for each micro-batch, or nothing on a rank without that block."""
+        schedule = forward_schedule(self.partition.placement, len(batches))
+        return self._run(schedule, batches, sums or NamedSums(self._declared_terms))
+
+    def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> Totals:
+        """Sums every term over all samples. Each round of micro-batches goes through the pipeline as one."""
+        sums, results, counts = NamedSums(self._declared_terms), [], np.zeros(2)
+        for batches in rounds:
+            results += self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
+            counts += self._local_counts(batches)
+        return self._totals(self._all_gather(self._local_sums(results, sums), counts.tolist()).sum(0).tolist())
+
+    def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
+        # Another rank's blocks are only looked at, so not even their buffers get memory.
+        with nullcontext() if pipeline_rank == self.mesh.pp.rank else torch.device("meta"):
+            indices = self.partition.blocks_of(pipeline_rank)
+            modules = {index: self.model.build_block(index, self._group) for index in indices}
+            if adapt:
+                for module in modules.values():
+                    adapt(module)
+        return modules
+
+    def _run(self, schedule: Schedule, batches: Sequence[MicroBatch], sums: NamedSums) -> list[Activations]:
+        if self._modules.training != torch.is_grad_enabled():
+            self._modules.train(torch.is_grad_enabled())
+        # cuDNN plans anew for each shape, which takes far longer than the call.
+        shapes_vary = any(batch.lengths_vary or batch.cache is not None for batch in batches)
+        with attention_kernel(self._attention_backend or ("flash" if shapes_vary else None)):
+            return self._executor.run(schedule, batches, sums)
+
+    def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
+        mesh = self.mesh
+        moved = self.model.micro_batch(local_cp_tokens(batch.arrays, mesh.cp), mesh.device)
+        moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary)
+        if not (training and self.model.has_dropout):
+            return moved
+        keys = [derive_seed(self._seed, "dropout", index) % 2**32 for index in batch.sample_indices]
+        kernel_seed = derive_seed(keys[0], mesh.cp.rank * mesh.tp.size + mesh.tp.rank)  # other tokens or heads on each
+        return replace(moved, dropout_keys=to_device(np.array(keys, np.int64), mesh.device), kernel_seed=kernel_seed)
+
+    def _expected_inputs(self, block: int, batch: MicroBatch) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        shapes = self.model.activation_shapes(block, batch, self._group) if block > batch.first_block else []
+        return [(tuple(shape), self.model.activation_type(self._like.dtype)) for shape in shapes]
+
+    def _local_sums(self, results: list[Activations], sums: NamedSums) -> list[Tensor]:
+        """Sums each term over the micro-batches. Of what is replicated over TP, only TP rank 0 contributes."""
+        is_first = self.mesh.tp.rank == 0
+        values = dict(sums.values) if is_first or self._group.sequence_parallel else {}
+        for result in results:
+            self._require_head_outputs(result)
+        if is_first:
+            values |= dict(zip(_CROSS_ENTROPY, map(list, zip(*results, strict=True)), strict=False))
+        zero = self._like.new_zeros((), dtype=torch.float64)
+        return [torch.stack(values[name]).sum(dtype=torch.float64) if values.get(name) else zero for name in self.terms]
+
+    def _require_head_outputs(self, result: Activations) -> None:
+        shapes = [tuple(tensor.shape) for tensor in result]
+        wanted = "the loss and the count that VocabParallelHead gives" if self._has_fused_loss else "nothing"
+        require(
+            shapes in ([[()], [(), ()]] if self._has_fused_loss else [[]]),
+            f"The last block returns tensors of the shapes {shapes}, but must return {wanted}. Other losses and "
+            "metrics go into a dict at the end, under the names of the model's loss_terms().",
+        )
+
+    def _local_counts(self, batches: Sequence[HostBatch]) -> list[int]:
+        """Counts labels and samples on the first rank of each replica, as all its ranks have the same batches."""
+        if self.mesh.tp.rank or self.mesh.cp.rank or self.mesh.pp.rank:
+            return [0, 0]
+        return [sum(batch.label_count for batch in batches), sum(batch.sample_count for batch in batches)]
+
+    def _totals(self, numbers: Sequence[float]) -> Totals:
+        *sums, labels, samples = numbers
+        return Totals(self.terms, dict(zip(self.terms, sums, strict=True)), int(labels), int(samples))
+
+    def _all_gather(self, on_device: list[Tensor], on_host: Sequence[float]) -> np.ndarray:
+        """Returns [ranks, numbers]. Every rank adds up the same rows in the same order, so all decide alike."""
+        row = torch.cat([torch.stack(on_device), to_device(np.array(on_host, np.float64), self.mesh.device)])
+        return all_gather_stack(row, self.mesh.world.group).cpu().numpy()

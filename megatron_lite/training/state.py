@@ -1,0 +1,34 @@
+"""How far a run has come. With the tensors, this is all that a resume needs: no generator's state is involved."""
+
+from dataclasses import asdict, dataclass
+
+from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.optim.learning_rate import LearningRateSchedule
+from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.stored import StoredRecord
+
+
+@dataclass
+class TrainState(StoredRecord):
+    step: int = 0
+    consumed_samples: int = 0  # also the position in the data
+    consumed_tokens: int = 0
+    updates: int = 0  # without the steps that were skipped or that overflowed
+    updated_samples: int = 0  # where the learning rate looks. As in Megatron, an overflow does not move it.
+
+    stored_keys = ("step", "consumed_samples", "consumed_tokens", "updates", "updated_samples")
+
+
+def resumed_schedule(
+    stored: LearningRateSchedule, asked: LearningRateSchedule, config: CheckpointConfig
+) -> LearningRateSchedule:
+    if config.use_checkpoint_lr_scheduler:
+        return stored
+    if stored == asked or config.override_lr_scheduler:
+        return asked
+    before, now = asdict(stored), asdict(asked)
+    changes = [f"{name.replace('_', ' ')} {before[name]} -> {now[name]}" for name in now if before[name] != now[name]]
+    raise UserError(
+        f"The flags' learning-rate schedule differs from the checkpoint's: {', '.join(changes)}. Add "
+        "--override-lr-scheduler to follow the flags, or --use-checkpoint-lr-scheduler to keep the old one."
+    )

@@ -1,0 +1,1 @@
+"""Plumbing that every other package uses. Nothing here imports torch."""

@@ -1,0 +1,33 @@
+"""Makers' figures for common GPUs."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GpuSpec:
+    reported_as: tuple[str, ...]  # words that are all in the driver's name for it
+    flops: float  # dense bf16 or fp16, with fp32 accumulation
+    memory_gib: float  # as the driver reports it
+    memory_bandwidth: float  # bytes/s
+    link_bandwidth: float  # bytes/s in each direction, to the other cards of its machine
+
+
+# The first match counts, so variants come before their base model.
+GPUS = {
+    "b200": GpuSpec(("B200",), 2250e12, 179, 8e12, 900e9),
+    "h200-nvl": GpuSpec(("H200", "NVL"), 835e12, 140, 4.8e12, 64e9),
+    "h200": GpuSpec(("H200",), 989e12, 140, 4.8e12, 450e9),
+    "h100-nvl": GpuSpec(("H100", "NVL"), 835e12, 93, 3.9e12, 64e9),
+    "h100-pcie": GpuSpec(("H100", "PCIe"), 756e12, 79, 2e12, 64e9),
+    "h100": GpuSpec(("H100",), 989e12, 79, 3.35e12, 450e9),
+    "a100-40gb": GpuSpec(("A100", "40GB"), 312e12, 39, 1.555e12, 300e9),
+    "a100": GpuSpec(("A100",), 312e12, 79, 2.039e12, 300e9),
+    "l40s": GpuSpec(("L40S",), 362e12, 44, 0.864e12, 32e9),
+    "rtx-4090": GpuSpec(("RTX", "4090"), 165e12, 23, 1.008e12, 32e9),
+    "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9),
+}
+
+
+def gpu_named(driver_name: str) -> GpuSpec | None:
+    words = driver_name.replace("-", " ").split()
+    return next((card for card in GPUS.values() if set(card.reported_as) <= set(words)), None)
