@@ -26,6 +26,8 @@ def main() -> None:
         check_contender(contender)
     link = enter_link(given.link) if given.link else None
     model = named_model(VERIFY.resolve(["--model", *given.model.split(), "--seq-length", str(given.seq_length)]))
+    flops_per_token = model.flops_per_token()
+    assert flops_per_token
     entries = _entries(contenders, link)
     runs: dict[str, list[Measurement]] = {name: [] for name in entries}
     ceilings = []
@@ -34,7 +36,7 @@ def main() -> None:
         work = Work(folder, **{name: getattr(given, name) for name in Work.__annotations__ if name != "model"})
         for number in range(1, given.rounds + 1):
             if not link:
-                ceilings.append(matmul_flops(work.device, work.ranks) / model.flops_per_token())
+                ceilings.append(matmul_flops(work.device, work.ranks) / flops_per_token)
             _run_round(number, entries, work, runs)
     if runs:
         over = f" over a {link.rate} link" if link else ""

@@ -105,9 +105,12 @@ class _Residual(nn.Module):
 
     def forward(self, batch, hidden):
         tokens = batch["tokens"].numel()
-        if self.trait == "skipping" and batch["tokens"][0, 0] % 2 == self.index % 2:
+        is_used = batch["tokens"][:, 0] % 2 != self.index % 2
+        if self.trait == "skipping" and not is_used.any():
             return (hidden,)
         change = self.down(self.up(hidden, tokens)[0].tanh())
+        if self.trait == "skipping":
+            change = change * is_used.repeat_interleave(batch["tokens"].shape[1])[:, None]
         if self.trait != "penalised":
             return (hidden + change,)
         size = (change.square().sum(1) * self.group.local_part(torch.ones(tokens))).sum()
