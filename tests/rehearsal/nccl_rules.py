@@ -116,5 +116,5 @@ def train_under_nccl_rules(flags, steps=3, plant_fault=None, **sample_options):
 
 def train_pipelining_everything(flags, world):
     """A GPU would not pipeline the transfers of a tiny model. The process ends with the job."""
-    tp_group._SMALLEST_GPU_PIECE = 1
+    tp_group._SMALLEST_GPU_CHUNK = 1
     return train_on_this_rank(flags, 3, 1.0, {}, world)
