@@ -8,6 +8,7 @@ from torch import Tensor
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
+from megatron_lite.config.experts import BALANCING_OPTIONS
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.layers.lora import DOWN, UP
@@ -15,7 +16,13 @@ from megatron_lite.models.registry import family_named
 from megatron_lite.sharding.parameters import WEIGHT, Slice
 from megatron_lite.utils.errors import require
 
-_NOT_IN_LOGITS = ("hidden_dropout", "attention_dropout", "init_method_std", "max_position_embeddings")
+_NOT_IN_LOGITS = (
+    "hidden_dropout",
+    "attention_dropout",
+    "init_method_std",
+    "max_position_embeddings",
+    *BALANCING_OPTIONS,
+)
 
 
 @dataclass(frozen=True)

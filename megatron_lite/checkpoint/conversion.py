@@ -36,6 +36,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     dtype_name = str(dtype).removeprefix("torch.")
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
     tensors, copies = _model_tensors(stored), {}
+    in_files = family_named(config["model_type"]).name_in_files
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
         copies[family.model.head_name] = family.model.embedding_name
         tensors.append(LogicalTensor(family.model.head_name, stored.weights.tensors[family.model.embedding_name].shape))
@@ -43,14 +44,16 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     with _appearing_whole(destination) as folder:
         for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-            shapes = {tensor.name: tensor.shape for tensor in shard}
+            shapes = {in_files(tensor.name): tensor.shape for tensor in shard}
             read = [replace(tensor, name=copies.get(tensor.name, tensor.name)) for tensor in shard]
             write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, read, dtype)))
         notices = write_tokenizer_files(folder, stored, config)
         files = {"config.json": json_bytes(config)}
         if len(shards) > 1:
             size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
-            places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+            places = {
+                in_files(tensor.name): name for name, shard in zip(names, shards, strict=True) for tensor in shard
+            }
             files["model.safetensors.index.json"] = json_bytes({"metadata": {"total_size": size}, "weight_map": places})
         for name, content in files.items():
             write_file(folder / name, [content])

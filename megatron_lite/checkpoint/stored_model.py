@@ -8,7 +8,7 @@ from typing import Any
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.data.tokenizers.files import NAMED_TEMPLATES
-from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.sharding.parameters import STATISTICS, WEIGHT
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.stored import StoredRecord
 
@@ -56,7 +56,7 @@ class StoredModel:
 
     @property
     def optimizer_state_names(self) -> set[str]:
-        return set(self.tensors) - {WEIGHT}
+        return set(self.tensors) - {WEIGHT, STATISTICS}
 
 
 def file_in(folder: Path, name: object, index: Path) -> Path:

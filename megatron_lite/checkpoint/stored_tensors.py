@@ -25,6 +25,7 @@ class Piece:
     file: Path
     key: str
     first_row: int = 0  # where the box starts in a stored tensor that fuses several
+    stacked_at: tuple[int, ...] = ()  # its index in a stored tensor that stacks several along a dimension more
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class StoredTensors:
         for piece in self.tensors[part.tensor.name].pieces:
             if shared := piece.box.overlap(part.box):
                 rows, *rest = shared.within(piece.box)
-                index = (slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
+                index = (*piece.stacked_at, slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
                 with open_stored(piece.file, piece.key) as stored:
                     values = stored[index]
                 require(values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says.")

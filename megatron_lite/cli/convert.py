@@ -43,7 +43,9 @@ def main(argv: Sequence[str]) -> None:
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
     for notice in models.notices:
         print(f"note: {notice}")
-    is_unchanged = not settings.model.keep_tokens and not changed_options(source.record, record)
+    is_unchanged = not (settings.model.keep_tokens or models.has_added_tensors) and not changed_options(
+        source.record, record
+    )
     checks_source = config.verify and is_unchanged and _transformers_opens(source)
     checks_result = config.to == "hf" or (config.to == "peft" and source.base and _transformers_opens(source.base))
     require(

@@ -37,11 +37,11 @@ from megatron_lite.kernels.apex import require_apex
 from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze
+from megatron_lite.sharding.parameters import FROZEN
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
-from megatron_lite.zero.engine import FROZEN
 
 _BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())

@@ -5,7 +5,7 @@ from dataclasses import MISSING, dataclass, replace
 from typing import Any, ClassVar, Self
 
 from megatron_lite.config.options import OptionGroup, flag_name, option
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,14 +57,22 @@ class Architecture(OptionGroup):
 
     def overridden(self, values: Mapping[str, Any], source: str) -> Self:
         """Returns this stored architecture with the user's flags applied, as far as its weights allow."""
-        for name in self.shape_options:
-            stored = getattr(self, name)
+        fixed = {name: value for name, value in values.items() if name in self.shape_options}
+        try:
+            is_same = replace(self, **fixed).shapes() == self.shapes()
+        except UserError:
+            is_same = False
+        for name, value in fixed.items():
             require(
-                values.get(name, stored) == stored,
-                f"{flag_name(name)} is {values.get(name)}, but the weights in {source} have {stored}. "
+                is_same or value == getattr(self, name),
+                f"{flag_name(name)} is {value}, but the weights in {source} have {getattr(self, name)}. "
                 "The checkpoint supplies the architecture, so leave that flag out.",
             )
         return replace(self, **{name: values[name] for name in self.options() if name in values})
+
+    def shapes(self) -> dict[str, Any]:
+        """Returns what two architectures must have in common to share their weights."""
+        return {name: getattr(self, name) for name in self.shape_options}
 
     def require_divisible(self, ranks: int) -> None:
         for count, what in (
@@ -87,4 +95,8 @@ class ModelChoice(OptionGroup):
         "Trim the vocabulary of --load to that of --tokenizer: a JSON array with the old id of each new token.",
         aliases=("keep_tokens_path",),
     )
+    moe_use_upcycling: bool = option(
+        False, "Copy the MLPs of a dense --load into --num-experts experts. convert does so without this flag."
+    )
+    moe_upcycling_granularity: int = option(1, "Cut each copy of an MLP into this many experts.", at_least=1)
     base_model: str | None = option(None, "Where the model now is that a checkpoint's LoRA adapters were trained on.")

@@ -6,17 +6,19 @@ from dataclasses import MISSING, dataclass, replace
 from typing import Any, Self
 
 from megatron_lite.config.architecture import Architecture
+from megatron_lite.config.experts import EXPERT_SHAPE_OPTIONS, ExpertOptions, expert_layers, layer_freq
 from megatron_lite.config.options import UnusedFlagRule, option
 from megatron_lite.utils.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderConfig(Architecture):
+class DecoderConfig(ExpertOptions, Architecture):
     """Architecture (a preset or a checkpoint supplies what is not given)."""
 
     shape_options = (
         *Architecture.shape_options,
-        *("num_key_value_heads", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm"),
+        *("num_key_value_heads", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm", "qk_norm_across_heads"),
+        *EXPERT_SHAPE_OPTIONS,
     )
 
     num_key_value_heads: int = option(
@@ -27,6 +29,8 @@ class DecoderConfig(Architecture):
     attention_output_bias: bool = option(False, "Add a bias to attention's output projection.")
     mlp_bias: bool = option(False, "Add biases to the MLP's projections.")
     qk_norm: bool = option(False, "Normalise each head's queries and keys.", aliases=("qk_layernorm",))
+    qk_norm_across_heads: bool = option(False, "Normalise queries and keys over all heads at once, as OLMo does.")
+    qkv_clip: float | None = option(None, "Clamp queries, keys and values to this size.", above=0)
     sliding_window: int | None = option(None, "Attend to this many tokens, the current one included.", at_least=1)
     full_attention_layers: tuple[int, ...] = option((), "Layers, from 0, that have no sliding window.", at_least=0)
     norm_epsilon: float = option(1e-5, "Added to the mean square in RMSNorm.", aliases=("layernorm_epsilon",), above=0)
@@ -63,12 +67,18 @@ class DecoderConfig(Architecture):
             self.rope_scaling in ("none", "linear") or self.rope_original_length,
             f"--rope-scaling {self.rope_scaling} needs --rope-original-length, the context before stretching.",
         )
+        require(not (self.qk_norm and self.qk_norm_across_heads), "Give --qk-norm or --qk-norm-across-heads, not both.")
+        if self.num_experts:
+            self.check_routing()
+            require(self.expert_layers, f"--moe-layer-freq {self.moe_layer_freq} leaves no layer with experts.")
+            require(not self.mlp_bias, "Experts have no biases, so --mlp-bias does not work with them.")
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
         scaling = self.rope_scaling
         details = ["rope_original_length", "rope_slow_turns", "rope_fast_turns"]
         is_unstretched = scaling != "none" and self.rope_scaling_factor == 1
         return [
+            *super().unused_flag_rules(),
             UnusedFlagRule(scaling in ("none", "linear"), details, f"with --rope-scaling {scaling}"),
             UnusedFlagRule(is_unstretched, ["rope_scaling", "rope_scaling_factor"], "while the scaling factor is 1"),
             UnusedFlagRule(scaling != "yarn", ["rope_attention_factor"], f"with --rope-scaling {scaling}"),
@@ -100,6 +110,26 @@ class DecoderConfig(Architecture):
     @property
     def kv_width(self) -> int:
         return self.num_key_value_heads * self.head_size
+
+    @property
+    def expert_layers(self) -> tuple[int, ...]:
+        return expert_layers(self.moe_layer_freq, self.num_layers) if self.num_experts else ()
+
+    @property
+    def expert_width(self) -> int:
+        return self.moe_ffn_hidden_size or self.ffn_hidden_size
+
+    def shapes(self) -> dict[str, Any]:
+        """Returns the shape options, with one form for those that can be written in several or do not apply."""
+        shapes = super().shapes()
+        if not self.num_experts:
+            return shapes | dict.fromkeys(EXPERT_SHAPE_OPTIONS[1:])
+        layers = self.expert_layers
+        return shapes | {
+            "ffn_hidden_size": self.ffn_hidden_size if len(layers) < self.num_layers else None,
+            "moe_ffn_hidden_size": self.expert_width,
+            "moe_layer_freq": layer_freq([index in layers for index in range(self.num_layers)]),
+        }
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:

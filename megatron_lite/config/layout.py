@@ -1,5 +1,6 @@
 """How the work is divided among ranks, and how each rank computes."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -19,7 +20,20 @@ class LayoutConfig(OptionGroup):
     pp: int = option(1, "Ranks that the layers are dealt to.", aliases=("pipeline_model_parallel_size",), at_least=1)
     cp: int = option(1, "Ranks that share each sequence.", aliases=("context_parallel_size",), at_least=1)
     dp: int | None = option(
-        None, "Ranks that share each batch. Default: what remains of the launcher's world, or 1.", at_least=1
+        None,
+        "Ranks that share each batch. Default: what remains of the launcher's world, or else as few as --ep allows.",
+        at_least=1,
+    )
+    ep: int = option(
+        1,
+        "Ranks, among a stage's DP x CP x TP, that the experts are dealt to.",
+        aliases=("expert_model_parallel_size",),
+        at_least=1,
+    )
+    ep_comm_overlap: bool = option(
+        True,
+        "Send tokens to the experts in two halves, each of which travels while the other is computed.",
+        aliases=("overlap_moe_expert_parallel_comm",),
     )
     sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
     tp_comm_overlap: bool = option(
@@ -51,7 +65,7 @@ class LayoutConfig(OptionGroup):
 
     @property
     def replicas(self) -> int:
-        return self.dp or 1
+        return self.dp or self.ep // math.gcd(self.ep, self.cp * self.tp)
 
     @property
     def world_size(self) -> int:
@@ -71,6 +85,20 @@ class LayoutConfig(OptionGroup):
         return self.dp_cp // self.dp_shard
 
     @property
+    def edp(self) -> int:
+        """Counts the ranks that hold the same experts."""
+        return self.dp_cp * self.tp // self.ep
+
+    @property
+    def edp_shard(self) -> int:
+        """Counts those of them that lie as close together as the ranks that shard a dense weight."""
+        return math.gcd(self.edp, -(-self.dp_shard * self.tp // self.ep))
+
+    @property
+    def edp_replicate(self) -> int:
+        return self.edp // self.edp_shard
+
+    @property
     def schedule(self) -> str:
         return self.pipeline_schedule or ("interleaved" if (self.virtual_stages or 1) > 1 else "1f1b")
 
@@ -83,6 +111,11 @@ class LayoutConfig(OptionGroup):
         require(
             self.dp is None or self.dp_cp % self.dp_shard == 0,
             f"--zero-shard-size {self.zero_shard_size} does not divide the {self.dp_cp} ranks of DP x CP.",
+        )
+        require(
+            self.dp_cp * self.tp % self.ep == 0,
+            f"--ep {self.ep} does not divide a stage's {self.dp_cp * self.tp} ranks: DP {self.replicas} x CP {self.cp} "
+            f"x TP {self.tp}.",
         )
         fixed = {"1f1b": 1, "zero-bubble": 1, "zbv": 2}.get(self.schedule)
         require(
@@ -99,13 +132,14 @@ class LayoutConfig(OptionGroup):
         is_beyond = (self.zero_shard_size or 0) > self.dp_cp
         return [
             UnusedFlagRule(self.tp == 1, ["sequence_parallel", "tp_comm_overlap"], "at TP 1"),
+            UnusedFlagRule(self.ep == 1, ["ep_comm_overlap"], "at EP 1"),
             UnusedFlagRule(self.zero_stage == 0, ["zero_shard_size"], "with --zero-stage 0"),
             UnusedFlagRule(is_beyond, ["zero_shard_size"], f"as DP x CP is only {self.dp_cp}"),
         ]
 
     def describe(self) -> str:
         cp = f" x CP {self.cp}" if self.cp > 1 else ""
-        return f"TP {self.tp} x PP {self.pp}{cp} x DP {self.replicas}"
+        return f"TP {self.tp} x PP {self.pp}{cp} x DP {self.replicas}" + (f" (EP {self.ep})" if self.ep > 1 else "")
 
     def in_world(self, world_size: int | None, source: str = "The launcher started") -> Self:
         """Fills in DP. `world_size` is what a launcher started, or None if we start the ranks ourselves."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_lite.config.options import OptionGroup, flag_name, option
+from megatron_lite.utils.errors import require
 
 _NO_PADDING = "Padding is never part of the model here: any vocabulary splits over any TP."
 _FROM_TOKENIZER = "The token files depend on the tokenizer's own size alone."
@@ -29,6 +30,19 @@ class LegacyConfig(_WithoutEffect):
     make_vocab_size_divisible_by: int | None = option(None, _NO_PADDING)
     checkpoint_num_layers: int | None = option(None, "Layers are recomputed one at a time.")
     deepspeed_activation_checkpointing: bool = option(False, "Both engines recompute in the same way.")
+    expert_tensor_parallel_size: int | None = option(None, "Each expert is whole on its rank. --ep deals them out.")
+    moe_grouped_gemm: bool = option(False, "The experts' matmuls are always grouped.")
+    moe_permute_fusion: bool = option(False, "--compile turns on the experts' fused kernels.")
+    moe_shared_expert_overlap: bool = option(False, "The all-to-all overlaps with the routed experts themselves.")
+    moe_token_dispatcher_type: str | None = option(None, "Tokens always travel by all-to-all.")
+    moe_router_dtype: str | None = option(None, "The router always computes in fp32.", choices=("fp32",))
+    moe_expert_capacity_factor: float | None = option(None, "Refused: dropping tokens would follow the layout.")
+    moe_input_jitter_eps: float | None = option(None, "Refused: the router's input gets no noise.")
+    moe_router_force_load_balancing: bool = option(False, "Refused: the router always chooses by its scores.")
+
+    def check(self) -> None:
+        for name, each in self.options().items():
+            require(not (getattr(self, name) and each.help.startswith("Refused")), f"{flag_name(name)}. {each.help}")
 
 
 @dataclass(frozen=True, kw_only=True)

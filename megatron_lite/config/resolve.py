@@ -75,7 +75,7 @@ class Command(Generic[AnySettings]):
             return values
         if issubclass(self.settings, PlanSettings):
             return with_deepspeed_json(values, None, notices)
-        grid = LayoutConfig(**{name: values[name] for name in ("tp", "pp", "cp", "dp") if name in values})
+        grid = LayoutConfig(**{name: values[name] for name in ("tp", "pp", "cp", "dp", "ep") if name in values})
         return with_deepspeed_json(values, _in_world(grid, values, environment).replicas, notices)
 
     def _placed(self, values: Values, environment: Environment, notices: list[str]) -> Values:

@@ -24,6 +24,8 @@ def local_cp_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, 
     whole = {"positions": np.broadcast_to(np.arange(length), (samples, length)), **arrays}
     own = {name: np.ascontiguousarray(array[:, token_indices.clip(max=length - 1)]) for name, array in whole.items()}
     own["labels"][:, token_indices >= length] = IGNORED_LABEL
+    if "is_real" in arrays:
+        own["is_real"][:, token_indices >= length] = False
     if "documents" in arrays:
         own["documents"] = np.pad(arrays["documents"], ((0, 0), (0, padded - length)), mode="edge")
     return own | {"token_indices": token_indices}

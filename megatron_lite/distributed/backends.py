@@ -29,6 +29,13 @@ class Backend:
     def reduce_scatter(self, part: Tensor, whole: Tensor, group: "Group") -> AsyncWork:
         return AsyncWork([_reduce_scatter(part, whole, group=group.process_group, async_op=True)], keep=(whole, part))
 
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, received_rows: Sequence[int], sent_rows: Sequence[int], group: "Group"
+    ) -> AsyncWork:
+        sizes = list(received_rows), list(sent_rows)
+        work = dist.all_to_all_single(received, sent, *sizes, group=group.process_group, async_op=True)
+        return AsyncWork([work], keep=(received, sent))
+
     def send(self, tensor: Tensor, member: int, group: "Group") -> AsyncWork:
         return AsyncWork([dist.isend(tensor, group.ranks[member], group=group.process_group)], keep=tensor)
 
@@ -51,11 +58,11 @@ class Backend:
 
 
 class GlooBackend(Backend):
-    """gloo's own all-gather and reduce-scatter are several times slower than its sends, so these are made of sends."""
+    """gloo's own collectives, all-reduce apart, are several times slower than its sends, so these are made of sends."""
 
     def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
         parts = whole.view(group.size, *part.shape).unbind()
-        exchange = self._all_to_all(parts, [part] * group.size, group)
+        exchange = self._exchange(parts, [part] * group.size, group)
         if parts[group.rank].data_ptr() != part.data_ptr():
             parts[group.rank].copy_(part)
         return exchange
@@ -70,10 +77,19 @@ class GlooBackend(Backend):
             for term in terms:
                 part.add_(term)
 
-        return self._all_to_all(terms, parts, group).followed_by(add_up)
+        return self._exchange(terms, parts, group).followed_by(add_up)
 
-    def _all_to_all(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> AsyncWork:
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, received_rows: Sequence[int], sent_rows: Sequence[int], group: "Group"
+    ) -> AsyncWork:
+        incoming, outgoing = received.split(list(received_rows)), sent.split(list(sent_rows))
+        exchange = self._exchange(incoming, outgoing, group)
+        incoming[group.rank].copy_(outgoing[group.rank])
+        return exchange
+
+    def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> AsyncWork:
         """gloo's sends never block, so they need no batch."""
         others = [member for member in range(group.size) if member != group.rank]
-        receives = [self.receive(incoming[member], member, group) for member in others]
-        return AsyncWork(receives + [self.send(outgoing[member], member, group) for member in others])
+        receives = [self.receive(incoming[member], member, group) for member in others if incoming[member].numel()]
+        sends = [self.send(outgoing[member], member, group) for member in others if outgoing[member].numel()]
+        return AsyncWork(receives + sends)

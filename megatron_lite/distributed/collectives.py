@@ -33,6 +33,16 @@ def all_gather_stack(row: Tensor, group: Group) -> Tensor:
     return rows
 
 
+def all_to_all(
+    sent: Tensor, sent_rows: Sequence[int], received_rows: Sequence[int], group: Group
+) -> tuple[Tensor, AsyncWork]:
+    """Sends each member its run of rows, which may be empty, and returns the runs that the members send."""
+    if group.size == 1:
+        return sent, AsyncWork()
+    received = sent.new_empty(sum(received_rows), *sent.shape[1:])
+    return received, group.backend.all_to_all(received, sent, received_rows, sent_rows, group)
+
+
 def send(tensors: Sequence[Tensor], member: int, group: Group) -> AsyncWork:
     """Messages between two ranks match by their order alone, as NCCL has no tags."""
     return AsyncWork([group.backend.send(tensor, member, group) for tensor in tensors])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -113,14 +113,20 @@ class Mesh:
     dp_cp: Group = Group()  # all ranks that hold the same part of the model
     dp_shard: Group = Group()  # those of them that ZeRO shards over
     dp_replicate: Group = Group()  # those of them that hold the same shard
+    # Experts see all ranks of a stage alike, whichever of DP, CP and TP they differ in.
+    stage: Group = Group()  # it has a communicator only if the model has experts
+    ep: Group = Group()  # the ranks that the experts are dealt to
+    edp_shard: Group = Group()  # ranks with the same experts, which ZeRO shards them over
+    edp_replicate: Group = Group()  # ranks with the same shard of those
 
     @staticmethod
-    def create(world: World, layout: LayoutConfig) -> "Mesh":
+    def create(world: World, layout: LayoutConfig, has_experts: bool = False) -> "Mesh":
         """TP varies fastest, so that it stays on a machine's fast links. Then come CP, DP and PP."""
         by_data = {"pp": layout.pp, "dp": layout.replicas, "cp": layout.cp, "tp": layout.tp}
         by_shard = {"pp": layout.pp, "dp_replicate": layout.dp_replicate, "dp_shard": layout.dp_shard, "tp": layout.tp}
         rank = world.rank
-        return Mesh(
+        stage = ranks_along(by_data, rank, "dp", "cp", "tp")
+        dense = Mesh(
             world,
             tp=world.join_group(ranks_along(by_data, rank, "tp"), "tp"),
             # A ring's hops must not queue behind ZeRO's transfers among the same ranks.
@@ -130,6 +136,17 @@ class Mesh:
             dp_cp=world.join_group(ranks_along(by_data, rank, "dp", "cp"), "dp"),
             dp_shard=world.join_group(ranks_along(by_shard, rank, "dp_shard"), "dp"),
             dp_replicate=world.join_group(ranks_along(by_shard, rank, "dp_replicate"), "dp"),
+            stage=world.without_communicator(stage),
+        )
+        if not has_experts:
+            return dense
+        by_expert = {"pp": layout.pp, "replicate": layout.edp_replicate, "shard": layout.edp_shard, "ep": layout.ep}
+        return replace(
+            dense,
+            stage=world.join_group(stage, "dp"),
+            ep=world.join_group(ranks_along(by_expert, rank, "ep"), "ep", purpose="experts"),
+            edp_shard=world.join_group(ranks_along(by_expert, rank, "shard"), "dp"),
+            edp_replicate=world.join_group(ranks_along(by_expert, rank, "replicate"), "dp"),
         )
 
     @property

@@ -113,8 +113,8 @@ class Generator:
 
 
 def _anyone_goes_on(runner: ShardedModel, is_live: bool) -> bool:
-    """Under ZeRO-3 every pass gathers weights from all replicas, so none may leave before the last has finished."""
-    if runner.layout.zero_stage < 3:
+    """Under ZeRO-3 or EP every pass needs all replicas, so none may leave before the last has finished."""
+    if runner.layout.zero_stage < 3 and runner.layout.ep == 1:
         return is_live
     votes = to_device(np.array([float(is_live)], np.float32), runner.mesh.device)
     all_reduce(votes, runner.mesh.dp_cp).wait()

@@ -9,7 +9,7 @@ from megatron_lite.context_parallel.ring import RingAttention
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.kernels.attention import attend, causal_attention
 from megatron_lite.layers.micro_batch import MicroBatch
-from megatron_lite.layers.norm import RMSNorm
+from megatron_lite.layers.norm import QKNormAcrossHeads, RMSNorm
 from megatron_lite.layers.rope import rotate
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, Projection, RowParallelLinear
@@ -41,11 +41,18 @@ class Attention(nn.Module):
             else nn.Identity()
             for norm in ("q_norm", "k_norm")
         )
+        self.qkv_clip, self.norm_across_heads = config.qkv_clip, None
+        if config.qk_norm_across_heads:
+            self.norm_across_heads = QKNormAcrossHeads(name, query, key, config.norm_epsilon, group)
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         """Takes and returns [local tokens, hidden]."""
         samples, length = batch["tokens"].shape
         projected = self.qkv(hidden, samples * length)
+        if self.norm_across_heads is not None:
+            projected = [*self.norm_across_heads(*projected[:2]), projected[2]]
+        if self.qkv_clip:
+            projected = [each.clamp(-self.qkv_clip, self.qkv_clip) for each in projected]
         query, key, value = (heads.view(samples, length, -1, self.head_size) for heads in projected)
         cos, sin = batch["cos"], batch["sin"]
         if "positions" in batch.tensors:

@@ -6,6 +6,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.kernels.dropout import dropout
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, Projection, RowParallelLinear, residual_dtype
@@ -50,3 +51,10 @@ class MLP(nn.Module):
         if dropout_keys is not None:
             inner = dropout(inner, self.dropout_rate, dropout_keys.t().flatten(), self.first_channel)
         return self.down(inner)
+
+
+def gated_mlp(name: str, config: DecoderConfig, width: int, group: TensorParallelGroup) -> MLP:
+    """Builds Llama's SwiGLU MLP."""
+    hidden, bias = config.hidden_size, config.mlp_bias
+    up = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")]
+    return MLP(up, Projection(f"{name}.down_proj", width, hidden, config.output_init_std, bias), F.silu, group)

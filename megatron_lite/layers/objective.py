@@ -15,16 +15,18 @@ from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.utils.errors import require
 
 LOSS, ACCURACY = "loss", "accuracy"
+TOKENS_PER_EXPERT = "tokens_per_expert"  # a router's counts, which a block returns among its sums
+COUNTED = ("label", "sample", "token")  # a sample's tokens end with its last label
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    """A sum over the global batch, which is logged after division by the count of its labels or its samples."""
+    """A sum over the global batch, which is logged after division by the count of its labels, samples or tokens."""
 
-    per: Literal["label", "sample"] = "label"
+    per: Literal["label", "sample", "token"] = "label"
 
     def __post_init__(self) -> None:
-        require(self.per in ("label", "sample"), f"per is {self.per!r}, but must be 'label' or 'sample'.")
+        require(self.per in COUNTED, f"per is {self.per!r}, but must be one of {', '.join(COUNTED)}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from megatron_lite.layers.dropout import hidden_dropout
 from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
+from megatron_lite.layers.mixture_of_experts import MixtureOfExperts
 from megatron_lite.layers.objective import OutputLayer
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.embedding import VocabParallelEmbedding
@@ -25,12 +26,19 @@ class TransformerLayer(nn.Module):
         super().__init__()
         self.attention_norm, self.attention = attention_norm, attention
         self.mlp_norm, self.mlp = mlp_norm, mlp
+        self.has_experts = isinstance(mlp, MixtureOfExperts)
         self.dropout_rate, self.group = dropout_rate, group
 
     def forward(self, batch: MicroBatch, hidden: Tensor) -> BlockOutputs:
         """Takes and returns [local tokens, hidden]."""
         hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), batch), batch, 0)
-        return (hidden + self.dropout(self.mlp(self.mlp_norm(hidden)), batch, 1),)
+        change, sums = self.feed_forward(self.mlp_norm(hidden), batch)
+        hidden = hidden + self.dropout(change, batch, 1)
+        return (hidden, sums) if sums else (hidden,)
+
+    def feed_forward(self, hidden: Tensor, batch: MicroBatch) -> tuple[Tensor, dict[str, Tensor]]:
+        """Applies the MLP or the experts. The layer must return the sums, which hold the router's losses."""
+        return self.mlp(hidden, batch) if self.has_experts else (self.mlp(hidden), {})
 
     def dropout(self, hidden: Tensor, batch: MicroBatch, site: int) -> Tensor:
         """Applies the hidden dropout. Each use in a layer has a `site` of its own."""

@@ -43,6 +43,15 @@ class Footprint:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """What decides how many copies of its tokens a block sends to other ranks' experts."""
+
+    experts: int
+    top_k: int
+    keeps_tokens: bool  # whether those that a rank receives stay until backward
+
+
+@dataclass(frozen=True)
 class BlockUsage:
     """What the planner needs to know of a block, for one sample."""
 
@@ -53,6 +62,7 @@ class BlockUsage:
     cp_comm: float = 0.0  # keys and values, which a ring passes from rank to rank
     output: float = 0.0  # elements handed to the next block
     logits: tuple[int, int] = (0, 0)  # tokens and vocabulary
+    routing: Routing | None = None
 
 
 @dataclass(frozen=True)

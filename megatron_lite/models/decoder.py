@@ -7,10 +7,10 @@ from typing import ClassVar, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.config.experts import layer_freq
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import UnusedFlagRule
 from megatron_lite.data.samples import MockSamples, Samples, padded_rows
@@ -18,10 +18,12 @@ from megatron_lite.distributed.device import to_device
 from megatron_lite.layers.attention import Attention
 from megatron_lite.layers.kv_cache import KVCache
 from megatron_lite.layers.micro_batch import MicroBatch
-from megatron_lite.layers.mlp import MLP
+from megatron_lite.layers.mixture_of_experts import MixtureOfExperts
+from megatron_lite.layers.mlp import gated_mlp
 from megatron_lite.layers.norm import RMSNorm
-from megatron_lite.layers.objective import OutputLayer
+from megatron_lite.layers.objective import Metric, OutputLayer
 from megatron_lite.layers.rope import rotary_tables
+from megatron_lite.layers.router import router_terms
 from megatron_lite.layers.transformer import EmbeddingBlock, HeadBlock, TransformerLayer
 from megatron_lite.layers.varlen import VarlenBatch, padding_mask
 from megatron_lite.models.costs import BlockInfo, BlockUsage, Cost
@@ -29,8 +31,7 @@ from megatron_lite.models.decoder_costs import block_usage, flops_per_token, lay
 from megatron_lite.models.family import Transformer
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.linear import Projection
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 
 class Decoder(Transformer):
@@ -43,6 +44,7 @@ class Decoder(Transformer):
 
     def __init__(self, config: DecoderConfig, seq_length: int, target_length: int = 0) -> None:
         super().__init__(config, seq_length + target_length)
+        self.has_experts = config.num_experts > 0
 
     def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
         if index == 0:
@@ -54,11 +56,12 @@ class Decoder(Transformer):
 
     def build_layer(self, index: int, group: TensorParallelGroup) -> nn.Module:
         name = f"model.layers.{index}"
+        build_mlp = self.build_experts if index in self.config.expert_layers else self.build_mlp
         return self.layer_class(
             self.build_norm(f"{name}.input_layernorm", group),
             self.build_attention(f"{name}.self_attn", index, group),
             self.build_norm(f"{name}.post_attention_layernorm", group),
-            self.build_mlp(f"{name}.mlp", index, group),
+            build_mlp(f"{name}.mlp", index, group),
             self.config.hidden_dropout,
             group,
         )
@@ -70,11 +73,16 @@ class Decoder(Transformer):
         return Attention(name, self.config, self.config.window(index), group)
 
     def build_mlp(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
-        config = self.config
-        hidden, width, bias = config.hidden_size, config.ffn_hidden_size, config.mlp_bias
-        up = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")]
-        down = Projection(f"{name}.down_proj", width, hidden, config.output_init_std, bias)
-        return MLP(up, down, F.silu, group)
+        return gated_mlp(name, self.config, self.config.ffn_hidden_size, group)
+
+    def build_experts(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
+        return MixtureOfExperts(name, self.config, group)
+
+    def loss_terms(self) -> Mapping[str, Metric]:
+        own = router_terms(self.config) if self.has_experts else {}
+        if taken := own.keys() & self.objective.terms.keys():
+            raise UserError(f"The routers have a loss named {taken.pop()!r}. Give the objective's term another name.")
+        return {**self.objective.terms, **own}
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         return [(group.local_tokens(batch["tokens"].numel()), self.config.hidden_size)]
@@ -118,6 +126,13 @@ class Decoder(Transformer):
             f"Attention dropout ({rate}) does not work with {'--cp' if layout.cp > 1 else 'a sliding window'}. "
             "Give --attention-dropout 0.",
         )
+        if experts := self.config.num_experts:
+            require(layout.ep <= experts, f"--ep {layout.ep} is more than the model's {experts} experts.")
+            require(
+                not layout.deepspeed or layout.ep == layout.tp == 1,
+                "--deepspeed shards all weights over one group, but under --ep or --tp experts have their own. "
+                "Drop that flag: the native engine computes the same, and reads --deepspeed-config too.",
+            )
         super().check_layout(layout)
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
@@ -125,9 +140,15 @@ class Decoder(Transformer):
 
     def describe(self) -> str:
         config = self.config
+        name, mlp = "Llama", f"MLP {config.ffn_hidden_size}"
+        if self.has_experts:
+            name, mlp = (
+                "MoE",
+                f"{config.moe_router_topk} of {config.num_experts} experts of width {config.expert_width}",
+            )
         return (
-            f"{'Llama' if type(self) is Decoder else type(self).__name__}: {config.num_layers} layers, "
-            f"hidden {config.hidden_size}, MLP {config.ffn_hidden_size}, "
+            f"{name if type(self) is Decoder else type(self).__name__}: {config.num_layers} layers, "
+            f"hidden {config.hidden_size}, {mlp}, "
             f"{config.num_attention_heads} heads ({config.num_key_value_heads} KV), vocabulary {config.vocab_size:,}"
             + (", tied" if config.tie_embeddings else "")
         )
@@ -140,6 +161,13 @@ class Decoder(Transformer):
         # It keeps the kinds of attention that the real job runs.
         window = min(self.config.sliding_window or 0, 9, max(1, length - 1)) if self.is_windowed else None
         full = (0,) if window and self.config.full_attention_layers else ()
+        if self.has_experts:
+            is_mixed = len(self.config.expert_layers) < self.config.num_layers
+            layers = sizes["num_layers"]
+            sizes["moe_layer_freq"] = layer_freq([not is_mixed or index > 0 or layers == 1 for index in range(layers)])
+            sizes["moe_ffn_hidden_size"] = min(self.config.expert_width, 16)
+            shared = self.config.moe_shared_expert_intermediate_size
+            sizes["moe_shared_expert_intermediate_size"] = min(shared, sizes["ffn_hidden_size"])
         config = replace(self.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
         return type(self)(config, length)
 

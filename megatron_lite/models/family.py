@@ -1,5 +1,6 @@
 """What the commands need of a model that they can build from settings, a checkpoint or Hugging Face's files."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -79,6 +80,7 @@ class Family:
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # each a set of architecture options; not inherited
     embedding_aliases: ClassVar[tuple[str, ...]] = ()  # other names of the embedding in published files
     spare_tensors: ClassVar[tuple[str, ...]] = ()  # endings of names that published files hold and nothing reads
+    renamed: ClassVar[Mapping[str, str]] = {}  # patterns in our tensors' names, and what its files have instead
     # Whether transformers ties a head that is missing or equals the embedding, whatever config.json says.
     ties_by_default: ClassVar[bool] = False
 
@@ -93,6 +95,12 @@ class Family:
     def write_config(self, config: Any) -> dict[str, Any] | None:
         """Returns the content of config.json, or None if this family's cannot describe that architecture."""
         return None
+
+    def name_in_files(self, name: str) -> str:
+        """Returns what Hugging Face's files call one of our tensors."""
+        for ours, theirs in self.renamed.items():
+            name = re.sub(ours, theirs, name)
+        return name
 
     def stored_config(self, stored: Mapping[str, Any]) -> Architecture:
         return self.model.config_class.from_stored(stored)

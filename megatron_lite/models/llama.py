@@ -27,6 +27,12 @@ _KEYS = {
     "init_method_std": "initializer_range",
 }
 
+_SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "qkv_bias", "norm_topk_prob")
+_ROUTING = (
+    *("moe_router_topk", "moe_router_score_function", "renormalizes", "moe_router_topk_scaling_factor"),
+    *("moe_router_num_groups", "moe_router_group_topk"),
+)
+
 
 def decoder_shape(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int) -> dict[str, Any]:
     return {
@@ -96,7 +102,7 @@ class Llama(Family):
         stored = {"rms_norm_eps": 1e-6, **self.defaults, **stored}
         for key in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"):
             require(isinstance(stored.get(key), int), f"{key} is {stored.get(key)!r}, but must be a whole number.")
-        require_switches(stored, ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"))
+        require_switches(stored, _SWITCHES)
         require(not stored.get("is_encoder_decoder"), "is_encoder_decoder is true, but the model has no encoder.")
         activation = stored.get("hidden_act", "silu")
         require(activation in ("silu", "swish"), f"hidden_act {activation!r} is not supported, only 'silu'.")
@@ -129,4 +135,5 @@ class Llama(Family):
 def _structure(config: DecoderConfig) -> tuple[object, ...]:
     """Returns what sets the families apart."""
     windows = [config.window(layer) for layer in range(config.num_layers)]
-    return *(getattr(config, name) for name in config.shape_options), windows
+    routing = [getattr(config, name) for name in _ROUTING] if config.num_experts else []
+    return config.shapes(), windows, config.qkv_clip, routing

@@ -27,6 +27,7 @@ class Model(ABC):
 
     seq_length: int  # the most tokens in a sample; of an encoder and a decoder, in its source
     has_dropout = False
+    has_experts = False
     supports_context_parallel = False
 
     @abstractmethod

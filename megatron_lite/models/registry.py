@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from megatron_lite.config.architecture import Architecture
+from megatron_lite.config.experts import BALANCING_OPTIONS
 from megatron_lite.models.family import Family
 from megatron_lite.models.llama import Llama
 from megatron_lite.models.mistral import Ministral, Mistral
+from megatron_lite.models.mixtral import Mixtral
+from megatron_lite.models.olmoe import Olmoe
 from megatron_lite.models.qwen import Qwen2, Qwen3
+from megatron_lite.models.qwen_moe import Qwen2Moe, Qwen3Moe
 from megatron_lite.models.t5.family import MT5Family, T5Family
 from megatron_lite.utils.errors import UserError, require
 
@@ -53,7 +57,8 @@ def huggingface_form(family: Family, config: Architecture, preferred: str | None
     for candidate in sorted(alike, key=lambda each: each.name != (preferred or family.name)):
         if stored := candidate.write_config(config):
             return candidate, stored
-    names = (*config.shape_options, "sliding_window")
+    routing = (name for name in config.options() if name.startswith("moe_router_") and name not in BALANCING_OPTIONS)
+    names = dict.fromkeys((*config.shape_options, "sliding_window", "qkv_clip", *routing))
     used = [name for name in names if getattr(config, name, None) not in (None, getattr(type(config), name, None))]
     switches = ", ".join(name for name in used if hasattr(type(config), name)) or f"the layers of {family.name}"
     raise UserError(
@@ -66,5 +71,5 @@ def _own_presets(family: type[Family]) -> Mapping[str, Mapping[str, Any]]:
     return vars(family).get("presets", {})
 
 
-for _family in (Llama, Mistral, Ministral, Qwen2, Qwen3, T5Family, MT5Family):
+for _family in (Llama, Mistral, Ministral, Qwen2, Qwen3, Mixtral, Qwen2Moe, Qwen3Moe, Olmoe, T5Family, MT5Family):
     register_family(_family)

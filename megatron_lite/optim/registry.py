@@ -9,7 +9,7 @@ from megatron_lite.optim.adamw_8bit import AdamW8Bit
 from megatron_lite.optim.apex import ApexAdamW
 from megatron_lite.optim.optimizer import Optimizer, OptimizerFactory
 from megatron_lite.optim.sgd import SGD
-from megatron_lite.sharding.parameters import WEIGHT
+from megatron_lite.sharding.parameters import FROZEN, GRADIENT, STATISTICS, WEIGHT
 from megatron_lite.utils.errors import require
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "adam8bit": AdamW8Bit, "sgd": SGD}
@@ -25,8 +25,8 @@ def register_optimizer(name: str, optimizer: type[Optimizer]) -> None:
     taken = OPTIMIZERS.get(name, optimizer)
     require(taken.__qualname__ == optimizer.__qualname__, f"The optimizer {name} exists already. Choose another name.")
     require(
-        WEIGHT not in optimizer.state_names and "gradient" not in optimizer.state_names,
-        f"The state of {name} cannot be named weight or gradient.",
+        {WEIGHT, FROZEN, GRADIENT, STATISTICS}.isdisjoint(optimizer.state_names),
+        f"The state of {name} cannot be named {WEIGHT}, {FROZEN}, {GRADIENT} or {STATISTICS}.",
     )
     OPTIMIZERS[name] = optimizer
 

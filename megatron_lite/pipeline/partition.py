@@ -99,5 +99,6 @@ def partition_model(model: Model, layout: LayoutConfig) -> Partition:
         layout.cp == 1 or model.supports_context_parallel,
         f"{type(model).__name__} does not support context parallelism. Drop --cp {layout.cp}.",
     )
+    require(layout.ep == 1 or model.has_experts, f"--ep {layout.ep} deals out experts, and this model has none.")
     model.check_layout(layout)
     return partition_blocks(model.blocks(), layout)

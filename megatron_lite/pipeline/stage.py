@@ -57,7 +57,7 @@ class Stage:
         for index in self.order(batch, backward=False):
             inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
             with self._hooks.running(index, backward=False):
-                activations, losses = sums.take(self.blocks[index](_for_block(batch, index), *inputs))
+                activations, losses = sums.take(index, self.blocks[index](_for_block(batch, index), *inputs))
             if recording:
                 edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in activations]
                 loss_edges = {name: get_gradient_edge(loss) for name, loss in losses.items()}

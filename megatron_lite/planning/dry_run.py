@@ -23,7 +23,7 @@ from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
 from megatron_lite.utils.errors import require
 
-_AXES = {"tp": "TP", "cp": "CP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
+_AXES = {"tp": "TP", "cp": "CP", "ep": "EP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
 _SAMPLES_SEARCHED = 100_000  # for the longest
 
 
@@ -129,6 +129,8 @@ def _rehearsable(layout: LayoutConfig, compute: ComputeConfig) -> tuple[LayoutCo
 
 def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     settings, cluster = job.settings, job.settings.cluster
+    if job.model.has_experts:
+        yield "Tokens were taken to spread evenly over the experts. A rank whose experts draw more needs more memory."
     if isinstance(samples, SizedSamples):
         yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
     yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.gpu_spec.flops:,.2f} s."

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "grouped_matmul", "grouped_wgrad"}
 # These overwrite their first argument without reading it.
 _OVERWRITING = {"copy_", "zero_", "fill_", "_foreach_zero_"}
 # These touch only the indexed elements of their first argument.
@@ -27,7 +27,7 @@ def tensors_in(*values: Any) -> list[Tensor]:
 
 def matmul_operands(name: str, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     left, right = arguments[1:3] if "add" in name else arguments[:2]
-    return left, right
+    return left.t() if name == "grouped_wgrad" else left, right
 
 
 def is_aligned(matrix: Tensor) -> bool:
@@ -64,7 +64,7 @@ def moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor], written:
 
 def kernel_bytes(operator: torch._ops.OpOverload, named: Mapping[str, Any], written: list[Tensor]) -> int:
     """For our Triton kernels, each of which reads an input once and writes an output once."""
-    only_written = ("weights",) if operator._opname == "adamw" else ("log_sums", "rivals")
+    only_written = ("weights",) if operator._opname == "adamw" else ("log_sums", "rivals", "out")
     return _size(tensors_in([value for name, value in named.items() if name not in only_written])) + _size(written)
 
 

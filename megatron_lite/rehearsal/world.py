@@ -1,6 +1,6 @@
 """One rank of a job of any size, with no GPU and no other ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -54,6 +54,12 @@ class _CountingBackend(Backend):
     def reduce_scatter(self, part: Tensor, whole: Tensor, group: Group) -> AsyncWork:
         self._count(whole.nbytes - part.nbytes, group, whole, part)
         return super().reduce_scatter(part, whole, group)
+
+    def all_to_all(
+        self, received: Tensor, sent: Tensor, received_rows: Sequence[int], sent_rows: Sequence[int], group: Group
+    ) -> AsyncWork:
+        self._count(sent[sent_rows[group.rank] :].nbytes, group, received, sent)
+        return super().all_to_all(received, sent, received_rows, sent_rows, group)
 
     def send(self, tensor: Tensor, member: int, group: Group) -> AsyncWork:
         self._count(tensor.nbytes, group, tensor)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from megatron_lite.sharding.parameters import declared_parameters, logical_tensors
+from megatron_lite.sharding.parameters import FROZEN, WEIGHT, declared_buffers, declared_parameters, logical_tensors
 from megatron_lite.utils.errors import require
 
 
@@ -43,3 +43,6 @@ def freeze(block: nn.Module, names: Collection[str] | None = None) -> None:
     for module, attribute, sharding in declared_parameters(block):
         if names is None or sharding.name in names:
             module.shardings[attribute] = replace(sharding, is_frozen=True)
+    for module, attribute, buffer in declared_buffers(block):
+        if buffer.state_name == WEIGHT and (names is None or buffer.tensor.name in names):
+            module.saved_buffers[attribute] = replace(buffer, state_name=FROZEN)

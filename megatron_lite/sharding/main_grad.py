@@ -7,6 +7,8 @@ from functools import partial
 from torch import Tensor
 
 from megatron_lite.kernels.gemm import aligned_runs, matmul
+from megatron_lite.kernels.grouped_gemm import grouped_wgrad
+from megatron_lite.kernels.permutation import Permutation
 
 DeferredWgrads = list[Callable[[], None]]
 # Returns a weight's fp32 gradient, and whether it is still unwritten. The caller must then overwrite all of it.
@@ -66,6 +68,19 @@ class MainGrad:
         else:
             self._add_product(output_grad, inputs)
         return None
+
+    def accumulate_grouped_wgrad(
+        self, output_grad: Tensor, inputs: Tensor, by_expert: Permutation, uses_triton: bool
+    ) -> None:
+        """Adds the wgrads of stacked experts. The caller must have allocated both operands, as neither is copied."""
+
+        def add_products(output_grad: Tensor, inputs: Tensor) -> None:
+            assert self._buffer is not None
+            buffer, is_unwritten = self._buffer()
+            stacked = buffer.view(-1, output_grad.shape[1], inputs.shape[1])
+            grouped_wgrad(output_grad, inputs, by_expert, stacked, not is_unwritten, uses_triton)
+
+        self._store.run_or_defer(add_products, (output_grad, inputs), private=(output_grad, inputs))
 
     def accumulate_rows(self, rows: Tensor, values: Tensor, height: int) -> Tensor | None:
         """Adds an embedding's gradient: values[i], which are fp32, go to row rows[i]."""

@@ -6,7 +6,7 @@ This one record drives initialisation, loading, saving, the sums over replicas a
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,9 @@ from megatron_lite.sharding.boxes import Box
 from megatron_lite.sharding.main_grad import MainGrad
 from megatron_lite.utils.errors import UserError, require
 
-WEIGHT = "weight"  # a logical tensor's first state; the optimizer names the others
+# The states of a logical tensor, beside those that the optimizer names.
+WEIGHT, FROZEN, GRADIENT = "weight", "frozen", "gradient"
+STATISTICS = "statistics"  # of buffers that a resume needs, and that are no part of the model
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,21 @@ class TensorSource(Protocol):
     def read_into(self, out: Tensor, part: Slice) -> None: ...
 
 
+class ExpertShard(NamedTuple):
+    """The experts whose matrices a parameter stacks."""
+
+    local: range
+    total: int
+
+
+@dataclass(frozen=True)
+class SavedBuffer:
+    """A small fp32 tensor without a gradient, which all ranks of a stage hold whole and keep alike."""
+
+    tensor: LogicalTensor
+    state_name: str  # WEIGHT, FROZEN or STATISTICS
+
+
 @dataclass(frozen=True)
 class Sharding:
     """A parameter is its slices, stacked along dimension 0. Blocks that declare equal shardings share a parameter."""
@@ -57,6 +74,7 @@ class Sharding:
     partial: bool  # each replica's gradient is a partial sum; otherwise each has all of it
     _: KW_ONLY
     is_frozen: bool = False  # it then has no gradient, no main parameter and no optimizer state
+    experts: ExpertShard | None = None  # if given, EP and not TP decides who holds replicas
 
     @property
     def name(self) -> str:
@@ -87,10 +105,15 @@ class ShardedModule(nn.Module):
         super().__init__()
         self.shardings: dict[str, Sharding] = {}
         self.main_grads: dict[str, MainGrad] = {}
+        self.saved_buffers: dict[str, SavedBuffer] = {}
 
     def declare(self, attribute: str, sharding: Sharding) -> None:
         self.shardings[attribute] = sharding
         self.bind(attribute, nn.Parameter(torch.empty(sharding.shape, device="meta")), MainGrad())
+
+    def declare_buffer(self, attribute: str, tensor: LogicalTensor, state_name: str) -> None:
+        self.saved_buffers[attribute] = SavedBuffer(tensor, state_name)
+        self.register_buffer(attribute, torch.full(tensor.shape, tensor.init_mean))
 
     def bind(self, attribute: str, parameter: nn.Parameter, main_grad: MainGrad) -> None:
         self.register_parameter(attribute, parameter)
@@ -104,6 +127,13 @@ def declared_parameters(root: nn.Module) -> Iterator[tuple[ShardedModule, str, S
             if not isinstance(module, ShardedModule) or attribute not in module.shardings:
                 raise UserError(f"Parameter {path}.{attribute} has no sharding. Create it with ShardedModule.declare.")
             yield module, attribute, module.shardings[attribute]
+
+
+def declared_buffers(root: nn.Module) -> Iterator[tuple[ShardedModule, str, SavedBuffer]]:
+    """Yields the module, the attribute and the description of each buffer that checkpoints hold."""
+    for module in root.modules():
+        if isinstance(module, ShardedModule):
+            yield from ((module, attribute, buffer) for attribute, buffer in module.saved_buffers.items())
 
 
 def logical_tensors(root: nn.Module) -> dict[str, LogicalTensor]:
@@ -123,4 +153,5 @@ def logical_tensors(root: nn.Module) -> dict[str, LogicalTensor]:
             tensors[0].whole().box.is_tiled_by([part.box for part in parts]),
             f"The parameters that hold {name} do not cover it exactly once. To share it, give them equal shardings.",
         )
-    return {name: parts[0].tensor for name, parts in slices.items()}
+    buffers = [buffer.tensor for _, _, buffer in declared_buffers(root) if buffer.state_name != STATISTICS]
+    return {name: parts[0].tensor for name, parts in slices.items()} | {tensor.name: tensor for tensor in buffers}

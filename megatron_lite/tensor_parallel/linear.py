@@ -176,6 +176,30 @@ class ReplicatedLinear(ShardedModule):
         return F.linear(local, self.weight.to(local.dtype))
 
 
+class Fp32OutputLinear(ParallelLinearBase):
+    """A `ReplicatedLinear` whose sums are not rounded. Its matmuls still run in the weight's precision."""
+
+    output_dtype = torch.float32
+
+    def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
+        super().__init__()
+        self.weight_names.append("weight")
+        self.declare("weight", replicated(projection.weight_tensor(), group))
+
+    def forward(self, local: Tensor) -> Tensor:
+        return self.apply_weights(local, local.shape[0])[0]
+
+    def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
+        (weight,) = weights
+        return [matmul(inputs, weight.t(), inputs.new_empty(rows, len(weight), dtype=torch.float32))]
+
+    def backward_impl(
+        self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
+    ) -> list[Tensor | None]:
+        grad = output_grads[0].to(inputs.dtype)
+        return [matmul(grad, weights[0]), self.main_grads["weight"].accumulate_wgrad(grad, inputs)]
+
+
 def replicated(tensor: LogicalTensor, group: TensorParallelGroup) -> Sharding:
     """Returns the sharding of a tensor that every rank holds whole, and applies to its local tokens."""
     return Sharding((tensor.whole(),), group.all_ranks, partial=group.sequence_parallel)

@@ -13,6 +13,8 @@ from megatron_lite.sharding.parameters import ShardedModule
 class ParallelLinearBase(ShardedModule):
     """A layer that multiplies one input by each of its weights, outside autograd and the compiler."""
 
+    output_dtype: torch.dtype | None = None  # by default the input's
+
     def __init__(self) -> None:
         super().__init__()
         self.weight_names: list[str] = []
@@ -31,30 +33,43 @@ class ParallelLinearBase(ShardedModule):
     def apply_weights(self, inputs: Tensor, rows: int) -> tuple[Tensor, ...]:
         weights = [getattr(self, name) for name in self.weight_names]
         returned = [self.main_grads[name].returns_gradient for name in self.weight_names]
-        return _Linear.apply(self.handle, rows, returned, inputs, *weights)
+        return _Linear.apply(self.handle, rows, self.output_dtype, returned, inputs, *weights)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, rows: int, returned: list[bool], inputs: Tensor, *weights: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        handle: Tensor,
+        rows: int,
+        dtype: torch.dtype | None,
+        returned: list[bool],
+        inputs: Tensor,
+        *weights: Tensor,
+    ) -> Any:
         ctx.save_for_backward(handle, inputs, *weights)
         ctx.returned = returned
-        return tuple(torch.ops.megatron_lite.linear(handle, inputs, list(weights), rows))
+        return tuple(torch.ops.megatron_lite.linear(handle, inputs, list(weights), rows, dtype))
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> Any:
         handle, inputs, *weights = ctx.saved_tensors
         grads = torch.ops.megatron_lite.linear_backward(handle, list(output_grads), inputs, weights, ctx.returned)
         input_grad, *weight_grads = grads
-        return None, None, None, input_grad, *[weight_grads.pop(0) if returned else None for returned in ctx.returned]
+        wgrads = [weight_grads.pop(0) if returned else None for returned in ctx.returned]
+        return None, None, None, None, input_grad, *wgrads
 
 
-def _linear(handle: Tensor, inputs: Tensor, weights: list[Tensor], rows: int) -> list[Tensor]:
+def _linear(
+    handle: Tensor, inputs: Tensor, weights: list[Tensor], rows: int, dtype: torch.dtype | None
+) -> list[Tensor]:
     return lookup_module(handle).forward_impl(inputs, weights, rows)
 
 
-def _linear_shapes(handle: Tensor, inputs: Tensor, weights: list[Tensor], rows: int) -> list[Tensor]:
-    return [inputs.new_empty(rows, weight.shape[0]) for weight in weights]
+def _linear_shapes(
+    handle: Tensor, inputs: Tensor, weights: list[Tensor], rows: int, dtype: torch.dtype | None
+) -> list[Tensor]:
+    return [inputs.new_empty(rows, weight.shape[0], dtype=dtype) for weight in weights]
 
 
 def _backward(
@@ -72,7 +87,7 @@ def _backward_shapes(
 
 
 define_op(
-    "linear(Tensor handle, Tensor inputs, Tensor[] weights, SymInt rows) -> Tensor[]",
+    "linear(Tensor handle, Tensor inputs, Tensor[] weights, SymInt rows, ScalarType? dtype) -> Tensor[]",
     _linear,
     _linear_shapes,
     save_in_selective=True,

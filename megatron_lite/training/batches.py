@@ -20,12 +20,20 @@ class HostBatch:
     fillers: int = 0  # its last rows, which are copies without labels
 
     @property
-    def label_count(self) -> int:
-        return int(np.count_nonzero(self.arrays["labels"] != IGNORED_LABEL))
+    def is_real(self) -> np.ndarray:
+        """Marks each sample's tokens up to its last label. Those after it are padding, as no loss depends on them."""
+        has_label = self.arrays["labels"] != IGNORED_LABEL
+        return np.ascontiguousarray(np.logical_or.accumulate(has_label[..., ::-1], axis=-1)[..., ::-1])
 
     @property
-    def sample_count(self) -> int:
-        return len(self.sample_indices) - self.fillers
+    def counts(self) -> np.ndarray:
+        """Counts its labels, samples and tokens, by which terms are divided."""
+        labels = np.count_nonzero(self.arrays["labels"] != IGNORED_LABEL)
+        return np.array([labels, len(self.sample_indices) - self.fillers, np.count_nonzero(self.is_real)], np.float64)
+
+
+def total_counts(batches: Sequence[HostBatch]) -> np.ndarray:
+    return np.sum([batch.counts for batch in batches], axis=0)
 
 
 def make_micro_batches(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from megatron_lite.config.layout import ComputeConfig
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.expert_parallel.experts import ParallelExperts
 from megatron_lite.kernels.apex import apex_rms_norm
 from megatron_lite.kernels.custom_op import SAVED_IN_SELECTIVE
 from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
@@ -15,6 +16,7 @@ from megatron_lite.pipeline.partition import Partition, recompute_mode
 from megatron_lite.pipeline.stage import Activations, Block
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
+from megatron_lite.utils.errors import require
 
 _ATTENTION_OPS = [
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
@@ -24,20 +26,36 @@ _ATTENTION_OPS = [
 
 def _selective_contexts() -> Any:
     """Keeps the results of matmuls, attention and collectives, so that recomputation repeats none of them."""
-    return create_selective_checkpoint_contexts([*SAVED_IN_SELECTIVE, *_ATTENTION_OPS])
+    return create_selective_checkpoint_contexts([*SAVED_IN_SELECTIVE, *_ATTENTION_OPS, torch.ops.aten.topk.default])
+
+
+def _routing_contexts() -> Any:
+    """Keeps a router's choices, which other rounding in the recomputation could flip."""
+    return create_selective_checkpoint_contexts([torch.ops.aten.topk.default])
 
 
 def prepare_block(
-    module: nn.Module, index: int, partition: Partition, compute: ComputeConfig, group: TensorParallelGroup
+    module: nn.Module,
+    index: int,
+    partition: Partition,
+    layout: LayoutConfig,
+    compute: ComputeConfig,
+    group: TensorParallelGroup,
 ) -> Block:
     for part in module.modules():
-        if compute.compile and isinstance(part, VocabParallelHead):
+        if compute.compile and isinstance(part, VocabParallelHead | ParallelExperts):
             part.uses_triton = True
+        if not layout.ep_comm_overlap and isinstance(part, ParallelExperts):
+            part.chunk_count = 1
         if compute.use_apex and isinstance(part, RMSNorm):
             part.kernel = apex_rms_norm
     if not partition.blocks[index].is_layer:
         return module
     mode = recompute_mode(index, partition, compute)
+    require(
+        not (compute.mlp_chunk_size and _has_experts(module)),
+        "--mlp-chunk-size does not work with experts. Use --recompute-granularity mlp.",
+    )
     for name, child in list(module.named_children()):
         if compute.mlp_chunk_size and name == "mlp":
             setattr(module, name, _InChunks(child, group.local_tokens(compute.mlp_chunk_size)))
@@ -47,7 +65,12 @@ def prepare_block(
         module = _Recomputed(module, selective=mode == "selective")
     if not compute.compile:
         return module
-    return _compiled(module, is_in_parts=bool(compute.mlp_chunk_size) or mode in ("attention", "mlp"))
+    is_in_parts = bool(compute.mlp_chunk_size) or mode in ("attention", "mlp") or _has_experts(module)
+    return _compiled(module, is_in_parts)
+
+
+def _has_experts(module: nn.Module) -> bool:
+    return any(isinstance(part, ParallelExperts) for part in module.modules())
 
 
 def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
@@ -55,7 +78,7 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # Or a graph that recomputes dropout gets generators of its own, which --seed does not reach.
     torch._functorch.config.graphsafe_rng_functionalization = False
-    # A recomputed part's collectives do not depend on the other parts', and all ranks must keep them in one order.
+    # The collectives of a recomputed part or of experts do not depend on the others', and all ranks must keep them in one order.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
     # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.
@@ -87,13 +110,15 @@ def _call(module: nn.Module, batch: MicroBatch, *activations: Tensor) -> BlockOu
 class _Recomputed(nn.Module):
     def __init__(self, inner: nn.Module, selective: bool = False) -> None:
         super().__init__()
-        self.inner, self.selective = inner, selective
+        self.inner, self.selective, self.has_experts = inner, selective, _has_experts(inner)
 
     def forward(self, *arguments: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.inner(*arguments)
         if self.selective:
             return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_selective_contexts)
+        if self.has_experts:
+            return checkpoint(self.inner, *arguments, use_reentrant=False, context_fn=_routing_contexts)
         return checkpoint(self.inner, *arguments, use_reentrant=False)
 
 

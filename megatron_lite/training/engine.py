@@ -17,7 +17,7 @@ from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.mesh import Mesh, World
 from megatron_lite.kernels.attention import attention_kernel
 from megatron_lite.layers.micro_batch import MicroBatch
-from megatron_lite.layers.objective import ACCURACY, LOSS, Loss, Metric
+from megatron_lite.layers.objective import ACCURACY, COUNTED, LOSS, Loss, Metric
 from megatron_lite.models.model import Model
 from megatron_lite.optim.optimizer import Optimizer
 from megatron_lite.optim.registry import optimizer_factory, optimizer_named
@@ -27,8 +27,9 @@ from megatron_lite.pipeline.schedules import Schedule, forward_schedule, trainin
 from megatron_lite.pipeline.stage import Activations, Stage
 from megatron_lite.pipeline.sums import NamedSums
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.training.batches import HostBatch
+from megatron_lite.training.batches import HostBatch, total_counts
 from megatron_lite.training.block_options import prepare_block
+from megatron_lite.training.expert_load import ExpertLoad, load_metrics
 from megatron_lite.training.totals import LossGradients, Totals
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.seeds import derive_seed
@@ -74,7 +75,7 @@ class TrainEngine:
     ) -> None:
         """`adapt` may freeze a block's weights and add new ones, before any has memory."""
         self.model, self.layout = model, layout
-        self.mesh = Mesh.create(world, layout)
+        self.mesh = Mesh.create(world, layout, model.has_experts)
         self.partition = partition_model(model, layout)
         self._clip, self._seed, self._attention_backend = optimizer.clip_grad, seed, compute.attention_backend
         self._declared_terms = dict(model.loss_terms())
@@ -88,11 +89,13 @@ class TrainEngine:
         for module in self._modules.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(world.device))
+        self._expert_load = ExpertLoad(modules, self._group)
         optimizer_class = optimizer_class or optimizer_named(optimizer.optimizer)
         new_optimizer = optimizer_factory(optimizer_class, optimizer, compute, layout.offload)
         self.zero = build_zero_engine(blocks_by_stage, self.mesh, self._like, layout, compute, new_optimizer)
         blocks = {
-            index: prepare_block(each, index, self.partition, compute, self._group) for index, each in modules.items()
+            index: prepare_block(each, index, self.partition, layout, compute, self._group)
+            for index, each in modules.items()
         }
         stages = {
             stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, self.zero)
@@ -118,19 +121,19 @@ class TrainEngine:
         gradients.finish()
         grad_squares = self.zero.finish_gradients()
         weight_squares = self.zero.squared_weights() if with_parameter_norm else torch.zeros_like(grad_squares)
-        local_sums = self._local_sums(results, sums)
+        load = self._expert_load.measure(sums.tokens_per_expert)
+        on_device = [grad_squares, weight_squares, *load, *self._local_sums(results, sums)]
         by_rank = self._all_gather(
-            [grad_squares, weight_squares, *local_sums],
-            [*self._local_counts(batches), peak_memory_mib(self.mesh.device), *stop_flags()],
+            on_device, [*self._local_counts(batches), peak_memory_mib(self.mesh.device), *stop_flags()]
         )
-        summed, maximised = np.split(by_rank, [len(local_sums) + 4], axis=1)
+        summed, maximised = np.split(by_rank, [len(on_device) + len(COUNTED)], axis=1)
         total_grad_squares, total_weight_squares, *numbers = summed.sum(0).tolist()
         memory, *flags = maximised.max(0).tolist()
-        totals = self._totals(numbers)
-        scale = 1 / (token_weight * max(totals.labels, 1))
+        totals = self._totals(numbers[len(load) :])
+        scale = 1 / (token_weight * max(totals.counts["label"], 1))
         weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
         return StepResult(
-            metrics=totals.means() | weighted,
+            metrics=totals.means() | weighted | load_metrics(numbers[: len(load)]),
             grad_norm=total_grad_squares**0.5 * scale,
             grad_scale=scale,
             parameter_norm=total_weight_squares**0.5,
@@ -141,6 +144,7 @@ class TrainEngine:
     def update(self, result: StepResult, lr: float) -> None:
         clipping = min(1.0, self._clip / (result.grad_norm + 1e-6)) if self._clip else 1.0
         self.zero.update(lr, result.grad_scale * clipping)
+        self._expert_load.update_routers()
 
     @torch.no_grad()
     def forward(self, batches: Sequence[MicroBatch], sums: NamedSums | None = None) -> list[Activations]:
@@ -150,7 +154,7 @@ class TrainEngine:
 
     def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> Totals:
         """Sums every term over all samples. Each round of micro-batches goes through the pipeline as one."""
-        sums, results, counts = NamedSums(self._declared_terms), [], np.zeros(2)
+        sums, results, counts = NamedSums(self._declared_terms), [], np.zeros(len(COUNTED))
         for batches in rounds:
             results += self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
             counts += self._local_counts(batches)
@@ -176,7 +180,8 @@ class TrainEngine:
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
         mesh = self.mesh
-        moved = self.model.micro_batch(local_cp_tokens(batch.arrays, mesh.cp), mesh.device)
+        arrays = batch.arrays | {"is_real": batch.is_real} if self.model.has_experts else batch.arrays
+        moved = self.model.micro_batch(local_cp_tokens(arrays, mesh.cp), mesh.device)
         moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary)
         if not (training and self.model.has_dropout):
             return moved
@@ -208,15 +213,14 @@ class TrainEngine:
             "metrics go into a dict at the end, under the names of the model's loss_terms().",
         )
 
-    def _local_counts(self, batches: Sequence[HostBatch]) -> list[int]:
-        """Counts labels and samples on the first rank of each replica, as all its ranks have the same batches."""
-        if self.mesh.tp.rank or self.mesh.cp.rank or self.mesh.pp.rank:
-            return [0, 0]
-        return [sum(batch.label_count for batch in batches), sum(batch.sample_count for batch in batches)]
+    def _local_counts(self, batches: Sequence[HostBatch]) -> np.ndarray:
+        """Counts on the first rank of each replica, as all its ranks have the same batches."""
+        is_first = self.mesh.tp.rank == self.mesh.cp.rank == self.mesh.pp.rank == 0
+        return total_counts(batches) if is_first else np.zeros(len(COUNTED))
 
     def _totals(self, numbers: Sequence[float]) -> Totals:
-        *sums, labels, samples = numbers
-        return Totals(self.terms, dict(zip(self.terms, sums, strict=True)), int(labels), int(samples))
+        sums, counts = numbers[: len(self.terms)], numbers[len(self.terms) :]
+        return Totals(self.terms, dict(zip(self.terms, sums, strict=True)), dict(zip(COUNTED, counts, strict=True)))
 
     def _all_gather(self, on_device: list[Tensor], on_host: Sequence[float]) -> np.ndarray:
         """Returns [ranks, numbers]. Every rank adds up the same rows in the same order, so all decide alike."""

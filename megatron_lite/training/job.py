@@ -27,21 +27,21 @@ from megatron_lite.optim.registry import OPTIMIZERS, optimizer_named, uses_apex
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze, frozen_tensors
 from megatron_lite.sharding.initialization import RandomWeights
-from megatron_lite.sharding.parameters import WEIGHT, TensorSource
+from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_buffers
 from megatron_lite.training.callbacks.callback import Callback
 from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.expert_load import LOAD_METRICS
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.training.state import resumed_schedule
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.machine import require_extra
 from megatron_lite.zero.deepspeed_setup import require_deepspeed
-from megatron_lite.zero.engine import FROZEN
 
 # The figures that every run logs, whose names no term of a model may take.
 _RESERVED_TERMS = (
     *("step", "skipped", "grad_norm", "lr", "param_norm", "consumed_samples", "consumed_tokens", "batch_size", "ppl"),
     *("step_time_s", "data_time_s", "gradient_time_s", "update_time_s", "tokens_per_s", "peak_memory_mib", "mfu"),
-    "loss_scale",
+    *("loss_scale", *LOAD_METRICS),
 )
 
 
@@ -253,9 +253,10 @@ def _require_matching_tensors(plan: LoadPlan, model: Model, lora: LoraConfig | N
         f"{plan.stored.folder} is a run {'without' if lora else 'with'} LoRA, which this one cannot continue. {advice}",
     )
     plan.stored.tensors[WEIGHT].require_match(saved)
+    without_state = frozen | {buffer.tensor.name for _, _, buffer in declared_buffers(model.unsplit())}
     for state_name in plan.stored.optimizer_state_names:
         stored = plan.stored.tensors[state_name]
-        if thawed := [name for name in saved if name not in frozen and name not in stored.tensors]:
+        if thawed := [name for name in saved if name not in without_state and name not in stored.tensors]:
             raise UserError(
                 f"{plan.stored.folder} has no optimizer state for {thawed[0]}, as if it was frozen. {advice}"
             )

@@ -16,13 +16,15 @@ from megatron_lite.checkpoint.tokenizer_files import (
     with_tokenizer,
 )
 from megatron_lite.checkpoint.trimming import trimmed
+from megatron_lite.checkpoint.upcycling import upcycled, with_router_bias
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.commands import PRETRAIN_LLAMA, PRETRAIN_T5
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.resolve import Command
-from megatron_lite.config.settings import ModelSettings, PretrainSettings, TrainingSettings
+from megatron_lite.config.run import RunConfig
+from megatron_lite.config.settings import ConvertSettings, ModelSettings, PretrainSettings, TrainingSettings
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.sft.chat.template import read_chat_template
 from megatron_lite.data.sft.dataset import SftExample
@@ -48,19 +50,21 @@ class ModelSource:
             self._choice.model or {"num_layers", "hidden_size", "num_attention_heads"} & set(settings.architecture)
         )
         self.notices: list[str] = list(self.tokenizer.notices) if self.tokenizer else []
+        self.has_added_tensors = False  # experts, or a router's bias
         template = settings.chat.chat_template
         self.chat_template = None if template is None else read_chat_template(template)
 
     def open(self, name: str) -> StoredModel:
         stored = self._open_stored(name, "--load")
         self._review(stored, resumes=False)
-        return self._trimmed(stored)
+        return self._with_experts(self._trimmed(stored))
 
     def load_plan(self) -> LoadPlan:
         settings = self._settings
         assert isinstance(settings, TrainingSettings)
         plan = LoadPlan.find(settings.checkpoint, settings.run, self._open_stored)
         require(plan.stored or not self._choice.keep_tokens, "--keep-tokens trims a trained model. Add --load.")
+        require(plan.stored or not self._choice.moe_use_upcycling, "--moe-use-upcycling needs a dense model to --load.")
         if plan.stored is None:
             return plan
         self._review(plan.stored, plan.resumes)
@@ -68,6 +72,11 @@ class ModelSource:
         require(
             stored is plan.stored or not plan.from_save_dir,
             f"The run in {plan.name} was not trimmed like that. For --keep-tokens, --load it with a new --save.",
+        )
+        stored = self._with_experts(stored)
+        require(
+            stored.state is not None or not plan.from_save_dir or plan.stored.state is None,
+            f"The run in {plan.name} is dense. To upcycle it, --load it with a new --save.",
         )
         return replace(plan, stored=stored, resumes=plan.resumes and stored.state is not None)
 
@@ -104,9 +113,14 @@ class ModelSource:
         else:
             preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
             config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
+        upcycles = self._choice.moe_use_upcycling or isinstance(self._settings, ConvertSettings)
         self.notices += self._settings.unused_flag_notices(
-            UnusedFlagRule(stored, ["init_method_std"], "on loaded weights"), *config.unused_flag_rules()
+            UnusedFlagRule(stored, ["init_method_std"], "on loaded weights"),
+            UnusedFlagRule(not upcycles, ["moe_upcycling_granularity"], "without --moe-use-upcycling"),
+            *config.unused_flag_rules(),
         )
+        if overrides.get("moe_router_load_balancing_type") == "aux_loss":
+            self.notices.append("aux_loss would follow the micro-batch, so it is taken as seq_aux_loss.")
         if self.tokenizer:
             require(
                 self.tokenizer.vocab_size <= config.vocab_size,
@@ -199,6 +213,37 @@ class ModelSource:
 
     def _trimmed(self, stored: StoredModel) -> StoredModel:
         return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored
+
+    def _with_experts(self, stored: StoredModel) -> StoredModel:
+        settings, has = self._settings, stored.record.config
+        options = {**self._preset, **settings.architecture}
+        training = settings if isinstance(settings, TrainingSettings) else None
+        if has.get("num_experts"):
+            adds_bias = options.get("moe_router_enable_expert_bias") and not has["moe_router_enable_expert_bias"]
+            if not adds_bias:
+                return stored
+            require(
+                not (training and training.lora),
+                "LoRA freezes the routers, so --moe-router-enable-expert-bias cannot add a bias to them.",
+            )
+            self.has_added_tensors = True
+            return with_router_bias(stored)
+        if not options.get("num_experts"):
+            require(not self._choice.moe_use_upcycling, "--moe-use-upcycling needs --num-experts.")
+            return stored
+        require(
+            self._choice.moe_use_upcycling or isinstance(settings, ConvertSettings),
+            f"--num-experts is {options['num_experts']}, but {stored.folder} holds a dense model. "
+            "--moe-use-upcycling copies its MLPs into experts.",
+        )
+        require(not (training and training.lora), "Upcycle with convert first: LoRA needs a stored model.")
+        seed = training.run.seed if training else RunConfig.seed
+        self.has_added_tensors = True
+        result = upcycled(stored, options, self._choice.moe_upcycling_granularity, seed)
+        config = DecoderConfig.from_stored(result.record.config)
+        if not config.renormalizes or config.moe_router_topk_scaling_factor != 1:
+            self.notices.append("The routing weights do not add up to 1, so this model starts unlike the dense one.")
+        return result
 
     def _from_tokenizer(self, family: Family, preset: Mapping[str, Any]) -> dict[str, int]:
         if self.tokenizer is None:

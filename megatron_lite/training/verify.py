@@ -22,13 +22,12 @@ from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze, frozen_tensors
 from megatron_lite.sharding.initialization import RandomWeights
-from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.sharding.parameters import FROZEN, GRADIENT, WEIGHT, Slice
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import require_installed, require_valid_terms
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
-from megatron_lite.zero.engine import FROZEN, GRADIENT
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
 _STEPS, _LR = 3, 1e-3

@@ -10,6 +10,7 @@ from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.distributed.mesh import Mesh
 from megatron_lite.optim.optimizer import OptimizerFactory
 from megatron_lite.sharding.main_grad import WeightGradStore
+from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.deepspeed_engine import DeepSpeedEngine
 from megatron_lite.zero.engine import ZeroEngine
 from megatron_lite.zero.grouping import plan_buckets
@@ -31,7 +32,8 @@ def build_zero_engine(
     options = NativeOptions(layout.zero_stage, layout.offload, in_bf16)
     frozen = [NativeBucket(plan, options, like, store) for plan in plans if plan.is_frozen]
     trained = [plan for plan in plans if not plan.is_frozen]
+    buffers = SavedBuffers(blocks_by_stage[mesh.pp.rank].values(), is_first_replica=mesh.stage.rank == 0)
     if layout.deepspeed and trained:
-        return DeepSpeedEngine(trained, frozen, like, store, new_optimizer, zero_section(layout), in_bf16)
+        return DeepSpeedEngine(trained, frozen, buffers, like, store, new_optimizer, zero_section(layout), in_bf16)
     buckets = [NativeBucket(plan, options, like, store) for plan in trained]
-    return NativeEngine(buckets, frozen, like.device, store, new_optimizer, in_bf16)
+    return NativeEngine(buckets, frozen, buffers, like.device, store, new_optimizer, in_bf16)

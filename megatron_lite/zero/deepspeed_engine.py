@@ -16,6 +16,7 @@ from megatron_lite.optim.optimizer import OptimizerFactory
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.zero.bucket import Bucket, Shard
+from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.deepspeed_setup import start_deepspeed
 from megatron_lite.zero.engine import ZeroEngine
 from megatron_lite.zero.grouping import BucketPlan
@@ -70,6 +71,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         self,
         plans: Sequence[BucketPlan],
         frozen: Sequence[Bucket],
+        buffers: SavedBuffers,
         like: Tensor,
         wgrad_store: WeightGradStore,
         new_optimizer: OptimizerFactory,
@@ -98,7 +100,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         buckets = [DeepSpeedBucket(plan, self._stage, like, wgrad_store) for plan in plans]
         for number, (bucket, parts) in enumerate(zip(buckets, parameters, strict=True)):
             bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
-        super().__init__(buckets, frozen, like.device, wgrad_store, new_optimizer, reduce_in_bf16)
+        super().__init__(buckets, frozen, buffers, like.device, wgrad_store, new_optimizer, reduce_in_bf16)
         self._handed_over: set[Bucket] = set()
         self._step: tuple[float, float] | None = None
         self._set_boundary(False)

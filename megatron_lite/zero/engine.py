@@ -14,12 +14,11 @@ from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
 from megatron_lite.optim.optimizer import OptimizerFactory, ParamGroup
 from megatron_lite.sharding.main_grad import WeightGradStore
-from megatron_lite.sharding.parameters import WEIGHT, Slice, TensorSource
+from megatron_lite.sharding.parameters import FROZEN, GRADIENT, STATISTICS, WEIGHT, Slice, TensorSource
 from megatron_lite.zero.bucket import Bucket, Shard
+from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.grouping import ALIGNMENT
 from megatron_lite.zero.prefetch import Prefetcher
-
-GRADIENT, FROZEN = "gradient", "frozen"  # beside WEIGHT and the optimizer's, the states that an engine can name
 
 AnyBucket = TypeVar("AnyBucket", bound=Bucket)
 
@@ -40,6 +39,7 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         self,
         buckets: Sequence[AnyBucket],
         frozen: Sequence[Bucket],
+        buffers: SavedBuffers,
         device: torch.device,
         wgrad_store: WeightGradStore,
         new_optimizer: OptimizerFactory,
@@ -50,7 +50,7 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         self.optimizer = new_optimizer(
             [ParamGroup(shard.main, shard.plan.role, shard.plan.tensor_names, shard.weights) for shard in self.shards]
         )
-        self._reduce_in_bf16 = reduce_in_bf16
+        self._buffers, self._reduce_in_bf16 = buffers, reduce_in_bf16
         self._all_buckets: list[Bucket] = [*buckets, *frozen]
         self._used_by: dict[int, list[Bucket]] = defaultdict(list)
         for bucket in self._all_buckets:
@@ -62,7 +62,7 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         self._reductions: deque[_Reduction] = deque()
         self._replica_sums: dict[Bucket, AsyncWork] = {}
         # A reduction in flight holds memory, and waiting for the newest would undo the overlap.
-        self._most_in_flight = sum(sorted(bucket.plan.size for bucket in buckets)[-2:])
+        self._most_in_flight = sum(sorted(bucket.plan.nominal_size for bucket in buckets)[-2:])
 
     @abstractmethod
     def update(self, lr: float, grad_scale: float) -> None:
@@ -124,8 +124,11 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         return self._sum_of_squares(WEIGHT)
 
     def load(self, state_name: str, source: TensorSource) -> None:
-        """Fills the frozen weights, the trained ones or a state of the optimizer. Each rank reads only its shard."""
+        """Fills one state, such as the trained weights or a moment. Each rank reads only its shard."""
         self.wait()
+        self._buffers.load(state_name, source)
+        if state_name == STATISTICS:
+            return
         if state_name in (FROZEN, WEIGHT):
             buckets = self.frozen if state_name == FROZEN else self.buckets
             for bucket in buckets:
@@ -140,12 +143,14 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
 
     def pieces(self, state_name: str) -> Iterator[tuple[Slice, Tensor]]:
         """Yields this rank's pieces of one state. All ranks' pieces together cover each element once."""
-        for shard, flat in self._flat_tensors(state_name):
-            yield from shard.pieces(flat, shard.unique)
+        yield from self._buffers.pieces(state_name)
+        if state_name != STATISTICS:
+            for shard, flat in self._flat_tensors(state_name):
+                yield from shard.pieces(flat, shard.unique)
 
     def checkpoint_pieces(self, with_optimizer: bool, with_frozen: bool) -> list[tuple[str, Slice, Tensor]]:
         """Returns what this rank writes to a checkpoint, where frozen weights are weights like the others."""
-        names = (WEIGHT, *self.optimizer.state_names) if with_optimizer else (WEIGHT,)
+        names = (WEIGHT, STATISTICS, *self.optimizer.state_names) if with_optimizer else (WEIGHT,)
         pieces = [(name, *piece) for name in names for piece in self.pieces(name)]
         return pieces + [(WEIGHT, *piece) for piece in self.pieces(FROZEN) if with_frozen]
 
@@ -154,7 +159,8 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
 
     def _start_reduction(self, bucket: Bucket) -> None:
         del self._awaited_blocks[bucket]
-        while bucket.plan.size + sum(each.bucket.plan.size for each in self._reductions) > self._most_in_flight:
+        room = self._most_in_flight - bucket.plan.nominal_size
+        while sum(each.bucket.plan.nominal_size for each in self._reductions) > room:
             self._end_oldest_reduction()
         self._reductions.append(_Reduction(bucket, bucket.reduce(), bucket.plan.blocks <= self._finished_blocks))
 

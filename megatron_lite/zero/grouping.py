@@ -36,6 +36,7 @@ class BucketPlan:
 
     weights: tuple[Weight, ...]
     size: int  # a multiple of the shard group's size
+    nominal_size: int  # as if TP and EP split evenly. Ranks that schedule transfers by it all decide alike.
     shard_group: Group  # ZeRO shards the bucket over these ranks
     dp_replica_group: Group  # these hold the same shard, and compute it from other samples
     mp_replica_group: Group  # these hold it on other tensor-parallel ranks or pipeline stages
@@ -90,6 +91,7 @@ class _BucketKey(NamedTuple):
     """What the weights of one bucket have in common. Buckets are updated and gathered in the order of their keys."""
 
     blocks: tuple[int, ...]  # empty for norms and biases, which all blocks need and which therefore come first
+    is_experts: bool
     replica_ranks: Ranks
     is_partial: bool
     is_frozen: bool
@@ -97,7 +99,7 @@ class _BucketKey(NamedTuple):
 
 
 def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], mesh: Mesh) -> list[BucketPlan]:
-    """Plans a bucket for each block's matrices, and one for all norms and biases.
+    """Plans a bucket for each block's matrices, another for its experts, and one for all norms and biases.
 
     The other pipeline ranks' blocks only tell which weights those ranks share with this one.
     """
@@ -108,6 +110,7 @@ def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], mesh: Mesh)
         stages = [stage for stage, names in enumerate(names_by_stage) if sharding.name in names]
         key = _BucketKey(
             blocks=tuple(sorted(weight.blocks)) if len(sharding.shape) > 1 else (),
+            is_experts=sharding.experts is not None,
             replica_ranks=tuple(sorted(mesh.rank_at(pp=pp, tp=tp) for pp in stages for tp in sharding.holders)),
             is_partial=sharding.partial or len(sharding.holders) == 1,  # with one replica, both mean the same
             is_frozen=sharding.is_frozen,
@@ -119,9 +122,20 @@ def plan_buckets(blocks_by_stage: Sequence[Mapping[int, nn.Module]], mesh: Mesh)
     for key in sorted(buckets):
         ranks = key.replica_ranks
         replicas = mesh.world.without_communicator(ranks) if key.is_frozen else groups[ranks]
-        size = _round_up(_assign_offsets(buckets[key]), ALIGNMENT * mesh.dp_shard.size)
-        plans.append(BucketPlan(tuple(buckets[key]), size, mesh.dp_shard, mesh.dp_replicate, replicas))
+        shard, replicate = (
+            (mesh.edp_shard, mesh.edp_replicate) if key.is_experts else (mesh.dp_shard, mesh.dp_replicate)
+        )
+        weights = tuple(buckets[key])
+        size = _round_up(_assign_offsets(weights), ALIGNMENT * shard.size)
+        nominal_size = sum(_nominal_size(weight.sharding, mesh) for weight in weights)
+        plans.append(BucketPlan(weights, size, nominal_size, shard, replicate, replicas))
     return plans
+
+
+def _nominal_size(sharding: Sharding, mesh: Mesh) -> int:
+    if experts := sharding.experts:
+        return sharding.numel // len(experts.local) * experts.total // mesh.ep.size
+    return sum(tensor.whole().box.numel // mesh.tp.size for tensor in {part.tensor for part in sharding.slices})
 
 
 def _distinct_weights(blocks: Mapping[int, nn.Module]) -> list[Weight]:

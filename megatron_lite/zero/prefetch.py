@@ -55,4 +55,4 @@ class Prefetcher:
 
 
 def _size(buckets: Iterable[Bucket]) -> int:
-    return sum(bucket.plan.size for bucket in buckets)
+    return sum(bucket.plan.nominal_size for bucket in buckets)

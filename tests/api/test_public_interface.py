@@ -20,7 +20,8 @@ PINNED = ROOT / "tests/api/public_interface.txt"
 
 # Each imports only those before it.
 PACKAGES = (
-    *("utils", "config", "data", "distributed", "kernels", "sharding", "tensor_parallel", "context_parallel", "layers"),
+    *("utils", "config", "data", "distributed", "kernels", "sharding", "tensor_parallel", "context_parallel"),
+    *("expert_parallel", "layers"),
     *(
         "models",
         "pipeline",

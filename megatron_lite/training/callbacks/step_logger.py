@@ -7,6 +7,7 @@ import torch
 from megatron_lite.distributed.mesh import World
 from megatron_lite.layers.objective import ACCURACY, LOSS
 from megatron_lite.training.callbacks.callback import Callback, Row
+from megatron_lite.training.expert_load import IMBALANCE
 from megatron_lite.training.job import Job
 from megatron_lite.utils.gpus import gpu_named
 
@@ -55,6 +56,8 @@ class StepLogger(Callback):
         if ACCURACY in row:
             parts.append(f"accuracy {row[ACCURACY]:.1%}")
         parts += [f"{name} {row[name]:.4g}" for name in self._job.model.loss_terms() if name not in (LOSS, ACCURACY)]
+        if IMBALANCE in row:
+            parts.append(f"busiest expert {row[IMBALANCE]:.2f}x")
         parts += [f"grad norm {row['grad_norm']:.3f}", f"lr {row['lr']:.2e}"]
         if "loss_scale" in row:
             parts.append(f"loss scale {row['loss_scale']:g}")
