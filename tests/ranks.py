@@ -2,6 +2,7 @@
 
 import importlib.util
 import shlex
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -43,12 +44,13 @@ class RaggedSamples:
     length: int
     labelled: tuple[int, ...] = (13, 2, 9, 0, 1, 12, 7)
     packed: bool = False  # into documents that cannot see each other
+    padded: bool = False  # the tokens without labels come last
     per_epoch: None = None
 
     def batch(self, positions):
         rows = np.stack([np.random.default_rng(at).integers(self.vocab_size, size=self.length + 1) for at in positions])
         labels = rows[:, 1:].copy()
-        for row, position in zip(labels, positions, strict=True):
+        for row, position in zip(labels[:, ::-1] if self.padded else labels, positions, strict=True):
             row[: max(0, self.length - self.labelled[position % len(self.labelled)] * max(1, self.length // 13))] = (
                 IGNORED_LABEL
             )
@@ -159,7 +161,9 @@ def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
     history = []
     for step in range(steps):
         result = engine.compute_gradients(step_batches(engine, settings, step, **sample_options), loss_scale=loss_scale)
-        history.append((result.loss, result.grad_norm, own_pieces(engine, "gradient", result.grad_scale)))
+        history.append(
+            (result.loss, result.grad_norm, own_pieces(engine, "gradient", result.grad_scale), result.metrics)
+        )
         engine.update(result, settings.learning_rate.lr)
     valid_loss = engine.evaluate([step_batches(engine, settings, steps, **sample_options)]).means()["loss"]
     engine.zero.wait()
@@ -173,12 +177,15 @@ class Outcome:
     gradients: list[dict[str, torch.Tensor]]
     weights: dict[str, torch.Tensor]
     valid_loss: float
+    metrics: Sequence[dict[str, float]] = ()
 
     def assert_close(self, expected, tolerance=1e-4):
         """Each tensor is judged against its own largest element."""
         assert self.losses == _approx(expected.losses, tolerance / 10)
         assert self.norms == _approx(expected.norms, tolerance)
         assert self.valid_loss == _approx(expected.valid_loss, tolerance / 10)
+        for ours, theirs in zip(self.metrics, expected.metrics, strict=False):
+            assert {name: ours[name] for name in theirs} == _approx(theirs, tolerance)
         for ours, theirs in zip([*self.gradients, self.weights], [*expected.gradients, expected.weights], strict=True):
             assert ours.keys() == theirs.keys()
             for name, tensor in theirs.items():
@@ -203,9 +210,10 @@ def joined(ranks):
     histories, weights, valid_losses = zip(*ranks, strict=True)
     assert len({tuple(step[:2] for step in history) for history in histories}) == 1, "ranks disagree on loss or norm"
     return Outcome(
-        losses=[loss for loss, _, _ in histories[0]],
-        norms=[norm for _, norm, _ in histories[0]],
+        losses=[step[0] for step in histories[0]],
+        norms=[step[1] for step in histories[0]],
         gradients=[assemble(history[step][2] for history in histories) for step in range(len(histories[0]))],
         weights=assemble(weights),
         valid_loss=valid_losses[0],
+        metrics=[step[3] for step in histories[0]],
     )

@@ -26,6 +26,7 @@ _SHAPE = {
     "eos_token_id": 2,
 }
 _STRETCH = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
 MODELS = {
     "untied": ("llama", {}),
     "tied": ("llama", {"tie_word_embeddings": True, "num_hidden_layers": 5}),
@@ -42,7 +43,24 @@ MODELS = {
     "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {"num_local_experts": 7, "sliding_window": 5, **_EXPERTS}),
+    "qwen2 moe": (
+        "qwen2_moe",
+        {"num_experts": 7, "moe_intermediate_size": 11, "shared_expert_intermediate_size": 19, "mlp_only_layers": [1]}
+        | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2, **_EXPERTS},
+    ),
+    "qwen3 moe": (
+        "qwen3_moe",
+        {"num_experts": 12, "moe_intermediate_size": 8, "norm_topk_prob": True, "tie_word_embeddings": True}
+        | {**_EXPERTS, "num_experts_per_tok": 4},
+    ),
+    "olmoe": ("olmoe", {"num_experts": 7, "head_dim": 4, "clip_qkv": 1.5, "pad_token_id": None, **_EXPERTS}),
+    "one busy expert": (
+        "qwen3_moe",
+        {"num_experts": 7, "moe_intermediate_size": 8, **_EXPERTS, "num_experts_per_tok": 1},
+    ),
 }
+BUSY_EXPERT = 3
 
 
 _T5_SHAPE = {
@@ -71,7 +89,11 @@ def model_class(config):
 
 def load_model(folder):
     model, report = model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     return model
@@ -108,6 +130,20 @@ def mean_loss(model, arrays):
     return F.cross_entropy(logits, torch.from_numpy(arrays["labels"]).flatten())
 
 
+def by_logical_name(tensors):
+    """Cuts transformers' stacked experts into a matrix for each."""
+    result = {}
+    for name, tensor in tensors.items():
+        prefix, _, stacked = name.partition(".experts.")
+        projections = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",), "": ()}[stacked]
+        if not projections:
+            result[name] = tensor
+        for expert, matrices in enumerate(tensor if projections else ()):
+            for projection, matrix in zip(projections, matrices.chunk(len(projections)), strict=True):
+                result[f"{prefix}.experts.{expert}.{projection}.weight"] = matrix
+    return result
+
+
 class References:
     def __init__(self, root):
         self.folder, self.train = functools.cache(self._folder), functools.cache(self._train)
@@ -125,11 +161,15 @@ class References:
             torch.nn.init.normal_(parameter, mean=1.0 if "norm" in key else 0.0, std=0.2)
             if key.endswith("Attention.q.weight"):  # T5 does not scale its scores, and sharp ones magnify rounding
                 parameter.data /= config.d_kv
+            if name == "one busy expert" and "embed" in key:  # all tokens then share a direction
+                parameter.data[:, 0] = 10.0
+            if name == "one busy expert" and key.endswith("mlp.gate.weight"):
+                parameter.data.mul_(0.1)[BUSY_EXPERT, 0] = 0.7
         folder = self._root / name.replace(" ", "-")
         model.save_pretrained(folder)
         return folder
 
-    def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, **sample_options):
+    def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, routing=None, **sample_options):
         model = load_model(self.folder(name))
         model, parameters = (model, dict(model.named_parameters())) if lora is None else with_adapters(model, lora)
         groups = [
@@ -139,13 +179,18 @@ class References:
         optimizer = torch.optim.AdamW(groups, lr=LR, eps=EPS)
         samples = ragged(name in T5_MODELS, model.config.vocab_size, length, **sample_options)
         losses, norms, gradients = [], [], []
+        routers = routing and routing.attach(model)
         for step in range(steps):
-            loss = mean_loss(model, samples.batch(range(step * batch, (step + 1) * batch)))
-            loss.backward()
+            arrays = samples.batch(range(step * batch, (step + 1) * batch))
+            loss = mean_loss(model, arrays)
+            (loss + routers.end_step(arrays["labels"]) if routers else loss).backward()
             losses.append(loss.item())
-            gradients.append({key: parameter.grad.clone() for key, parameter in parameters.items()})
+            gradients.append(by_logical_name({key: parameter.grad.clone() for key, parameter in parameters.items()}))
             norms.append(torch.nn.utils.clip_grad_norm_(parameters.values(), clip or torch.inf).item())
             optimizer.step()
             optimizer.zero_grad()
         valid_loss = mean_loss(model, samples.batch(range(steps * batch, (steps + 1) * batch))).item()
-        return Outcome(losses, norms, gradients, {key: p.detach() for key, p in parameters.items()}, valid_loss)
+        weights = by_logical_name({key: p.detach() for key, p in parameters.items()})
+        if routers:
+            return Outcome(losses, norms, gradients, weights | routers.biases(), valid_loss, routers.metrics)
+        return Outcome(losses, norms, gradients, weights, valid_loss)

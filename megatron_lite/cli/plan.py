@@ -14,9 +14,9 @@ from megatron_lite.training.model_source import named_model, pretraining_command
 from megatron_lite.utils.errors import require
 
 _HEADER = (
-    f"{'step':>67}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>26}\n"
-    " TP  PP  CP   DP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
-    "  weights grads optim activ. work  total     TP    CP    PP    DP"
+    f"{'step':>71}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>32}\n"
+    " TP  PP  CP   DP  EP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
+    "  weights grads optim activ. work  total     TP    CP    EP    PP    DP"
 )
 
 
@@ -47,8 +47,8 @@ def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
     sizes = (*astuple(plan.memory), plan.memory.total)
     memory = "".join(f"{size / 2**30:{width}.1f}" for size, width in zip(sizes, (9, 6, 6, 7, 5, 7), strict=True))
     return (
-        f"{layout.tp:3}{layout.pp:4}{layout.cp:4}{layout.replicas:5}{layout.zero_stage:5} {layout.schedule:13}"
-        f"{candidate.micro_batch:5} "
+        f"{layout.tp:3}{layout.pp:4}{layout.cp:4}{layout.replicas:5}{layout.ep:4}{layout.zero_stage:5} "
+        f"{layout.schedule:13}{candidate.micro_batch:5} "
         f"{candidate.compute.recompute or 'none':10}{plan.time.timeline.bubble:8.1%}{plan.time.seconds:8.2f}"
         f"{tokens_per_s:10,.0f}{tokens_per_s * mfu_per_token:5.0%}{memory} "
         + "".join(f"{size / 1e9:6.0f}" for size in plan.time.traffic.values())

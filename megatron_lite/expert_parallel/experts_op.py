@@ -1,7 +1,7 @@
 """The experts' forward and backward, each as one custom operator.
 
-What forward keeps has shapes that depend on the routing, so the compiler is not shown it. It sees a key instead: a small
-tensor on the host, which autograd saves or recomputes like any other, and with which the kept tensors are freed.
+What forward keeps has shapes that depend on the routing, so the compiler is not shown it. It sees a key instead: a
+small tensor on the host, which autograd saves or recomputes like any other, and with which the kept tensors are freed.
 """
 
 import weakref

@@ -18,6 +18,7 @@ from megatron_lite.utils.errors import UserError, require
 AnyGroup = TypeVar("AnyGroup", bound=OptionGroup)
 
 _SHORTEST_SHARE = 4096  # tokens; with fewer, a ring's transfers cannot hide
+_MOST_EP = 64
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 
 
@@ -40,7 +41,8 @@ def rank_layouts(model: Model, settings: PlanSettings) -> list[Plan]:
     ranked: list[Plan] = []
     smallest = float("inf")
     for bound, flags, candidate in sorted(bounded, key=lambda entry: entry[0]):
-        shape = (candidate.layout.tp, candidate.layout.pp, candidate.layout.cp, candidate.layout.schedule)
+        layout = candidate.layout
+        shape = (layout.tp, layout.pp, layout.cp, layout.ep, layout.schedule)
         if len(ranked) == cluster.top and bound >= ranked[-1].time.seconds:
             break
         if shape in best and bound >= best[shape].time.seconds:
@@ -67,6 +69,7 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
         "tp": [count for count in divisors if count <= cluster.gpus_per_node],
         "pp": [count for count in divisors if count <= 32],
         "cp": [count for count in divisors if count == 1 or model.seq_length // count >= _SHORTEST_SHARE],
+        **({"ep": [count for count in divisors if count <= _MOST_EP]} if model.has_experts else {}),
         "pipeline_schedule": ["1f1b", "interleaved", "zero-bubble", "zbv"],
         "zero_stage": [1, 2, 3],
         "micro_batch_size": [None] if run.accumulation_steps else [1, 2, 4, 8],
@@ -76,6 +79,7 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
         open_choices |= {
             name: [getattr(group, name)] for name in settings.explicit & group.options().keys() & open_choices.keys()
         }
+    require(settings.layout.ep == 1 or model.has_experts, "--ep deals out experts, and this model has none.")
     optimizer = optimizer_named(settings.optimizer.optimizer)
     for values in itertools.product(*open_choices.values()):
         choices = dict(zip(open_choices, values, strict=True))

@@ -78,7 +78,7 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # Or a graph that recomputes dropout gets generators of its own, which --seed does not reach.
     torch._functorch.config.graphsafe_rng_functionalization = False
-    # The collectives of a recomputed part or of experts do not depend on the others', and all ranks must keep them in one order.
+    # The collectives of recomputed parts and of experts are independent, and all ranks must keep them in one order.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
     # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.

@@ -33,7 +33,7 @@ class Totals:
 class LossGradients:
     """Gives each loss's sum its gradient, such that the step's final scaling by the labels turns it into its mean.
 
-    A loss per sample or token needs the global counts for that. They are summed on the device, and the host does not wait.
+    A loss per sample or token needs the global counts. They are summed on the device, and the host does not wait.
     """
 
     def __init__(

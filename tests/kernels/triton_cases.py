@@ -7,8 +7,11 @@ import sys
 
 import torch
 
+from megatron_lite.expert_parallel.local_experts import LocalExperts
 from megatron_lite.kernels.adamw import AdamWStep
 from megatron_lite.kernels.cross_entropy import Softmax, TritonSoftmax
+from megatron_lite.kernels.grouped_gemm import grouped_wgrad
+from megatron_lite.kernels.permutation import Permutation
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -49,9 +52,34 @@ def check_adamw(device, dtype, count):
         assert_same(*pair)
 
 
+def check_experts(device, dtype, hidden, width):
+    """Expert 1 is idle, expert 2 has more than one tile of rows, and some choices are padding."""
+    choices = torch.tensor([[0, 2], [2, 5], [3, 2], [5, 5], [4, 2]], device=device).repeat(35, 1)
+    by_expert = Permutation.of(choices, 5)
+    tokens, grad = torch.randn(2, len(choices), hidden, device=device).to(dtype)
+    weights = torch.rand(choices.shape, device=device)
+    gate_up = (torch.randn(5, 2 * width, hidden, device=device) / hidden**0.5).to(dtype)
+    down = (torch.randn(5, hidden, width, device=device) / width**0.5).to(dtype)
+    results = []
+    for uses_triton in (True, False):
+        experts = LocalExperts(gate_up, down, uses_triton)
+        output, kept = experts.forward(tokens, weights, by_expert)
+        dgrad, weights_grad, operands = experts.backward(grad, tokens, kept)
+        wgrad = torch.full(down.shape, torch.nan, device=device)
+        for accumulate in (False, True):
+            grouped_wgrad(operands.output_grad, operands.inner, by_expert, wgrad, accumulate, uses_triton)
+        assert not wgrad[1].any()
+        results.append((output, dgrad, weights_grad, wgrad))
+    for ours, twins in zip(*results, strict=True):
+        assert (ours - twins).abs().max() <= max(1e-5, 4 * torch.finfo(dtype).eps) * twins.abs().max()
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     for each in DTYPES:
         for size in (64, 4096, 9003):
             check_cross_entropy(sys.argv[1], each, size)
             check_adamw(sys.argv[1], each, size)
+        if each != torch.bfloat16 or sys.argv[1] != "cpu":  # the interpreter cannot multiply bf16 matrices
+            for sizes in ((136, 40), (21, 133)):
+                check_experts(sys.argv[1], each, *sizes)

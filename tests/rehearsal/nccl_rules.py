@@ -43,6 +43,12 @@ class StrictBackend(Backend):
         start = super().reduce_scatter
         return self._transfer("reduce-scatter", group.ranks, group, part, whole, lambda *own: start(*own, group))
 
+    def all_to_all(self, received, sent, received_rows, sent_rows, group):
+        def start(*own):
+            return Backend.all_to_all(self, *own, received_rows, sent_rows, group)
+
+        return self._transfer("all-to-all", group.ranks, group, received, sent, start)
+
     def shift(self, received, sent, distance, group):
         start, kind = super().shift, f"shift by {distance}"
         return self._transfer(kind, group.ranks, group, received, sent, lambda *own: start(*own, distance, group))
@@ -58,11 +64,12 @@ class StrictBackend(Backend):
     def _transfer(self, kind, ranks, group, target, source, start):
         tensors = [each.data for each in (target, source) if each is not None]
         assert all(each.is_contiguous() for each in tensors), f"{kind} of a tensor that is not contiguous"
-        self.log.append(Call(ranks, group.process_group.group_name, kind, tensors[0].numel(), tensors[0].dtype))
+        elements = tensors[0].shape[1] if kind == "all-to-all" else tensors[0].numel()  # ranks' rows differ
+        self.log.append(Call(ranks, group.process_group.group_name, kind, elements, tensors[0].dtype))
         copies = [each.clone() for each in tensors]
         transfer = start(*copies)
         if target is not None:
-            tensors[0].fill_(torch.nan)
+            tensors[0].fill_(torch.nan if target.is_floating_point() else -1)
         if kind == "all-gather":  # a rank may go on reading the part that it gave
             tensors[1].copy_(copies[1])
         before = [_bits(each).clone() for each in tensors]
