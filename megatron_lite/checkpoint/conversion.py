@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.adapters import changed_options
-from megatron_lite.checkpoint.files import safetensors_chunks, sync_folder, write_file
+from megatron_lite.checkpoint.files import safetensors_chunks, write_file
 from megatron_lite.checkpoint.generation_config import eos_ids
 from megatron_lite.checkpoint.native import write_index, write_shard
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
@@ -26,6 +26,7 @@ from megatron_lite.layers.lora import DOWN
 from megatron_lite.models.registry import family_named, huggingface_form
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
 from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import sync_folder
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 

@@ -18,13 +18,14 @@ _CHUNK_BYTES = 1 << 22
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> FileRecord:
-    """On return, the content is on the disk."""
+    """Writes a file and returns its size and checksum, once the content is on the disk."""
     size = crc = 0
     if path.parent.name == NAMED_TEMPLATES:  # the only folder inside a model's
         path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         for chunk in chunks:
-            size, crc = size + file.write(chunk), zlib.crc32(chunk, crc)
+            size += file.write(chunk)
+            crc = zlib.crc32(chunk, crc)
             del chunk  # before the next one is made
         file.flush()
         os.fsync(file)
@@ -35,23 +36,15 @@ def measure_file(path: Path) -> FileRecord:
     size = crc = 0
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK_BYTES):
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+            size += len(chunk)
+            crc = zlib.crc32(chunk, crc)
     return FileRecord(size, crc)
-
-
-def sync_folder(folder: Path) -> None:
-    """A new or renamed entry survives a power cut only after this."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def safetensors_chunks(
     shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, values: Iterable[Tensor]
 ) -> Iterator[bytes | memoryview]:
-    """A safetensors file, as a stream: the library's own writer needs all tensors in memory at once.
+    """Yields the bytes of a safetensors file. The library's own writer needs all tensors in memory at once.
 
     `values` are the tensors' elements in order, in runs of any length.
     """

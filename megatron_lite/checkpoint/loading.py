@@ -26,16 +26,14 @@ def open_model(
     base: str | None = None,
     needs_weights: bool = True,
 ) -> StoredModel:
-    """From a run's folder (its newest step), one checkpoint, a Hugging Face or PEFT folder, or a hub name.
+    """Opens a run's folder (its newest step), one checkpoint, a Hugging Face or PEFT folder, or a hub name.
 
     Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record. `base` is where the
     model of LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
     """
     folder = Path(name).expanduser()
-    if name and not folder.exists() and (steps := saved_steps(folder.parent)) and re.search(r"\d$", folder.name):
-        listed = ", ".join(step_folder(folder.parent, step).name for step in steps[-_LISTED_STEPS:])
-        earlier = f", and {len(steps) - _LISTED_STEPS} earlier ones" if len(steps) > _LISTED_STEPS else ""
-        raise UserError(f"{flag} {name} does not exist. The run in {folder.parent} has {listed}{earlier}.")
+    if name and not folder.exists():
+        _refuse_missing_step(folder, f"{flag} {name}")
     if not (name and folder.is_dir()):
         folder = download(name, flag, needs_weights)
     if holds_adapters(folder):
@@ -54,13 +52,22 @@ def open_model(
 
 
 def require_intact(stored: StoredModel, group: Group) -> None:
-    """The members share the reading of the files."""
+    """Fails on every rank if a file does not match its checksum. Each rank of the group reads some of the files."""
     faults = [fault for found in group.gather_objects(find_damage(stored, group.rank, group.size)) for fault in found]
     if faults:
         advice = group.gather_objects(advice_on_damage(stored.folder) if group.rank == 0 else None)[0]
         raise UserError(" ".join([*faults[:5], advice]))
     if stored.base:
         require_intact(stored.base, group)
+
+
+def _refuse_missing_step(folder: Path, given: str) -> None:
+    """Fails with a list of the run's steps, if a folder that does not exist seems to be meant as one of them."""
+    steps = saved_steps(folder.parent)
+    if steps and re.search(r"\d$", folder.name):
+        listed = ", ".join(step_folder(folder.parent, step).name for step in steps[-_LISTED_STEPS:])
+        earlier = f", and {len(steps) - _LISTED_STEPS} earlier ones" if len(steps) > _LISTED_STEPS else ""
+        raise UserError(f"{given} does not exist. The run in {folder.parent} has {listed}{earlier}.")
 
 
 def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:

@@ -31,7 +31,7 @@ Shapes = Mapping[Path, Mapping[str, tuple[int, ...]]]  # of one layer's files, i
 
 
 def find_megatron_step(folder: Path) -> Path | None:
-    """The folder itself, or the global_step that it calls the latest."""
+    """Returns the folder that has the layers' files: this one, or the global_step that it calls the latest."""
     if any(folder.glob("layer_*-model_*-model_states.pt")):
         return folder
     steps = sorted(folder.glob("global_step*/"), key=lambda step: (len(step.name), step.name))
@@ -44,9 +44,10 @@ def find_megatron_step(folder: Path) -> Path | None:
 
 
 def open_megatron(folder: Path, config: DecoderConfig) -> StoredModel:
-    """The files do not record the architecture, or which rows of the embedding are padding."""
+    """Opens a step's weights. The files record neither the architecture nor which embedding rows are padding."""
     layers, dtype = _list_files(folder)
-    count, wanted = config.num_layers, Decoder(config, 1).logical_tensors()
+    count = config.num_layers
+    wanted = Decoder(config, 1).logical_tensors()
     expected = {1, *range(3, count + 3), count + 4, count + 5}
     found = {number for number, shapes in layers.items() if any(shapes.values())}
     require(
@@ -70,25 +71,29 @@ def open_megatron(folder: Path, config: DecoderConfig) -> StoredModel:
             pieces[prefix + name] += _joined(shapes, key, wanted[prefix + name], dim)
         for name, piece in _unfused(shapes, config):
             pieces[f"{prefix}self_attn.{name}.weight"].append(piece)
-    tensors = {name: StoredTensor(wanted[name].shape, tuple(own)) for name, own in pieces.items()}
+    tensors = {name: StoredTensor(wanted[name].shape, tuple(tensor_pieces)) for name, tensor_pieces in pieces.items()}
     return StoredModel(
         folder, ModelRecord("llama", asdict(config), dtype), {WEIGHT: StoredTensors(folder, tensors)}, {}
     )
 
 
 def _list_files(folder: Path) -> tuple[dict[int, Shapes], str]:
+    """Returns the tensors' shapes in each layer's files, by layer number, and the name of their precision."""
     matches = (match for file in folder.iterdir() if (match := _FILE.fullmatch(file.name)))
-    places = sorted((int(match[1]), int(match[2]), folder / match[0]) for match in matches)
-    require(places, f"{folder} holds no layer_NN-model_NN-model_states.pt files.")
+    layer_files = sorted((int(match[1]), int(match[2]), folder / match[0]) for match in matches)
+    require(layer_files, f"{folder} holds no layer_NN-model_NN-model_states.pt files.")
     layers: dict[int, dict[Path, dict[str, tuple[int, ...]]]] = defaultdict(dict)
-    precisions, dtype = {value: name for name, value in DTYPES.items()}, "fp32"
-    for number, _, file in places:
+    precisions = {value: name for name, value in DTYPES.items()}
+    dtype = "fp32"
+    for number, _, file in layer_files:
         content = load_pickled(file)
         require(isinstance(content, dict), f"{file} is not a dictionary of tensors.")
         tensors = {key: value for key, value in content.items() if hasattr(value, "shape") and "inv_freq" not in key}
         layers[number][file] = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
-        dtype = next((precisions.get(tensor.dtype, "fp32") for tensor in tensors.values()), dtype)
-    ranks = 1 + max(rank for _, rank, _ in places)
+        if tensors:
+            first = next(iter(tensors.values()))
+            dtype = precisions.get(first.dtype, "fp32")
+    ranks = 1 + max(rank for _, rank, _ in layer_files)
     for number, files in layers.items():
         require(
             len(files) == ranks, f"{folder} has {len(files)} files for layer_{number:02}, but was saved at TP {ranks}."
@@ -97,13 +102,16 @@ def _list_files(folder: Path) -> tuple[dict[int, Shapes], str]:
 
 
 def _joined(shapes: Shapes, key: str, tensor: LogicalTensor, dim: int | None, is_padded: bool = False) -> list[Piece]:
+    """Returns the pieces of a tensor that the ranks split along `dim`, or that all replicate if that is None."""
     pieces: list[Piece] = []
     end = [0] * len(tensor.shape)
     for file, keys in shapes.items():
         require(len(keys.get(key, ())) == len(tensor.shape), f"{file} has no tensor {key} of the right kind.")
         box = Box(tuple(end[axis] if axis == dim else 0 for axis in range(len(end))), keys[key])
         end = list(box.stops)
-        if (kept := box.overlap(tensor.whole().box)) and not (dim is None and pieces):
+        kept = box.overlap(tensor.whole().box)
+        is_replica = dim is None and bool(pieces)
+        if kept and not is_replica:
             pieces.append(Piece(kept, file, key))
     fits = [min(end[0], tensor.shape[0]) if is_padded else end[0], *end[1:]] == list(tensor.shape)
     require(fits, f"{key} in {file} and its peers has the shape {end}, but the flags give {list(tensor.shape)}.")
@@ -111,7 +119,7 @@ def _joined(shapes: Shapes, key: str, tensor: LogicalTensor, dim: int | None, is
 
 
 def _unfused(shapes: Shapes, config: DecoderConfig) -> Iterator[tuple[str, Piece]]:
-    """For each KV head in turn, the fused rows hold its queries, its key and its value."""
+    """Yields the pieces of q, k and v. For each KV head in turn, the fused rows hold its queries, key and value."""
     size, groups = config.head_size, config.num_key_value_heads
     heights = {"q_proj": size * config.num_attention_heads // groups, "k_proj": size, "v_proj": size}
     group_rows = sum(heights.values())

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, sync_folder, write_file
+from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, write_file
 from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
 from megatron_lite.sharding.boxes import Box
 from megatron_lite.sharding.parameters import WEIGHT, Slice
 from megatron_lite.utils.errors import UserError, require
-from megatron_lite.utils.files import read_json
+from megatron_lite.utils.files import read_json, sync_folder
 
 FORMAT, VERSION = "megatron_lite", 1
 INDEX = "index.json"
@@ -28,13 +28,14 @@ class DamagedCheckpoint(UserError):
 
 
 def write_shard(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Manifest:
-    """Writes one file. `parts` are kinds and slices, and `values` their elements in that order."""
+    """Writes one file. `parts` are state names and slices, and `values` their elements in that order."""
     tensors: dict[str, dict[str, Any]] = {}
     shapes = {}
-    for kind, part in parts:
-        key = f"{kind}/{part.tensor.name}@{','.join(map(str, part.box.starts))}"
+    for state_name, part in parts:
+        key = f"{state_name}/{part.tensor.name}@{','.join(map(str, part.box.starts))}"
         shapes[key] = part.box.shape
-        entry = tensors.setdefault(kind, {}).setdefault(part.tensor.name, {"shape": part.tensor.shape, "pieces": []})
+        entries = tensors.setdefault(state_name, {})
+        entry = entries.setdefault(part.tensor.name, {"shape": part.tensor.shape, "pieces": []})
         entry["pieces"].append({"file": path.name, "key": key, "starts": part.box.starts, "shape": part.box.shape})
     written = write_file(path, safetensors_chunks(shapes, torch.float32, values))
     return {"files": {path.name: written.to_stored()}, "tensors": tensors}
@@ -51,15 +52,16 @@ def write_index(
     tensors: dict[str, dict[str, Any]] = {}
     for manifest in manifests:
         files |= manifest["files"]
-        for kind, entries in manifest["tensors"].items():
+        for state_name, entries in manifest["tensors"].items():
             for name, entry in entries.items():
-                tensors.setdefault(kind, {}).setdefault(name, entry | {"pieces": []})["pieces"] += entry["pieces"]
-    for name, entry in (item for entries in tensors.values() for item in entries.items()):
-        boxes = [Box(tuple(piece["starts"]), tuple(piece["shape"])) for piece in entry["pieces"]]
-        require(
-            Box.whole(entry["shape"]).is_tiled_by(boxes),
-            f"Nothing is saved, as the ranks do not hold {name} just once.",
-        )
+                merged = tensors.setdefault(state_name, {}).setdefault(name, entry | {"pieces": []})
+                merged["pieces"] += entry["pieces"]
+    for entries in tensors.values():
+        for name, entry in entries.items():
+            require(
+                Box.whole(entry["shape"]).is_tiled_by([_box_of(piece) for piece in entry["pieces"]]),
+                f"Nothing is saved, as the ranks do not hold {name} just once.",
+            )
     index = {
         "format": FORMAT,
         "version": VERSION,
@@ -90,19 +92,19 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def open_native(folder: Path) -> StoredModel:
-    """Checks the index and the files' sizes. Their content is for `find_damage`, which ranks share."""
+    """Opens a checkpoint, and checks its index and its files' sizes. `find_damage` checks their content."""
     index = read_index(folder)
     try:
         files = {
-            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord.from_stored(facts)
-            for name, facts in index["files"].items()
+            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord.from_stored(stored_file)
+            for name, stored_file in index["files"].items()
         }
         for name, expected in files.items():
             _check_size(folder / name, expected)
-        tensors = {
-            kind: StoredTensors(folder, {name: _stored_tensor(folder, name, e, files) for name, e in entries.items()})
-            for kind, entries in index["tensors"].items()
-        }
+        tensors = {}
+        for state_name, entries in index["tensors"].items():
+            by_name = {name: _stored_tensor(folder, name, entry, files) for name, entry in entries.items()}
+            tensors[state_name] = StoredTensors(folder, by_name)
         require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
         tokenizer_files = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
         return StoredModel(
@@ -112,10 +114,10 @@ def open_native(folder: Path) -> StoredModel:
         raise DamagedCheckpoint(f"{folder / INDEX} is malformed: {error!r}.") from None
 
 
-def find_damage(stored: StoredModel, share: int = 0, shares: int = 1) -> list[str]:
-    """Reads every `shares`-th file, and says what is wrong with it."""
+def find_damage(stored: StoredModel, rank: int = 0, ranks: int = 1) -> list[str]:
+    """Checks this rank's part of the files against their checksums, and returns a message for each fault."""
     faults = []
-    for name in sorted(stored.files)[share::shares]:
+    for name in sorted(stored.files)[rank::ranks]:
         path = stored.folder / name
         try:
             if measure_file(path) != stored.files[name]:
@@ -129,8 +131,8 @@ def _check_size(path: Path, expected: FileRecord) -> None:
     if not path.is_file():
         raise DamagedCheckpoint(f"{path} is missing.")
     if (size := path.stat().st_size) != expected.size:
-        kind = "truncated" if size < expected.size else "damaged"
-        raise DamagedCheckpoint(f"{path} is {kind}: it has {size:,} bytes, and was saved with {expected.size:,}.")
+        fault = "truncated" if size < expected.size else "damaged"
+        raise DamagedCheckpoint(f"{path} is {fault}: it has {size:,} bytes, and was saved with {expected.size:,}.")
 
 
 def _listed(folder: Path, name: str, files: Mapping[str, FileRecord]) -> Path:
@@ -141,12 +143,15 @@ def _listed(folder: Path, name: str, files: Mapping[str, FileRecord]) -> Path:
 def _stored_tensor(folder: Path, name: str, entry: Mapping[str, Any], files: Mapping[str, FileRecord]) -> StoredTensor:
     whole = Box.whole(entry["shape"])
     pieces = tuple(
-        Piece(Box(tuple(piece["starts"]), tuple(piece["shape"])), _listed(folder, piece["file"], files), piece["key"])
-        for piece in entry["pieces"]
+        Piece(_box_of(piece), _listed(folder, piece["file"], files), piece["key"]) for piece in entry["pieces"]
     )
     if not whole.is_tiled_by([piece.box for piece in pieces]):
         raise DamagedCheckpoint(f"In {folder / INDEX}, the pieces of {name} do not cover it exactly once.")
     return StoredTensor(whole.shape, pieces)
+
+
+def _box_of(piece: Mapping[str, Any]) -> Box:
+    return Box(tuple(piece["starts"]), tuple(piece["shape"]))
 
 
 def _digest(index: Mapping[str, Any]) -> str:

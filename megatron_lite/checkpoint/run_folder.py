@@ -1,7 +1,6 @@
 """The folder that --save names: one checkpoint for each saved step, and which of them to keep."""
 
 import errno
-import fcntl
 import json
 import math
 import os
@@ -15,16 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from megatron_lite.checkpoint.files import sync_folder, write_file
 from megatron_lite.checkpoint.native import find_damage, open_native, read_index
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.utils.console import warn
 from megatron_lite.utils.errors import UserError, require
-from megatron_lite.utils.files import read_json
+from megatron_lite.utils.files import UNFINISHED, read_json, rename_durably, try_lock, write_atomically
 
 _LOCK = ".lock"
 _SCORES = "scores.json"
-_UNFINISHED = ".unfinished-"  # being written or being deleted
 _LOCK_PATIENCE_SECONDS = 5  # a job that was just killed may still be on its way out
 
 
@@ -33,19 +30,22 @@ def step_folder(run: Path, step: int) -> Path:
 
 
 def unfinished_folder(run: Path, step: int, job: str) -> Path:
-    return run / f"{_UNFINISHED}{job}-{step}"
+    return run / f"{UNFINISHED}{job}-{step}"
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Oldest first. A folder gets a step's name only once it is complete."""
+    """Returns the run's saved steps, oldest first. A folder gets a step's name only once it is complete."""
     names = os.listdir(run) if run.is_dir() else []
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"step-(\d{8,})", name)))
 
 
 def advice_on_damage(damaged: Path) -> str:
+    """Returns what to do about a damaged checkpoint, which names the newest intact one before it if there is one."""
     run = damaged.parent
     steps = [step for step in saved_steps(run) if step_folder(run, step).name < damaged.name]
-    for step in reversed(steps if damaged.name.startswith("step-") else []):
+    if not damaged.name.startswith("step-"):
+        steps = []
+    for step in reversed(steps):
         with suppress(UserError):
             if not find_damage(open_native(step_folder(run, step))):
                 later = " ".join(str(step_folder(run, newer)) for newer in saved_steps(run) if newer > step)
@@ -57,7 +57,10 @@ def advice_on_damage(damaged: Path) -> str:
 
 
 class RunLock:
-    """One job at a time saves to a folder. The kernel drops the lock when its holder dies, so none is ever stale."""
+    """A lock that lets one job at a time save to a folder.
+
+    The kernel drops it when its holder dies, so it is never stale.
+    """
 
     def __init__(self, run: Path) -> None:
         self.job = secrets.token_hex(4)
@@ -66,11 +69,14 @@ class RunLock:
             self._acquire()
         except OSError as error:
             raise UserError(f"Cannot write to --save {run}: {error.strerror}.") from None
-        for leftover in run.glob(f"{_UNFINISHED}*"):
+        for leftover in run.glob(f"{UNFINISHED}*"):
             shutil.rmtree(leftover, ignore_errors=True)
 
     def require_held(self) -> None:
-        """For file systems whose locks do not reach other machines. A lock file that was removed is made again."""
+        """Fails if another job has taken the folder, which it can where locks do not reach other machines.
+
+        A lock file that was removed is made again.
+        """
         job, holder = lock_holder(self._run)
         require(job in (self.job, ""), f"Another job ({holder}) has started saving to {self._run}, so this one stops.")
         if not job:
@@ -81,7 +87,7 @@ class RunLock:
     def _acquire(self) -> None:
         self._run.mkdir(parents=True, exist_ok=True)
         self._file = (self._run / _LOCK).open("a+")
-        self._take(self._file)
+        self._wait_for_lock(self._file)
         self._file.truncate(0)
         print(self.job, f"process {os.getpid()} on {socket.gethostname()}", file=self._file, flush=True)
         os.fsync(self._file)
@@ -89,14 +95,11 @@ class RunLock:
     def release(self) -> None:
         self._file.close()
 
-    def _take(self, file: IO[str]) -> None:
+    def _wait_for_lock(self, file: IO[str]) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            try:
-                return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    return None  # this file system has no locks
+            if try_lock(file, busy_errors=(errno.EAGAIN, errno.EACCES)):
+                return
             time.sleep(0.1)
         raise UserError(
             f"Another job ({lock_holder(self._run)[1]}) is saving to {self._run}. Stop it, or choose another --save."
@@ -104,7 +107,7 @@ class RunLock:
 
 
 def lock_holder(run: Path) -> tuple[str, str]:
-    """The job's token, and words that help a person find it."""
+    """Returns the token of the job that has the lock, and a description that helps a person find that job."""
     with suppress(OSError):
         job, _, holder = (run / _LOCK).read_text().strip().partition(" ")
         return job, holder
@@ -112,11 +115,10 @@ def lock_holder(run: Path) -> tuple[str, str]:
 
 
 def write_scores(checkpoint: Path, scores: Mapping[str, float]) -> None:
-    """A step is saved before it is evaluated, so its scores join it later. That marks the evaluation as done."""
+    """Adds scores to a checkpoint, which marks its evaluation as done. A step is saved before it is evaluated."""
     path = checkpoint / _SCORES
     try:
-        write_file(path.with_suffix(".new"), [json.dumps(scores).encode()])
-        path.with_suffix(".new").rename(path)
+        write_atomically(path, json.dumps(scores).encode(), fsync=True)
     except OSError as error:
         warn(f"Cannot write {path} ({error.strerror}), so this checkpoint counts as not evaluated.")
 
@@ -128,6 +130,7 @@ def read_scores(checkpoint: Path) -> dict[str, float] | None:
 
 
 def prune(run: Path, config: CheckpointConfig) -> None:
+    """Deletes the checkpoints beyond --save-total-limit. Milestones are neither counted nor deleted."""
     if config.save_total_limit <= 0:
         return
     states = {}
@@ -141,24 +144,26 @@ def prune(run: Path, config: CheckpointConfig) -> None:
         for step, state in states.items()
         if not state.get("milestone")
     }
-    for step in set(scores) - steps_to_keep(scores, config) if scores else ():
+    if not scores:
+        return
+    for step in set(scores) - steps_to_keep(scores, config):
         _delete(run, step)
 
 
 def _delete(run: Path, step: int) -> None:
-    doomed = unfinished_folder(run, step, "pruned")
+    discarded = unfinished_folder(run, step, "pruned")
     try:
-        step_folder(run, step).rename(doomed)
-        sync_folder(run)
+        rename_durably(step_folder(run, step), discarded)
     except OSError as error:
         warn(f"Cannot prune {step_folder(run, step)} ({error.strerror}). The run goes on.")
-    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(discarded, ignore_errors=True)
 
 
 def steps_to_keep(scores: Mapping[int, Mapping[str, float]], config: CheckpointConfig) -> set[int]:
-    """The newest, and then the best. A checkpoint without the score ranks last, and the newer wins a tie."""
+    """Returns the newest step and then the best. A step without the score ranks last, and the newer wins a tie."""
     metric = config.best_metric or ""
     sign = 1 if "loss" in metric else -1
     ranked = sorted(scores, key=lambda step: (sign * scores[step].get(metric, sign * math.inf), -step))
     newest = max(scores)
-    return {newest, ranked[0], *[step for step in ranked if step != newest][: config.save_total_limit - 1]}
+    older = [step for step in ranked if step != newest]
+    return {newest, ranked[0], *older[: config.save_total_limit - 1]}

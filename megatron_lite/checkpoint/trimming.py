@@ -18,26 +18,31 @@ from megatron_lite.utils.files import read_json
 
 @dataclass(frozen=True)
 class _TrimmedTensors(StoredTensors):
-    whole: StoredTensors
+    untrimmed: StoredTensors
     old_ids: tuple[int, ...]
     tables: frozenset[str]
 
     def read_into(self, out: Tensor, part: Slice) -> None:
         if part.tensor.name not in self.tables:
-            return self.whole.read_into(out, part)
+            return self.untrimmed.read_into(out, part)
         wanted = torch.tensor(self.old_ids[part.box.starts[0] : part.box.stops[0]])
         for chunk in (wanted // ROWS_AT_A_TIME).unique().tolist():
             targets = (wanted // ROWS_AT_A_TIME == chunk).nonzero()[:, 0]
             span = range(int(wanted[targets].min()), int(wanted[targets].max()) + 1)
-            rows = self.whole.read(part.tensor.name, span, range(part.box.starts[1], part.box.stops[1]))
+            rows = self.untrimmed.read(part.tensor.name, span, range(part.box.starts[1], part.box.stops[1]))
             out[targets.to(out.device)] = rows[wanted[targets] - span.start].to(out)
 
 
 def trimmed(stored: StoredModel, file: str, tokenizer: Tokenizer | None) -> StoredModel:
-    """Its weights alone. A model that already has this tokenizer is returned as it is."""
+    """Returns the model's weights alone, for the ids in `file`.
+
+    A model that already has this tokenizer is returned as it is.
+    """
     if tokenizer is None:
         raise UserError("--keep-tokens needs the tokenizer of the new vocabulary. Add --tokenizer NEW.model.")
-    old_ids, config, family = _read_ids(file), dict(stored.record.config), family_named(stored.record.family)
+    old_ids = _read_ids(file)
+    config = dict(stored.record.config)
+    family = family_named(stored.record.family)
     if config["vocab_size"] == len(old_ids) and tokenizer.files[0].read_bytes() in stored.tokenizer_files.values():
         return stored
     require(
@@ -48,10 +53,10 @@ def trimmed(stored: StoredModel, file: str, tokenizer: Tokenizer | None) -> Stor
     for name in {"eos_id", "decoder_start_id"} & set(config):
         require(config[name] in old_ids, f"--keep-tokens {file} leaves out {config[name]}, the model's {name}.")
         config[name] = old_ids.index(config[name])
-    whole = stored.weights
-    tables = frozenset({family.model.embedding_name, family.model.head_name} & set(whole.tensors))
-    shapes = {name: StoredTensor((len(old_ids), whole.tensors[name].shape[1]), ()) for name in tables}
-    weights = _TrimmedTensors(stored.folder, {**whole.tensors, **shapes}, whole, old_ids, tables)
+    untrimmed = stored.weights
+    tables = frozenset({family.model.embedding_name, family.model.head_name} & set(untrimmed.tensors))
+    shapes = {name: StoredTensor((len(old_ids), untrimmed.tensors[name].shape[1]), ()) for name in tables}
+    weights = _TrimmedTensors(stored.folder, {**untrimmed.tensors, **shapes}, untrimmed, old_ids, tables)
     record = replace(stored.record, config=config | {"vocab_size": len(old_ids)}, adapter=None)
     return replace(stored, record=record, tensors={WEIGHT: weights}, state=None, base=None, merged=None)
 

@@ -103,7 +103,7 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
     if is_first_rank():
         sys.stderr.writelines(f"note: {notice}\n" for notice in notices)
         if config.output:
-            write_lines(Path(config.output).expanduser(), (), keep=True)  # a bad path shows before the work
+            write_lines(Path(config.output).expanduser(), (), append=True)  # a bad path shows before the work
     stops = stop_ids(*source.record(stored, architecture), tokenizer)
     generator = Generator(decoding, architecture.vocab_size, stops, config.seed)
     work = _Work(
@@ -167,4 +167,4 @@ def _write(work: _Work, tokens: Mapping[int, list[int]], is_first: bool) -> None
         }
         for number, text in texts.items()
     )
-    write_lines(Path(work.settings.generate.output).expanduser(), rows, keep=not is_first)
+    write_lines(Path(work.settings.generate.output).expanduser(), rows, append=not is_first)

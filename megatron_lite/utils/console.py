@@ -25,5 +25,5 @@ def warn(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """The text with its control codes spelled out as escapes, except for tabs and line feeds."""
+    """Returns the text with its control codes spelled out as escapes, except for tabs and line feeds."""
     return _CONTROL_CODES.sub(lambda code: code[0].encode("unicode_escape").decode(), text)

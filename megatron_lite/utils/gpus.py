@@ -1,4 +1,4 @@
-"""Makers' figures for common GPUs."""
+"""The makers' figures for common GPUs."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ class GpuSpec:
     flops: float  # dense bf16 or fp16, with fp32 accumulation
     memory_gib: float  # as the driver reports it
     memory_bandwidth: float  # bytes/s
-    link_bandwidth: float  # bytes/s in each direction, to the other cards of its machine
+    link_bandwidth: float  # bytes/s in each direction, to the other GPUs of its machine
 
 
 # The first match counts, so variants come before their base model.
@@ -30,4 +30,4 @@ GPUS = {
 
 def gpu_named(driver_name: str) -> GpuSpec | None:
     words = driver_name.replace("-", " ").split()
-    return next((card for card in GPUS.values() if set(card.reported_as) <= set(words)), None)
+    return next((spec for spec in GPUS.values() if set(spec.reported_as) <= set(words)), None)

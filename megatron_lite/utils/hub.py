@@ -12,7 +12,7 @@ from megatron_lite.utils.errors import UserError, require
 
 
 def resolve_folder(name_or_path: str, patterns: Sequence[str], what: str, beside: Path | None = None) -> Path:
-    """A local folder as it is, or the cached copy of those files of a hub model that match `patterns`.
+    """Returns a local folder as it is, or the cached copy of those files of a hub model that match `patterns`.
 
     NAME@REVISION pins a branch, a tag or a commit. `what` starts any error message: the flag that gave the name,
     such as "--load". `beside` is an earlier result, whose revision is kept even if the hub has moved on since.
@@ -42,15 +42,15 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
     # Imported late: it is slow to import, and local folders do not need it.
     from huggingface_hub import errors, snapshot_download
 
-    is_silent = _hub_is_silent(name)
+    is_unreachable = _hub_times_out(name)
     try:
         return Path(
             snapshot_download(
                 name,
                 revision=revision,
                 allow_patterns=list(patterns),
-                local_files_only=is_silent,
-                tqdm_class=_PatientBar,
+                local_files_only=is_unreachable,
+                tqdm_class=_DelayedProgressBar,
             )
         )
     except errors.GatedRepoError:
@@ -59,17 +59,20 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
         raise UserError(f"{missing}: {name} has no revision {revision}.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise UserError(f"{missing}. Check the spelling; for a private model, run `hf auth login`.") from None
-    except Exception as error:  # the hub's HTTP library, and so the kinds of its errors, change between versions
+    except Exception as error:  # the hub's HTTP library, and so the types of its errors, change between versions
         if cached := getattr(error, "snapshot_path", None):  # offline, and perhaps without only optional files
             return Path(cached)
-        require(not is_silent, f"{missing} in the cache, and the hub does not answer. See HF_HUB_ETAG_TIMEOUT.")
+        require(not is_unreachable, f"{missing} in the cache, and the hub does not answer. See HF_HUB_ETAG_TIMEOUT.")
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"{missing} that could be fetched. {type(error).__name__}: {reason}") from None
 
 
 @cache
-def _hub_is_silent(name: str) -> bool:
-    """A download's first lookup has no time limit, and a cluster's firewall may drop it without a word."""
+def _hub_times_out(name: str) -> bool:
+    """Returns whether the hub times out.
+
+    A download's first lookup has no time limit, and a cluster's firewall may drop it without an answer.
+    """
     from huggingface_hub import constants, model_info
 
     try:
@@ -79,8 +82,8 @@ def _hub_is_silent(name: str) -> bool:
     return False
 
 
-class _PatientBar(tqdm):
-    """Shows only once a download has taken a while, so that a cached model is quiet."""
+class _DelayedProgressBar(tqdm):
+    """A progress bar that shows only once a download has taken a while, so that a cached model is quiet."""
 
     def __init__(self, *args: Any, **settings: Any) -> None:
         settings.update(delay=2.0, leave=False, disable=None)

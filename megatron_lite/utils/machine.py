@@ -12,7 +12,7 @@ STARTED_AT = time.time()  # the package imports this first, so it is as near to 
 
 
 def usable_cores() -> int:
-    """A batch system may grant fewer than the machine has."""
+    """Returns the number of cores that this process may use. A batch system may grant fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -1,20 +1,25 @@
-"""Who gets which rows and heads. Nothing has to divide evenly, and no weight is padded."""
+"""Splitting rows and attention heads among ranks. Nothing has to divide evenly, and no weight is padded."""
 
 from dataclasses import dataclass
 
 
 def split_range(total: int, parts: int, index: int) -> range:
-    """Shares differ by at most one, and the larger ones come first."""
+    """Returns part `index` of `range(total)`. The parts' sizes differ by at most one, and the larger come first."""
     size, extra = divmod(total, parts)
     start = index * size + min(index, extra)
-    return range(start, start + size + (index < extra))
+    if index < extra:
+        size += 1
+    return range(start, start + size)
 
 
 def aligned_split_range(total: int, parts: int, index: int) -> range:
-    """For a matmul's side. Large shares are multiples of 64, as GPUs need for speed, all but perhaps the last."""
+    """Returns part `index` of one dimension of a matmul.
+
+    Large parts are multiples of 64, as GPUs need for speed, all but perhaps the last.
+    """
     unit = 64 if total >= 256 * parts else 1
-    share = scaled(split_range(-(-total // unit), parts, index), unit)
-    return range(share.start, min(share.stop, total))
+    part = scaled(split_range(-(-total // unit), parts, index), unit)
+    return range(part.start, min(part.stop, total))
 
 
 def scaled(span: range, factor: int) -> range:
@@ -29,7 +34,11 @@ class HeadSplit:
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int, index: int) -> HeadSplit:
-    """Whole KV groups while there are enough. Beyond that, several ranks copy one KV head and split its queries."""
+    """Returns the attention heads of rank `index`.
+
+    Ranks get whole KV groups while there are enough. Beyond that, several ranks replicate one KV head and split its
+    queries.
+    """
     group_size = heads // kv_heads
     if ranks <= kv_heads:
         groups = split_range(kv_heads, ranks, index)

@@ -4,5 +4,5 @@ import hashlib
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 64-bit seed of its own for each combination of parts."""
+    """Returns a different 64-bit seed for each combination of parts."""
     return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")

@@ -11,6 +11,7 @@ from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.reader import Cursor
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.utils.files import write_atomically
 
 # They change neither which records are read nor their tokens. Inputs are compared file by file.
 _FREE_OPTIONS = ("workers", "skip_bad_records", "input", "output_prefix")
@@ -49,8 +50,7 @@ class ResumePoint:
         counts = [[output.documents, output.tokens, output.skipped] for output in outputs]
         content = json.dumps({"identity": self._identity(cursor), "cursor": asdict(cursor), "counts": counts})
         for path in self._paths:
-            path.with_suffix(".new").write_text(content)
-            path.with_suffix(".new").replace(path)
+            write_atomically(path, content.encode(), fsync=False)
 
     def load(self) -> tuple[Cursor, list[Output]] | None:
         try:

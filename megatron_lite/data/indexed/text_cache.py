@@ -3,12 +3,9 @@
 So it is shuffled, split and resumed by the same pure function, and no rank tokenizes another's samples in every step.
 """
 
-import fcntl
 import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,6 +17,7 @@ from megatron_lite.data.indexed.writer import explain_write_errors
 from megatron_lite.data.readers.files import find_input_files
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.utils.errors import require
+from megatron_lite.utils.files import draft_folder, try_lock
 
 _NOTICES = "notices.txt"  # every start repeats them, such as a count of skipped records
 _RECIPE = 2  # raise it when the same text and flags would give other tokens
@@ -56,8 +54,7 @@ def _tokenized(
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with folder.with_suffix(".lock").open("w") as lock:
-                with suppress(OSError):  # it only saves work, and some cluster file systems have no locks
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                try_lock(lock, wait=True)  # the lock only saves work
                 if not folder.exists():
                     _build(folder, config)
         notices += [line for line in (folder / _NOTICES).read_text().splitlines() if line not in tokenizer.notices]
@@ -65,13 +62,13 @@ def _tokenized(
 
 
 def _build(folder: Path, config: PreprocessConfig) -> None:
-    """In a folder of our own, which takes the name unless another rank's has."""
-    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=folder.parent) as scratch:
-        own, notices = Path(scratch, "tokens"), list[str]()
-        preprocess(replace(config, output_prefix=str(own / config.output_prefix)), True, notices.append)
-        (own / _NOTICES).write_text("".join(f"{notice}\n" for notice in notices))
+    """Tokenizes into a draft folder and renames it to `folder`, unless another rank has published its own first."""
+    with draft_folder(folder.parent) as draft:
+        notices: list[str] = []
+        preprocess(replace(config, output_prefix=str(draft / config.output_prefix)), True, notices.append)
+        (draft / _NOTICES).write_text("".join(f"{notice}\n" for notice in notices))
         try:
-            own.rename(folder)
+            draft.rename(folder)
         except OSError:
             if not folder.exists():
                 raise

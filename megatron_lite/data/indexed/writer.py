@@ -1,6 +1,5 @@
 """Writing a pair of token files so that it appears whole or not at all."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from numpy.typing import ArrayLike
 from megatron_lite.data._native import DatasetBuilder
 from megatron_lite.data.indexed.dataset import HEADER
 from megatron_lite.data.indexed.meta import DatasetMeta, meta_path, write_meta
-from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import try_lock
 
 _NARROW_BELOW = 65_500  # Megatron's threshold for uint16, a little below 2^16
 
@@ -33,7 +33,7 @@ class DatasetWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             self._bin, self._idx = (self._open(extension, stack) for extension in ("bin", "idx"))
-            self._lock()
+            require(try_lock(self._idx), f"Another run is writing {self.prefix}.bin. Wait, or choose another name.")
             self._closing = stack.pop_all()
         return self
 
@@ -83,13 +83,6 @@ class DatasetWriter:
         descriptor = os.open(f"{self._draft}.{extension}", os.O_RDWR | os.O_CREAT, 0o666)
         stack.callback(os.close, descriptor)
         return descriptor
-
-    def _lock(self) -> None:
-        with suppress(OSError):  # some cluster file systems have no locks
-            try:
-                fcntl.flock(self._idx, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another run is writing {self.prefix}.bin. Wait, or choose another name.") from None
 
     def _sizes(self, documents: int, tokens: int) -> list[tuple[int, int]]:
         lengths_end = HEADER.size + 4 * documents if documents else 0
