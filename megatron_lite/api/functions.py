@@ -21,7 +21,7 @@ from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.resolve import Command, Environment
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
-from megatron_lite.data.pretrain.splits import Datasets, held
+from megatron_lite.data.pretrain.splits import Datasets, already_open
 from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.distributed.rank import Task
@@ -90,7 +90,7 @@ def train(
             built,
             record=record,
             tokenizer_files=files,
-            open_data=partial(held, data),
+            open_data=partial(already_open, data),
             notices=source.notices,
             freeze_patterns=_patterns(freeze),
         )

@@ -1,1 +1,1 @@
-"""Text to tokens to samples. Nothing here imports torch."""
+"""Turning text into tokens, and tokens into samples. Nothing here imports torch."""

@@ -6,13 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 def shuffled_range(start: int, stop: int, seed: int) -> np.ndarray:
-    """start .. stop - 1 as int64, in an order that only the 64-bit seed decides."""
+    """Returns start .. stop - 1 as int64, in an order that only the 64-bit seed decides."""
 
 def permuted(position: int, count: int, seed: int) -> int:
-    """Item `position` of a shuffle of 0 .. count - 1, in constant time and memory."""
+    """Returns item `position` of a shuffle of 0 .. count - 1, in constant time and memory."""
 
 def first_misplaced_document(lengths: np.ndarray, byte_offsets: np.ndarray, token_bytes: int) -> int:
-    """The first document with a negative length or that does not follow on from the one before, or -1."""
+    """Returns the first document with a negative length or that does not follow on from the one before, or -1."""
 
 class SampleIndex:
     """The samples of the stream made by joining the documents listed in `order`."""
@@ -22,16 +22,16 @@ class SampleIndex:
     ) -> None: ...
     def __len__(self) -> int: ...
     def read(self, samples: Sequence[int]) -> np.ndarray:
-        """One row of seq_length + 1 tokens for each sample."""
+        """Returns one row of seq_length + 1 tokens for each sample."""
 
 class HalvingBlend:
     """Interleaves sources by whole weights, in logarithmic time and with no table."""
 
     def __init__(self, weights: Sequence[int]) -> None: ...
     def locate(self, position: int) -> tuple[int, int]:
-        """The source of a position, and how many earlier positions have the same source."""
+        """Returns the source of a position, and how many earlier positions have the same source."""
     def counts(self, length: int) -> list[int]:
-        """How many of the first `length` positions each source serves."""
+        """Returns how many of the first `length` positions each source serves."""
 
 class GreedyBlend:
     """Interleaves sources as Megatron does, by shares that add up to 1. It keeps 16 bytes for each position so far."""
@@ -40,7 +40,7 @@ class GreedyBlend:
     def locate(self, position: int) -> tuple[int, int]: ...
 
 class MappedFile:
-    """A read-only buffer, which outlives the descriptor."""
+    """A read-only memory map of a file, which outlives the descriptor."""
 
     def __init__(self, descriptor: int, size: int) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -56,10 +56,10 @@ class DatasetBuilder:
     @property
     def tokens(self) -> int: ...
     def add(self, documents: Sequence[ArrayLike], ending: ArrayLike = ()) -> None:
-        """Whole documents, each followed by the ids of `ending`."""
+        """Appends whole documents, each followed by the ids of `ending`."""
     def add_tokens(self, ids: ArrayLike) -> None:
-        """Any part of the stream. `add_lengths` says, before or after, where its documents end."""
+        """Appends any part of the token stream. `add_lengths` says, before or after, where its documents end."""
     def add_lengths(self, lengths: ArrayLike) -> None: ...
     def flush(self) -> None: ...
     def finish(self, boundaries: ArrayLike = ()) -> None:
-        """`boundaries` is for files whose documents have several sequences."""
+        """Completes the index. `boundaries` is for files whose documents have several sequences."""

@@ -13,10 +13,10 @@ IGNORED_LABEL = -100
 class Samples(Protocol):
     @property
     def per_epoch(self) -> int | None:
-        """The number of samples in one pass over the data, or None if it never ends."""
+        """Returns the number of samples in one pass over the data, or None if it never ends."""
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        """Int64 "tokens" and "labels", a row for each position. A row depends on its position alone.
+        """Returns int64 "tokens" and "labels", a row for each position. A row depends on its position alone.
 
         Where documents are kept apart, "documents" numbers those of a row from 0, and "positions" counts within each.
         """
@@ -27,7 +27,7 @@ class SizedSamples(Samples, Protocol):
     """Samples that differ in length."""
 
     def sizes(self, positions: Sequence[int]) -> list[int]:
-        """The tokens of each, without padding."""
+        """Returns each sample's number of tokens, without padding."""
 
 
 @dataclass(frozen=True)
@@ -56,17 +56,20 @@ def next_token_batch(rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def padded_rows(rows: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
-    """On the right, and only as far as the longest."""
+    """Stacks the rows, padded on the right to the length of the longest."""
     grid = np.full((len(rows), max(map(len, rows))), fill, np.int64)
     for target, row in zip(grid, rows, strict=True):
         target[: len(row)] = row
     return grid
 
 
-def group_positions(places: Sequence[tuple[int, int]]) -> dict[int, tuple[list[int], list[int]]]:
-    """From each row's group and position in it, to each group's rows and positions: a group is then read at once."""
+def group_positions(locations: Sequence[tuple[int, int]]) -> dict[int, tuple[list[int], list[int]]]:
+    """Returns each group's rows and positions, so that it can be read at once.
+
+    `locations` has each row's group and its position in that group.
+    """
     groups: dict[int, tuple[list[int], list[int]]] = {}
-    for row, (group, position) in enumerate(places):
+    for row, (group, position) in enumerate(locations):
         rows, positions = groups.setdefault(group, ([], []))
         rows.append(row)
         positions.append(position)
@@ -74,20 +77,21 @@ def group_positions(places: Sequence[tuple[int, int]]) -> dict[int, tuple[list[i
 
 
 def shard_batch(
-    positions: Sequence[int], sizes: Sequence[int] | None, share_size: int, rank: int, ranks: int
+    sample_indices: Sequence[int], sizes: Sequence[int] | None, micro_batch_size: int, rank: int, ranks: int
 ) -> list[Sequence[int]]:
-    """One share for each round. In the last, it may be short or empty.
+    """Returns the samples of each of this rank's micro-batches. The last may be short or empty.
 
-    Samples that have `sizes` go longest first, so that a round's are alike and memory peaks at once. They are dealt
-    back and forth, so that the ranks have equal work.
+    Samples that have `sizes` go longest first, so that the ranks' micro-batches are alike and memory peaks at once.
+    They are dealt back and forth, so that the ranks have equal work.
     """
-    per_round = share_size * ranks
-    starts = range(0, len(positions), per_round)
+    per_round = micro_batch_size * ranks
+    starts = range(0, len(sample_indices), per_round)
     if sizes is None:
-        return [positions[start + rank * share_size :][:share_size] for start in starts]
-    ordered = [position for _, position in sorted(zip(sizes, positions, strict=True), reverse=True)]
-    turns = (rank, 2 * ranks - 1 - rank)
-    return [
-        [each for turn, each in enumerate(ordered[start : start + per_round], start) if turn % (2 * ranks) in turns]
-        for start in starts
-    ]
+        firsts = (start + rank * micro_batch_size for start in starts)
+        return [sample_indices[first : first + micro_batch_size] for first in firsts]
+    longest_first = sorted(zip(sizes, sample_indices, strict=True), reverse=True)
+    micro_batches: list[list[int]] = [[] for _ in starts]
+    for turn, (_, sample_index) in enumerate(longest_first):
+        if turn % (2 * ranks) in (rank, 2 * ranks - 1 - rank):
+            micro_batches[turn // per_round].append(sample_index)
+    return list(micro_batches)

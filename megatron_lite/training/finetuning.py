@@ -13,7 +13,7 @@ from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.settings import FinetuneSettings
-from megatron_lite.data.pretrain.splits import held
+from megatron_lite.data.pretrain.splits import already_open
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.encoder import SftEncoder
 from megatron_lite.data.sft.examples import ExampleReader
@@ -68,7 +68,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
         model,
         record=record,
         tokenizer_files=files,
-        open_data=partial(held, as_datasets(splits)),
+        open_data=partial(already_open, as_datasets(splits)),
         tokenizer=tokenizer,
         notices=notices,
         scorer=Scorer(scoring.metrics, generator, tokenizer, output_folder, evaluated),

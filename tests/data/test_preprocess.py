@@ -165,14 +165,15 @@ def test_two_runs_cannot_write_the_same_files(run, tmp_path):
     assert read_corpus(tmp_path / "out/c_text_document") == [[7]]
 
 
-# It dies with the twelfth batch written but not bookmarked.
+# It dies with the twelfth batch written, but before its resume point is saved.
 _KILLED_RUN = """
 import os, sys
 from megatron_lite.cli.commands import run_command
-from megatron_lite.data import bookmark, preprocess
-preprocess._BATCH_RECORDS, preprocess._BOOKMARK_SECONDS = 3, 0
-save, number = bookmark.Bookmark.save, int(sys.argv[1])
-bookmark.Bookmark.save = lambda *given: os.kill(os.getpid(), number) if given[2][0].documents == 36 else save(*given)
+from megatron_lite.data.indexed import preprocess
+from megatron_lite.data.indexed.resume_point import ResumePoint
+preprocess._BATCH_RECORDS, preprocess._RESUME_POINT_SECONDS = 3, 0
+save, number = ResumePoint.save, int(sys.argv[1])
+ResumePoint.save = lambda *given: os.kill(os.getpid(), number) if given[2][0].documents == 36 else save(*given)
 run_command("preprocess", sys.argv[2:])
 """
 

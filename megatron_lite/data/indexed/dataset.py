@@ -49,7 +49,10 @@ class IndexedDataset:
         return self.tokens[start : start + int(self.lengths[document])]
 
     def boundaries(self) -> np.ndarray:
-        """How sequences group into the format's own documents. Training ignores that, so only this checks it."""
+        """Returns how sequences group into the format's own documents.
+
+        Training ignores that, so only this method checks it.
+        """
         require(
             np.all(self._boundaries[:-1] <= self._boundaries[1:]),
             f"{self.idx_path} is corrupt: its document boundaries are out of order. {_REMAKE}",
@@ -57,8 +60,8 @@ class IndexedDataset:
         is_closed = self._boundaries[-1] == len(self)  # older writers could leave the last document open
         return self._boundaries if is_closed else np.append(self._boundaries, len(self))
 
-    def require_whole(self) -> None:
-        """Reading a mapped file past its new end would kill the process with SIGBUS."""
+    def require_not_truncated(self) -> None:
+        """Fails if a file has shrunk, as reading a mapped file past its new end would kill the process with SIGBUS."""
         for path, before in self._mapped.items():
             with suppress(OSError):  # the map outlives a file that is deleted or replaced
                 now = path.stat()
@@ -85,6 +88,7 @@ class IndexedDataset:
                 )
 
     def scan_ids(self, vocab_size: int, windows: int = SCAN_WINDOWS) -> None:
+        """Checks the ids in a few windows of the file against the vocabulary size."""
         extremes = [(window.min(initial=0), window.max(initial=0)) for window in _scan_windows(self.tokens, windows)]
         self.check_ids(np.array(extremes), vocab_size)
 
@@ -96,7 +100,7 @@ class IndexedDataset:
 
 
 def find_prefix(given: str, flag: str = "--data-path") -> str:
-    """The prefix that the user means, who may have added an extension or left out `_text_document`."""
+    """Returns the prefix that the user means, who may have added an extension or left out `_text_document`."""
     path = os.path.expanduser(given)
     stem = path[:-4] if path.endswith((".bin", ".idx")) else path
     for prefix in (path, stem, f"{stem}_text_document"):
@@ -111,7 +115,7 @@ def find_prefix(given: str, flag: str = "--data-path") -> str:
 
 
 def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
-    """The token type, each document's length and offset, and the boundaries."""
+    """Returns the token type, each document's length and offset, and the boundaries."""
     content = _map_file(path)
     token_type, count, boundary_count = _parse_header(path, content)
     boundaries_at = HEADER.size + 12 * count
@@ -128,7 +132,8 @@ def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarr
         boundary_count and boundaries[0] == 0 and 0 <= boundaries[-1] <= count,
         f"{path} is corrupt: its document boundaries do not run from 0 to {count:,}. {_REMAKE}",
     )
-    if (bad := _native.first_misplaced_document(lengths, byte_offsets, token_type.itemsize)) >= 0:
+    bad = _native.first_misplaced_document(lengths, byte_offsets, token_type.itemsize)
+    if bad >= 0:
         raise UserError(
             f"{path} is corrupt: document {bad:,}, of {lengths[bad]:,} tokens at byte {byte_offsets[bad]:,}, does not "
             f"follow on from those before it. {_REMAKE}"
@@ -163,7 +168,7 @@ def _map_file(path: Path) -> memoryview:
 
 
 def _scan_windows(array: np.ndarray, windows: int) -> Iterator[np.ndarray]:
-    """All of a small array, or evenly spread parts of a large one that include both ends."""
+    """Yields all of a small array, or evenly spread parts of a large one that include both ends."""
     if len(array) <= windows * _SCAN_WINDOW_ITEMS:
         yield array
         return

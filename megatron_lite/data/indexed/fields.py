@@ -1,4 +1,4 @@
-"""Records to token ids and a loss mask, by the field language."""
+"""Encoding records into token ids and a loss mask, as --fields describes."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,11 @@ Part = tuple[str | int, bool]  # a text or one token, and whether it carries los
 
 
 def keys_of(config: FieldsConfig) -> list[str]:
-    """Those that every record must have."""
+    """Returns the keys that every record must have."""
     if config.fields is None:
         return []
-    return list(dict.fromkeys(key for each in parse_fields(config.fields) if not each.is_token for key in each.keys))
+    text_elements = [element for element in parse_fields(config.fields) if not element.is_token]
+    return list(dict.fromkeys(key for element in text_elements for key in element.keys))
 
 
 class FieldEncoder:
@@ -26,7 +27,7 @@ class FieldEncoder:
 
     def parts(self, record: Record) -> list[Part]:
         parts: list[Part] = []
-        for element in self._elements or self._own_elements(record):
+        for element in self._elements or self._elements_from_record(record):
             if element.is_token:
                 parts.append(self._token(element.keys[0], element.has_loss))
             else:
@@ -35,19 +36,25 @@ class FieldEncoder:
         return parts
 
     def encode(self, records: Sequence[Sequence[Part]]) -> tuple[list[list[int]], list[list[int]]]:
-        """Each record's ids and mask. Both are empty without text. No token spans two elements."""
+        """Returns each record's ids and mask, which are empty if it has no text. No token spans two elements."""
         texts = [content for parts in records for content, _ in parts if isinstance(content, str)]
         encoded = iter(self._tokenizer.encode_batch(texts, add_special_tokens=False))
         documents, masks = [], []
         for parts in records:
-            whole = [*self._before, *parts, *self._after]
-            runs = [(next(encoded) if isinstance(content, str) else [content], loss) for content, loss in whole]
-            has_text = any(ids and isinstance(content, str) for (ids, _), (content, _) in zip(runs, whole, strict=True))
-            documents.append([token for ids, _ in runs for token in ids] if has_text else [])
-            masks.append([int(has_loss) for ids, has_loss in runs for _ in ids] if has_text else [])
+            document: list[int] = []
+            mask: list[int] = []
+            has_text = False
+            for content, has_loss in (*self._before, *parts, *self._after):
+                ids = next(encoded) if isinstance(content, str) else [content]
+                if ids and isinstance(content, str):
+                    has_text = True
+                document.extend(ids)
+                mask.extend([int(has_loss)] * len(ids))
+            documents.append(document if has_text else [])
+            masks.append(mask if has_text else [])
         return documents, masks
 
-    def _own_elements(self, record: Record) -> list[Element]:
+    def _elements_from_record(self, record: Record) -> list[Element]:
         fields = record.text(self._config.fields_from_example or "", "--fields-from-example")
         try:
             return parse_fields(fields, record.where)

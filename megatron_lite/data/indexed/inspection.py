@@ -1,4 +1,4 @@
-"""What a corpus holds, for people to read."""
+"""Describing what a corpus holds, for people to read."""
 
 import math
 from collections.abc import Sequence
@@ -15,10 +15,11 @@ _BAR_WIDTH = 40
 
 
 def check_and_describe(corpus: IndexedDataset, meta: DatasetMeta | None, tokenizer: Tokenizer | None) -> list[str]:
-    """Reads every token, which the checks at the start of training do not."""
+    """Returns the lines that describe a corpus. It checks every token, unlike the checks at the start of training."""
     extremes = [(int(chunk.min()), int(chunk.max())) for chunk in corpus.token_chunks()] or [(0, 0)]
     lowest, highest = min(low for low, _ in extremes), max(high for _, high in extremes)
-    vocab_size = tokenizer.vocab_size if tokenizer else meta.tokenizer.vocab_size if meta else None
+    recorded_size = meta.tokenizer.vocab_size if meta else None
+    vocab_size = tokenizer.vocab_size if tokenizer else recorded_size
     require(lowest >= 0, f"{corpus.bin_path} is corrupt: it holds the token id {lowest}. Copy it again.")
     require(
         vocab_size is None or highest < vocab_size,
@@ -38,7 +39,7 @@ def check_and_describe(corpus: IndexedDataset, meta: DatasetMeta | None, tokeniz
 
 
 def render(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:
-    """The text, with BOS and EOS spelled out. Without a tokenizer, the ids."""
+    """Returns the text of the ids with BOS and EOS spelled out, or the ids themselves if there is no tokenizer."""
     if tokenizer is None:
         return " ".join(map(str, ids))
     marks = {tokenizer.bos_id: "<BOS>", tokenizer.eos_id: "<EOS>"}
@@ -66,8 +67,10 @@ def _describe_documents(corpus: IndexedDataset) -> list[str]:
 
 
 def _histogram(lengths: np.ndarray) -> list[str]:
-    """One row for each power of two."""
-    counts, rows = np.bincount(np.frexp(lengths)[1]).tolist(), []
+    """Returns a histogram of the lengths, with one line for each power of two."""
+    _, bit_lengths = np.frexp(lengths)
+    counts = np.bincount(bit_lengths).tolist()
+    rows = []
     for bits in range(int(lengths.min()).bit_length(), len(counts)):
         bar = "#" * math.ceil(_BAR_WIDTH * counts[bits] / max(counts))
         rows.append(f"{(1 << bits) // 2:>13,} to {(1 << bits) - 1:<11,}{counts[bits]:>12,} {bar}".rstrip())

@@ -17,24 +17,29 @@ _ANY_ID = 1 << 31
 
 
 def merge(prefixes: Sequence[str], output_prefix: str, notify: Callable[[str], object] = lambda notice: None) -> None:
-    """The result is uint16 if every input fits that type, and int32 otherwise."""
+    """Joins corpora into one, whose tokens are uint16 if every input fits that type, and int32 otherwise."""
     corpora = [IndexedDataset(prefix) for prefix in prefixes]
-    meta, masks = _common_sidecar(prefixes, notify), [mask for each in corpora if (mask := open_loss_mask(each))]
+    meta = _common_meta(prefixes, notify)
+    masks = [mask for mask in map(open_loss_mask, corpora) if mask]
     require(len(masks) in (0, len(corpora)), "Only some of the inputs have a loss mask. Blend them instead.")
     narrow = all(np.can_cast(corpus.tokens.dtype, np.uint16) for corpus in corpora)
-    if len(types := sorted({corpus.tokens.dtype.name for corpus in corpora})) > 1:
+    types = sorted({corpus.tokens.dtype.name for corpus in corpora})
+    if len(types) > 1:
         notify(f"The inputs hold {' and '.join(types)} tokens. The result holds {'uint16' if narrow else 'int32'}.")
     with explain_write_errors(output_prefix), ExitStack() as stack:
         writers = []
-        for suffix, inputs in ((MASK_SUFFIX, masks), ("", corpora)) if masks else (("", corpora),):
-            writers.append(stack.enter_context(DatasetWriter(output_prefix + suffix, _ANY_ID, narrow)))
-            _copy(inputs, writers[-1], None if suffix else meta)
+        if masks:
+            writers.append(stack.enter_context(DatasetWriter(output_prefix + MASK_SUFFIX, _ANY_ID, narrow)))
+            _copy(masks, writers[-1], None)
+        writers.append(stack.enter_context(DatasetWriter(output_prefix, _ANY_ID, narrow)))
+        _copy(corpora, writers[-1], meta)
         for writer in writers:
             writer.publish()
 
 
 def _copy(corpora: Sequence[IndexedDataset], writer: DatasetWriter, meta: DatasetMeta | None) -> None:
-    builder, boundaries = writer.start(), _joined_boundaries(corpora)
+    builder = writer.start()
+    boundaries = _joined_boundaries(corpora)
     for corpus in corpora:
         builder.add_lengths(corpus.lengths)
         try:
@@ -50,8 +55,8 @@ def _joined_boundaries(corpora: Sequence[IndexedDataset]) -> np.ndarray:
     return np.concatenate([[0], *(each.boundaries()[1:] + first for each, first in zip(corpora, firsts, strict=False))])
 
 
-def _common_sidecar(prefixes: Sequence[str], notify: Callable[[str], object]) -> DatasetMeta | None:
-    """Says only what is true of every input."""
+def _common_meta(prefixes: Sequence[str], notify: Callable[[str], object]) -> DatasetMeta | None:
+    """Returns metadata that says only what is true of every input, or None if their tokenizers may differ."""
     metas = {prefix: read_meta(prefix) for prefix in prefixes}
     differences = compare_tokenizers(metas)
     for notice in differences:

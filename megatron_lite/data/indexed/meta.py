@@ -17,7 +17,7 @@ _PROBE_IDS = [int(1.5**power) for power in range(14, 31)]
 
 @dataclass(frozen=True)
 class TokenizerIdentity:
-    """What the ids mean, wherever the tokenizer's files are and whichever library reads them."""
+    """A record of what a tokenizer's ids mean, wherever its files are and whichever library reads them."""
 
     name: str
     vocab_size: int
@@ -26,7 +26,10 @@ class TokenizerIdentity:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, probes_all: bool = False) -> Self:
-        """One that `probes_all` tokens is too large to store, but tells even the smallest vocabularies apart."""
+        """Returns a tokenizer's identity.
+
+        With `probes_all` it is too large to store, but tells even the smallest vocabularies apart.
+        """
         tokens = {number: token for token, number in sorted(tokenizer.vocabulary.items())}
         digest = hashlib.sha256(json.dumps([tokens.get(number) for number in range(tokenizer.vocab_size)]).encode())
         probed = _PROBE_IDS
@@ -36,7 +39,10 @@ class TokenizerIdentity:
         return cls(tokenizer.name, tokenizer.vocab_size, digest.hexdigest()[:16], probes)
 
     def compare(self, other: Self, context: str) -> str | None:
-        """Refuses an unrelated tokenizer. One with added or renamed tokens, as chat models have, gets a notice."""
+        """Refuses an unrelated tokenizer.
+
+        Returns a notice for one with added or renamed tokens, as chat models have.
+        """
         if self.digest == other.digest:
             return None
         shared = [number for number in self.probes if number in other.probes]
@@ -69,7 +75,7 @@ def write_meta(prefix: str | Path, meta: DatasetMeta) -> None:
 
 
 def read_meta(prefix: str | Path) -> DatasetMeta | None:
-    """None if there is none, or if another program has since replaced the token files."""
+    """Returns a corpus's metadata, or None if it has none or another program has since replaced the token files."""
     path = meta_path(prefix)
     try:
         stored = json.loads(path.read_bytes())
@@ -93,11 +99,11 @@ def compare_tokenizers(metas: Mapping[str, DatasetMeta | None], tokenizer: Token
     wanted = TokenizerIdentity.of(tokenizer) if tokenizer else known[first]
     role = "--tokenizer is" if tokenizer else f"{first} with"
     one_of_each = {identity.digest: (prefix, identity) for prefix, identity in reversed(known.items())}
-    remarks = (
+    notices = (
         identity.compare(wanted, f"{prefix} was made with the tokenizer {identity.name}, but {role} {wanted.name}")
         for prefix, identity in one_of_each.values()
     )
-    return [remark for remark in remarks if remark]
+    return [notice for notice in notices if notice]
 
 
 def _file_sizes(prefix: str | Path) -> list[int]:

@@ -1,4 +1,4 @@
-"""Records to token files: one thread reads and writes, while a pool tokenizes the batches in between."""
+"""Turning records into token files: one thread reads and writes, while a pool tokenizes the batches in between."""
 
 import sys
 import time
@@ -26,7 +26,7 @@ from megatron_lite.utils.machine import usable_cores
 # A batch ends at whichever of these comes first. Two batches a worker are in memory at a time.
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_RECORDS = 4096
-_BOOKMARK_SECONDS = 10.0
+_RESUME_POINT_SECONDS = 10.0
 _LOG_SECONDS = 30.0  # between progress lines where there is no terminal
 _HINT_TOKENS = 10_000_000  # below which speed is not worth a word
 
@@ -54,39 +54,40 @@ def preprocess(
         start = files.begin(notify)
         with _progress_bar(reader.files, start, show_progress) as progress:
             reader.on_bytes_read = progress.update
-            batches, workers = _read_batches(reader, read(start)), config.workers or usable_cores()
+            batches = _read_batches(reader, read(start))
+            workers = config.workers or usable_cores()
             for cursor, columns in _map_in_order(lambda batch: (batch[0], encode(batch[1])), batches, workers):
                 files.add(columns, len(only_special), ending)
-                files.bookmark_if_due(cursor)
+                files.save_resume_point_if_due(cursor)
         _require_documents(config, reader, files.outputs)
-        files.publish(_sidecar(config, tokenizer))
+        files.publish(_dataset_meta(config, tokenizer))
     hint = speed_hint(tokenizer) if files.outputs[0].tokens >= _HINT_TOKENS else None
     for notice in filter(None, [*tokenizer.notices, *reader.notices(), hint]):
         notify(notice)
-    return files.outputs[: 1 if config.uses_fields else None]
+    return files.outputs[:1] if config.uses_fields else files.outputs  # without the loss mask
 
 
 class _OutputFiles:
-    """The files of all keys, which are bookmarked and published together."""
+    """The files of all keys, which share their resume points and are published together."""
 
     def __init__(
         self, config: PreprocessConfig, tokenizer: Tokenizer, inputs: Sequence[InputFile], stack: ExitStack
     ) -> None:
         self.outputs = [Output(prefix) for prefix in config.output_prefixes()]
         self._writers = [stack.enter_context(DatasetWriter(each.prefix, tokenizer.vocab_size)) for each in self.outputs]
-        self._bookmark = ResumePoint([writer.folder for writer in self._writers], config, tokenizer, inputs)
-        self._bookmarked_at = time.monotonic()
+        self._resume_point = ResumePoint([writer.folder for writer in self._writers], config, tokenizer, inputs)
+        self._saved_at = time.monotonic()
 
     def begin(self, notify: Callable[[str], object]) -> Cursor:
-        cursor, earlier = self._bookmark.load() or (Cursor(), [])
+        cursor, earlier = self._resume_point.load() or (Cursor(), [])
         pairs = zip(self._writers, earlier, strict=False)
         if earlier and all(writer.holds(output.documents, output.tokens) for writer, output in pairs):
             notify(f"Resuming an unfinished run after its first {earlier[0].documents:,} documents.")
             self.outputs = earlier
             self._keep_unfinished()
-        elif self._bookmark.exists():
+        elif self._resume_point.exists():
             notify("Starting afresh: the files or the flags have changed since an unfinished run.")
-            self._bookmark.remove()
+            self._resume_point.remove()
             cursor = Cursor()
         for writer, output in zip(self._writers, self.outputs, strict=True):
             writer.start(output.documents, output.tokens)
@@ -100,18 +101,18 @@ class _OutputFiles:
             output.documents, output.tokens = writer.builder.documents, writer.builder.tokens
             output.skipped += len(encoded) - len(documents)
 
-    def bookmark_if_due(self, cursor: Cursor) -> None:
-        if self._bookmark.is_possible and time.monotonic() - self._bookmarked_at >= _BOOKMARK_SECONDS:
+    def save_resume_point_if_due(self, cursor: Cursor) -> None:
+        if self._resume_point.is_possible and time.monotonic() - self._saved_at >= _RESUME_POINT_SECONDS:
             for writer in self._writers:
                 writer.sync()
-            self._bookmark.save(cursor, self.outputs)
+            self._resume_point.save(cursor, self.outputs)
             self._keep_unfinished()
-            self._bookmarked_at = time.monotonic()
+            self._saved_at = time.monotonic()
 
     def publish(self, meta: DatasetMeta) -> None:
         for writer in self._writers:
             writer.finish(None if writer.prefix.name.endswith(MASK_SUFFIX) else meta)
-        self._bookmark.remove()
+        self._resume_point.remove()
         for writer in reversed(self._writers):  # a mask comes before its tokens
             writer.publish()
 
@@ -132,7 +133,7 @@ def _document_ending(config: PreprocessConfig, tokenizer: Tokenizer) -> list[int
     return [tokenizer.eos_id]
 
 
-def _sidecar(config: PreprocessConfig, tokenizer: Tokenizer) -> DatasetMeta:
+def _dataset_meta(config: PreprocessConfig, tokenizer: Tokenizer) -> DatasetMeta:
     (ids,) = tokenizer.encode_batch(["a"], config.keeps_special_tokens)
     is_ended = config.add_eos_token if config.uses_fields else config.append_eod or ids[-1:] == [tokenizer.eos_id]
     return DatasetMeta(TokenizerIdentity.of(tokenizer), tokenizer.eos_id if is_ended else None, config.uses_fields)
@@ -140,9 +141,8 @@ def _sidecar(config: PreprocessConfig, tokenizer: Tokenizer) -> DatasetMeta:
 
 def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: Sequence[Output]) -> None:
     advice = f"The first: {reader.first_faults[0]}" if reader.first_faults else "Check --input and --json-keys."
-    for key, output in zip(
-        ["+".join(keys_of(config))] if config.uses_fields else config.json_keys, outputs, strict=False
-    ):
+    keys = ["+".join(keys_of(config))] if config.uses_fields else config.json_keys
+    for key, output in zip(keys, outputs, strict=False):
         require(
             output.documents,
             f"--input has no text under the key {key!r}, so nothing was written: it has {output.skipped:,} empty "
@@ -151,7 +151,7 @@ def _require_documents(config: PreprocessConfig, reader: RecordReader, outputs: 
 
 
 def _read_batches(reader: RecordReader, records: Iterator[list[Any]]) -> Iterator[tuple[Cursor, list[list[Any]]]]:
-    """Batches of rows, each of which holds a record's texts or parts, with the place where the batch ends."""
+    """Yields the cursor after each batch, and the batch's rows. A row holds one record's texts or parts."""
     rows: list[list[Any]] = []
     characters = 0
     for row in records:
@@ -169,7 +169,7 @@ def _encode_columns(tokenizer: Tokenizer, add_special_tokens: bool, rows: list[l
 
 
 def _map_in_order(function: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Iterator[Result]:
-    """Like the pool's own map, which however reads all items before it returns the first result."""
+    """Maps on a thread pool, with few items in flight. The pool's own map would read all items first."""
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(workers) as pool:
         for item in items:

@@ -1,4 +1,4 @@
-"""How far an unfinished preprocessing run came, so that the same command can go on from there."""
+"""Recording how far an unfinished preprocessing run came, so that the same command can go on from there."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _FREE_OPTIONS = ("workers", "skip_bad_records", "input", "output_prefix")
 
 @dataclass
 class Output:
-    """What was written for one key."""
+    """The counts of what was written for one key."""
 
     prefix: str
     documents: int = 0
@@ -28,15 +28,17 @@ class Output:
 
 
 class ResumePoint:
-    """Valid while the settings, the tokenizer and the files up to the cursor's are unchanged. Later files may change.
+    """A stored cursor, with the counts of what had been written by then.
 
-    Each key's folder has a copy, as a run for other keys may take over any one of them.
+    It is valid while the settings, the tokenizer and the files up to the cursor's are unchanged. Later files may
+    change. Each key's folder has a copy, as a run for other keys may take over any one of them.
     """
 
     def __init__(
         self, folders: Sequence[Path], config: PreprocessConfig, tokenizer: Tokenizer, files: Sequence[InputFile]
     ) -> None:
-        self._paths, self._config = [folder / "bookmark.json" for folder in folders], config
+        self._paths = [folder / "bookmark.json" for folder in folders]
+        self._config = config
         self.is_possible = all(file.size is not None for file in files)
         settings = {name: value for name, value in asdict(config).items() if name not in _FREE_OPTIONS}
         self._settings = [settings, [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer.files]]
@@ -46,7 +48,7 @@ class ResumePoint:
         return any(path.exists() for path in self._paths)
 
     def save(self, cursor: Cursor, outputs: Sequence[Output]) -> None:
-        """The outputs must be on disk by now."""
+        """Stores the cursor and the outputs' counts. The outputs must be on disk by now."""
         counts = [[output.documents, output.tokens, output.skipped] for output in outputs]
         content = json.dumps({"identity": self._identity(cursor), "cursor": asdict(cursor), "counts": counts})
         for path in self._paths:
@@ -54,7 +56,7 @@ class ResumePoint:
 
     def load(self) -> tuple[Cursor, list[Output]] | None:
         try:
-            (content,) = {path.read_bytes() for path in self._paths}
+            (content,) = {path.read_bytes() for path in self._paths}  # a ValueError if the copies differ
             stored = json.loads(content)
             cursor = Cursor(**stored["cursor"])
             if stored["identity"] != self._identity(cursor) or (cursor.bad and not self._config.skip_bad_records):

@@ -24,6 +24,7 @@ _RECIPE = 2  # raise it when the same text and flags would give other tokens
 
 
 def with_tokenized(data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]) -> DataConfig:
+    """Returns the data settings with the paths of the text's token files, which it makes if the cache lacks them."""
     require(not (data.prefixes() or data.mock_data), "--train-data and token files both name the data. Give one.")
     require(
         not text.valid_data or data.split == DataConfig.split, "--valid-data takes the place of --split. Drop that."
@@ -39,16 +40,16 @@ def _tokenized(
     names: Sequence[str], flag: str, data: DataConfig, text: TextDataConfig, tokenizer: Tokenizer, notices: list[str]
 ) -> str:
     flags = {name: value for name, value in asdict(text).items() if name in PreprocessConfig.options()}
-    flags |= {} if text.uses_fields else {"fields": "text"}
+    if not text.uses_fields:
+        flags["fields"] = "text"
     files = find_input_files(names, flag, text.format)
     require(all(file.size is not None for file in files), f"{flag} must name files, as a resume reads them again.")
     content = [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer.files]
     key = hashlib.sha256(repr([_RECIPE, flags, content, *map(file_stamp, files)]).encode()).hexdigest()[:16]
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
     folder = Path(text.data_cache_path or home).expanduser() / key
-    flags |= {name: getattr(data, name) for name in TokenizerConfig.options()} | {
-        "tokenizer": data.tokenizer or tokenizer.name
-    }
+    flags |= {name: getattr(data, name) for name in TokenizerConfig.options()}
+    flags["tokenizer"] = data.tokenizer or tokenizer.name
     config = PreprocessConfig(input=tuple(names), output_prefix=Path(files[0].path).name, **flags)
     with explain_write_errors(folder):
         if not folder.exists():

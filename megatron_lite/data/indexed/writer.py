@@ -46,11 +46,11 @@ class DatasetWriter:
                 self.folder.rmdir()
 
     def holds(self, documents: int, tokens: int) -> bool:
-        """Whether an earlier run left at least this much."""
+        """Returns whether an earlier run left at least this many documents and tokens."""
         return all(os.fstat(file).st_size >= size for file, size in self._sizes(documents, tokens))
 
     def start(self, documents: int = 0, tokens: int = 0) -> DatasetBuilder:
-        """Keeps this much of what an earlier run left."""
+        """Returns a builder that appends after this many of the documents and tokens that an earlier run left."""
         for file, size in self._sizes(documents, tokens):
             os.ftruncate(file, size)
         self.builder = DatasetBuilder(self._bin, self._idx, self._narrow, self._vocab_size, documents, tokens)
@@ -69,7 +69,10 @@ class DatasetWriter:
             write_meta(self._draft, meta)
 
     def publish(self) -> None:
-        """Several renames are not one step. In this order no index ever stands beside another run's tokens."""
+        """Moves the files into place.
+
+        The renames are not one step, so their order keeps an index from ever standing beside another run's tokens.
+        """
         self.keep_unfinished = True  # for the moment, the folder holds the only index
         Path(f"{self.prefix}.idx").unlink(missing_ok=True)
         meta_path(self.prefix).unlink(missing_ok=True)

@@ -24,15 +24,18 @@ class BlendedSamples:
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
         empty = self.sources[0].batch([])
         batch = {name: np.empty((len(positions), *array.shape[1:]), array.dtype) for name, array in empty.items()}
-        places = [self.locate(int(position)) for position in positions]
-        for source, (rows, source_positions) in group_positions(places).items():
+        locations = [self.locate(int(position)) for position in positions]
+        for source, (rows, source_positions) in group_positions(locations).items():
             for name, array in self.sources[source].batch(source_positions).items():
                 batch[name][rows] = array
         return batch
 
 
 def blend(sources: Sequence[PackedSamples], weights: Sequence[float], repeat: bool) -> BlendedSamples | PackedSamples:
-    """With `repeat`, each source goes through its own epochs. Without, the blend ends when one source runs out."""
+    """Interleaves the sources by weight.
+
+    With `repeat`, each source goes through its own epochs. Without, the blend ends when one source runs out.
+    """
     if len(sources) == 1:
         return sources[0]
     order = blend_order(weights)
@@ -46,7 +49,7 @@ def blend(sources: Sequence[PackedSamples], weights: Sequence[float], repeat: bo
 
 
 def blend_order(weights: Sequence[float]) -> _native.HalvingBlend:
-    """The weights count exactly as they are written, to some 18 digits of their sum."""
+    """Returns the order of a blend. The weights count exactly as they are written, to some 18 digits of their sum."""
     exact = [Fraction(str(weight)) for weight in weights]
     to_whole_numbers = Fraction(math.lcm(*(weight.denominator for weight in exact)))
     scale = min(to_whole_numbers, _LARGEST_TOTAL_WEIGHT / sum(exact, Fraction()))

@@ -29,7 +29,7 @@ def build_sample(folder: Path) -> tuple[str, str]:
 
 
 def _paragraphs() -> list[str]:
-    """Each paragraph once: topics overlap, and validation must not repeat the training text."""
+    """Returns each paragraph once, as topics overlap and validation must not repeat the training text."""
     paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in re.split(r"\n\s*\n", topics[name]))
     return list(dict.fromkeys(paragraph for paragraph in paragraphs if paragraph))
 

@@ -15,6 +15,8 @@ from megatron_lite.utils.errors import require
 
 @dataclass(frozen=True)
 class DocumentMaskDataset:
+    """Adds what the EOD flags ask for to other samples: document numbers, positions and masked labels."""
+
     samples: Samples
     config: DataConfig
 
@@ -38,7 +40,7 @@ class DocumentMaskDataset:
 
 
 def with_eod(config: DataConfig, tokenizer: Tokenizer | None) -> DataConfig:
-    """Fills in `eod_id` if a flag needs it: from the sidecars, which know what the data holds, or the tokenizer."""
+    """Fills in `eod_id` if a flag needs it: from the corpora's metadata, or else from the tokenizer."""
     if not config.eod_flags or config.eod_id is not None:
         return config
     metas = {prefix: read_meta(find_prefix(prefix, flag)) for flag, prefix in config.prefixes()}
@@ -58,7 +60,7 @@ def with_eod(config: DataConfig, tokenizer: Tokenizer | None) -> DataConfig:
 
 
 def check_eod(config: DataConfig, vocab_size: int, metas: Mapping[str, DatasetMeta | None]) -> list[str]:
-    """Returns notices."""
+    """Checks the EOD token against the vocabulary and the corpora, and returns notices."""
     if config.eod_id is None:
         return []
     if not config.eod_flags:

@@ -11,14 +11,14 @@ from megatron_lite.data.pretrain.blend import BlendedSamples
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
 from megatron_lite.utils.errors import require
 
-# A last epoch of which the run needs less than this share is shuffled apart from the others.
+# A last epoch of which the run needs less than this fraction is shuffled apart from the others.
 _SHORT_EPOCH = 0.8
-# Each source of a weighted blend is built for this much more than its share.
+# Each source of a weighted blend is built for this much more than its fraction of the run.
 _SURPLUS = 0.005
 
 
 class MegatronSamples(PackedSamples):
-    """The documents of all epochs are shuffled as one list, and then so are all samples."""
+    """Samples for which the documents of all epochs are shuffled as one list, and then all samples are."""
 
     def __init__(self, part: PackedSamples, seed: int, wanted: int) -> None:
         super().__init__(part.corpus, part.documents, part.seq_length, part.vocab_size, seed, part.mask)
@@ -43,7 +43,8 @@ class MegatronSamples(PackedSamples):
         generator = np.random.RandomState(self._seed)
         documents = np.tile(np.arange(self.documents.start, self.documents.stop, dtype=np.int64), self._epochs)
         samples = np.arange(self._samples_in(self._epochs))
-        mixed_documents, mixed_samples = self._mixed_epochs * len(self.documents), self._samples_in(self._mixed_epochs)
+        mixed_documents = self._mixed_epochs * len(self.documents)
+        mixed_samples = self._samples_in(self._mixed_epochs)
         for part in (*np.split(documents, [mixed_documents]), *np.split(samples, [mixed_samples])):
             generator.shuffle(part)
         return self._join(documents), samples
@@ -54,16 +55,16 @@ def in_megatron_order(
 ) -> BlendedSamples | PackedSamples:
     require(seed < 2**32, f"--data-order megatron needs a --seed below 2^32, as Megatron does, but it is {seed}.")
     if weights is not None:
-        shares: Sequence[float] = _normalized(weights)
-        wanted = [math.ceil(math.ceil(length * share) * (1 + _SURPLUS)) for share in shares]
+        fractions: Sequence[float] = _normalized(weights)
+        wanted = [math.ceil(math.ceil(length * fraction) * (1 + _SURPLUS)) for fraction in fractions]
     elif len(parts) == 1:
         return MegatronSamples(parts[0], seed, length)
     else:
-        shares = wanted = [part.per_epoch for part in parts]
+        fractions = wanted = [part.per_epoch for part in parts]
     sources = [MegatronSamples(part, seed, count) for part, count in zip(parts, wanted, strict=True)]
     # Megatron normalizes given weights twice, which can move their last bits and so break a tie.
     return BlendedSamples(
-        sources, _native.GreedyBlend(_normalized(shares)).locate, sum(part.per_epoch for part in parts)
+        sources, _native.GreedyBlend(_normalized(fractions)).locate, sum(part.per_epoch for part in parts)
     )
 
 

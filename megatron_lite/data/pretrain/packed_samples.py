@@ -39,12 +39,12 @@ class PackedSamples:
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
         if self.mask is not None and self._mask_reader is None:
-            # A twin, made before anything is cached, goes through the mask in the same order.
+            # A copy of this object, made before anything is cached, goes through the mask in the same order.
             self._mask_reader = copy.copy(self)
             self._mask_reader.corpus, self._mask_reader._indices = self.mask, {}
         for corpus in (self.corpus, self.mask):
             if corpus is not None:
-                corpus.require_whole()
+                corpus.require_not_truncated()
         tokens = self._read(positions)
         self.corpus.check_ids(tokens, self.vocab_size)
         batch = next_token_batch(tokens)
@@ -54,8 +54,8 @@ class PackedSamples:
 
     def _read(self, positions: Sequence[int]) -> np.ndarray:
         tokens = np.empty((len(positions), self.seq_length + 1), np.int64)
-        places = [divmod(int(position), self.per_epoch) for position in positions]
-        for epoch, (rows, visits) in group_positions(places).items():
+        locations = [divmod(int(position), self.per_epoch) for position in positions]
+        for epoch, (rows, visits) in group_positions(locations).items():
             seed = derive_seed("samples", str(self._seed), epoch)
             tokens[rows] = self._index(epoch).read([_native.permuted(at, self.per_epoch, seed) for at in visits])
         return tokens

@@ -35,16 +35,17 @@ class Source:
 def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> list[Source]:
     count = len(config.prefixes())
     require(count, "There is no data to train on. Give --data-path PREFIX, or --mock-data.")
-    shares_by_option: list[Sequence[float]] = [config.split_shares(), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    fractions_by_option: list[Sequence[float]] = [config.split_shares(), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
     sources = []
-    for name, shares in zip(PATH_OPTIONS, shares_by_option, strict=True):
+    for name, fractions in zip(PATH_OPTIONS, fractions_by_option, strict=True):
         for number, (weight, prefix) in enumerate(config.sources(name)):
             corpus = IndexedDataset(find_prefix(prefix, flag_name(name)))
             corpus.scan_ids(vocab_size, _scan_windows(count))
-            seeds, mask = (derive_seed(seed, number), None, None), open_loss_mask(corpus)
+            seeds = (derive_seed(seed, number), None, None)  # only training depends on the seed
+            mask = open_loss_mask(corpus)
             splits = [
                 PackedSamples(corpus, documents, seq_length, vocab_size, split_seed, mask)
-                for documents, split_seed in zip(split_documents(len(corpus), shares), seeds, strict=True)
+                for documents, split_seed in zip(split_documents(len(corpus), fractions), seeds, strict=True)
             ]
             sources.append(Source(weight, corpus, splits))
             if name == "data_path":
@@ -58,13 +59,17 @@ def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int
     return sources
 
 
-def split_documents(count: int, shares: Sequence[float]) -> list[range]:
-    """Consecutive ranges. Each end is the running sum of the shares times the count, rounded, as in Megatron."""
-    ends = [0, *(round(share * count) for share in itertools.accumulate(shares))]
+def split_documents(count: int, fractions: Sequence[float]) -> list[range]:
+    """Returns consecutive ranges.
+
+    Each ends at the running sum of the fractions times the count, rounded, as in Megatron.
+    """
+    ends = [0, *(round(fraction * count) for fraction in itertools.accumulate(fractions))]
     return [range(start, stop) for start, stop in itertools.pairwise(ends)]
 
 
 def serving(sources: Sequence[Source], split: int) -> list[Source]:
+    """Returns the sources that have at least one sample in a split."""
     return [source for source in sources if source.splits[split].per_epoch]
 
 
@@ -79,18 +84,19 @@ def why_empty(sources: Sequence[Source], split: int, split_flag: str) -> str:
     )
 
 
-def fingerprint(sources: Sequence[Source], *more_facts: object) -> str:
+def fingerprint(sources: Sequence[Source], *extras: object) -> str:
     windows = _scan_windows(len(sources))
     signature = [
         (source.weight, source.corpus.fingerprint(windows), [part.documents for part in source.splits])
         for source in sources
     ]
-    masks = [mask.fingerprint(windows) for source in sources if (mask := source.splits[TRAIN].mask) is not None]
-    return hashlib.sha256(repr([*signature, *masks, *more_facts]).encode()).hexdigest()[:16]
+    loss_masks = (source.splits[TRAIN].mask for source in sources)
+    masks = [mask.fingerprint(windows) for mask in loss_masks if mask is not None]
+    return hashlib.sha256(repr([*signature, *masks, *extras]).encode()).hexdigest()[:16]
 
 
 def short_names(prefixes: Sequence[str]) -> list[str]:
-    """The end of each path, with as many of its folders as tell it from the others."""
+    """Returns the end of each path, with as many of its folders as tell it from the others."""
     paths = [os.path.abspath(prefix).removesuffix("_document").removesuffix("_text") for prefix in prefixes]
     endings = {path: _endings(path) for path in paths}
     uses = Counter(ending for choices in endings.values() for ending in choices)
@@ -109,7 +115,10 @@ def _scan_windows(source_count: int) -> int:
 
 
 def open_loss_mask(corpus: IndexedDataset) -> IndexedDataset | None:
-    """The sidecar decides if there is one, so that neither a lost mask nor a stale one goes unnoticed."""
+    """Returns a corpus's loss mask, if it has one.
+
+    Where there is metadata, that decides, so that neither a lost mask nor a stale one goes unnoticed.
+    """
     prefix, meta = corpus.prefix + MASK_SUFFIX, read_meta(corpus.prefix)
     if not (meta.has_loss_mask if meta else os.path.exists(f"{prefix}.idx")):
         return None

@@ -17,7 +17,10 @@ _UNPADDED = {32128: 32100, 250112: 250100}  # the rows of T5 and of mT5, and how
 
 @dataclass(frozen=True)
 class SpanCorruptionDataset:
-    """A sample's position says which epoch and which visit in it this is. With the seed, that decides the mask."""
+    """Masks spans in windows of tokens.
+
+    The seed and a sample's position, which says which epoch and which visit in it this is, decide the mask.
+    """
 
     windows: Samples
     counts: SpanCounts
@@ -42,13 +45,16 @@ class SpanCorruptionDataset:
         return {"source": source, "labels": labels}
 
     def _run_lengths(self, total: int, name: str, position: int) -> np.ndarray:
-        """Every way to cut `total` tokens into one run for each span, none empty, is as likely."""
+        """Cuts `total` tokens into one run for each span, none empty. Every such cut is equally likely."""
         gaps = shuffled_indices(total - 1, self.seed, name, position)[: self.counts.spans - 1]
         return np.diff([-1, *sorted(gaps), total - 1])
 
 
 def sentinel_ids(tokenizer: Tokenizer | None, vocab_size: int, spans: int) -> tuple[int, ...]:
-    """The tokenizer's <extra_id_N>. Failing that they count down from the last of the rows that it leaves free."""
+    """Returns a sentinel for each span: the tokenizer's <extra_id_N>.
+
+    Failing that, they count down from the last of the embedding's rows that the tokenizer leaves free.
+    """
     ids: Sequence[int] = range(_UNPADDED.get(vocab_size, vocab_size) - 1, vocab_size // 2, -1)
     if tokenizer:
         spare = range(tokenizer.vocab_size, min(vocab_size, tokenizer.vocab_size + SENTINELS))
@@ -62,8 +68,12 @@ def sentinel_ids(tokenizer: Tokenizer | None, vocab_size: int, spans: int) -> tu
 
 
 def named_sentinels(tokenizer: Tokenizer) -> list[int]:
+    """Returns the ids of <extra_id_0>, <extra_id_1> and so on, as far as the tokenizer has them."""
     ids: list[int] = []
-    # mT5's are pieces of its SentencePiece model, which start with a space.
-    while found := [name for space in ("", "▁") if (name := f"{space}<extra_id_{len(ids)}>") in tokenizer.vocabulary]:
-        ids.append(tokenizer.vocabulary[found[0]])
-    return ids
+    while True:
+        name = f"<extra_id_{len(ids)}>"
+        if name not in tokenizer.vocabulary:
+            name = f"▁{name}"  # mT5's are pieces of its SentencePiece model, which start with a space
+        if name not in tokenizer.vocabulary:
+            return ids
+        ids.append(tokenizer.vocabulary[name])

@@ -1,4 +1,4 @@
-"""From the data flags to checked training, validation and test samples."""
+"""Opening and checking the training, validation and test samples that the data settings name."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -47,7 +47,10 @@ class Datasets:
         return replace(self, train=wrap(self.train), valid=valid, test=test, valid_sources=by_source)
 
     def describe(self, train_samples: int) -> list[str]:
-        """Each source's tokens, share and epochs in a run of this length. Of very many, those with the most weight."""
+        """Returns lines on each source's tokens, fraction and epochs in a run of this length.
+
+        Of very many sources, it lists those with the most weight.
+        """
         if not self.sources:
             return list(self.summary)
         sources = serving(self.sources, TRAIN)
@@ -56,12 +59,15 @@ class Datasets:
             sources.sort(key=lambda source: -source.weight_in(TRAIN))
 
         def line(name: str, group: Sequence[Source]) -> str:
-            parts, shares = [each.splits[TRAIN] for each in group], [each.weight_in(TRAIN) / total for each in group]
-            epochs = max(train_samples * share / part.per_epoch for part, share in zip(parts, shares, strict=True))
+            parts = [source.splits[TRAIN] for source in group]
+            fractions = [source.weight_in(TRAIN) / total for source in group]
+            epochs = max(
+                train_samples * fraction / part.per_epoch for part, fraction in zip(parts, fractions, strict=True)
+            )
             return (
                 f"{name}: {sum(len(part.documents) for part in parts):,} documents and "
                 f"{sum(part.token_count for part in parts):,} tokens to train on, "
-                f"{100 * sum(shares):.3g}% of the run, {'up to ' * (len(group) > 1)}{epochs:,.2f} epochs"
+                f"{100 * sum(fractions):.3g}% of the run, {'up to ' if len(group) > 1 else ''}{epochs:,.2f} epochs"
             )
 
         lines = [line(source.corpus.prefix, [source]) for source in sources[:_DESCRIBED_SOURCES]]
@@ -100,12 +106,12 @@ def open_datasets(
     data.notices.extend(check_eod(config, vocab_size, metas))
     if not config.eod_flags:
         return data
-    apart = data.wrapped(lambda samples: DocumentMaskDataset(samples, config))
-    return replace(apart, objective=f"{' '.join(config.eod_flags)} at {config.eod_id}")
+    masked = data.wrapped(lambda samples: DocumentMaskDataset(samples, config))
+    return replace(masked, objective=f"{' '.join(config.eod_flags)} at {config.eod_id}")
 
 
-def held(data: Datasets, **unused: object) -> Datasets:
-    """In the place of `open_datasets`, for data that travels with its job."""
+def already_open(data: Datasets, **unused: object) -> Datasets:
+    """Returns `data`. It takes the place of `open_datasets` for data that travels with its job."""
     return data
 
 
@@ -119,11 +125,11 @@ def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_s
     train, valid, test = (_blend(serving(sources, split), split) for split in (TRAIN, VALID, TEST))
     assert train is not None and train.per_epoch is not None
     notices: list[str] = []
-    order_facts = []
+    order_signature = []
     if config.data_order == "megatron":
         length = train.per_epoch if train_samples is None else train_samples
         train = _reorder(config, serving(sources, TRAIN), seed, length, notices)
-        order_facts = [config.data_order, length]
+        order_signature = [config.data_order, length]
     validating = serving(sources, VALID)
     splits_off_valid = bool(config.data_path) and config.split_shares()[VALID] > 0
     if splits_off_valid and 0 < len(validating) < len(sources):
@@ -139,7 +145,7 @@ def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_s
         valid,
         test,
         why_no_valid=why_empty(sources, VALID, config.split) if splits_off_valid and valid is None else None,
-        fingerprint=fingerprint(sources, *order_facts),
+        fingerprint=fingerprint(sources, *order_signature),
         valid_sources=by_name if len(by_name) > 1 else {},
         locate_valid=valid.locate if isinstance(valid, BlendedSamples) else None,
         notices=notices,
@@ -148,12 +154,14 @@ def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_s
 
 
 def _blend(sources: Sequence[Source], split: int) -> Samples | None:
-    parts, weights = [source.splits[split] for source in sources], [source.weight_in(split) for source in sources]
+    parts = [source.splits[split] for source in sources]
+    weights = [source.weight_in(split) for source in sources]
     return blend(parts, weights, repeat=split == TRAIN) if parts else None
 
 
 def _reorder(config: DataConfig, sources: Sequence[Source], seed: int, length: int, notices: list[str]) -> Samples:
-    parts, weights = [source.splits[TRAIN] for source in sources], [source.weight_in(TRAIN) for source in sources]
+    parts = [source.splits[TRAIN] for source in sources]
+    weights = [source.weight_in(TRAIN) for source in sources]
     # Megatron drops the weight of a lone corpus under --train-data-path, but not under --data-path.
     is_weighted = sources[0].weight is not None and (len(sources) > 1 or bool(config.data_path))
     if not is_weighted and len(sources) > 1 and length > sum(weights):

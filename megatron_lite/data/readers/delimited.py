@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first row that names the wanted columns, which also settles the delimiter."""
+"""Reading CSV and TSV. The header is the first row that names the wanted columns, which also settles the delimiter."""
 
 import csv
 from collections.abc import Callable, Iterator, Sequence
@@ -95,7 +95,10 @@ def read_delimited(
 
 
 def _look_like_rows(cells: Sequence[str], header: _Header) -> bool:
-    """Whether each of a row's lines has as many cells as the header. Any line of a one-column CSV would."""
+    """Returns whether each of a row's lines has as many cells as the header.
+
+    That does not count in a one-column CSV, where any line would.
+    """
     lines = [line for line in header.delimiter.join(cells).splitlines() if line]
     is_telling = len(header.cells) > 1 or header.delimiter == "\t"
     return is_telling and all(line.count(header.delimiter) == len(header.cells) - 1 for line in lines)
@@ -109,7 +112,7 @@ def _whole_lines(file: InputFile, text: TextIO) -> Iterator[str]:
 
 
 def _readings(file: InputFile, top: list[str], config: ReadingConfig) -> list[list[_Header]]:
-    """Each line that may be the header, under each delimiter that the file may have."""
+    """Returns each line that may be the header, parsed with each delimiter that the file may have."""
     delimiters = config.delimiter or ("\t,;|" if file.format == "tsv" else ",;\t|")
     return [
         [_Header(number, delimiter, next(csv.reader([line], delimiter=delimiter))) for delimiter in delimiters]
@@ -123,7 +126,7 @@ def _find_header(file: InputFile, rows: list[list[_Header]], keys: Sequence[str]
     for header, following in zip(matches, [*matches[1:], None], strict=True):
         if header is None:
             continue
-        if following and header.width == 1 < following.width:
+        if following and header.width == 1 and following.width > 1:
             raise UserError(
                 f"{file}: either line {header.line} or line {following.line} may be the header. Delete the other."
             )
@@ -143,10 +146,11 @@ def _widest_with(keys: Sequence[str], readings: list[_Header]) -> _Header | None
 
 
 def _field_names(file: InputFile, header: _Header, keys: Sequence[str], optional_keys: Sequence[str]) -> list[str]:
-    """The header's names, with the wanted ones spelled as the user did."""
+    """Returns the header's names, with the wanted ones spelled as the user did."""
     names = header.names
     for key in optional_keys:
-        if len(columns := header.columns_named(key)) == 1:
+        columns = header.columns_named(key)
+        if len(columns) == 1:
             names[columns[0]] = key
     for key in keys:
         column, *others = header.columns_named(key)

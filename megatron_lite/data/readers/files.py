@@ -1,4 +1,4 @@
-"""From the names that the user gave to a list of files, each with its format."""
+"""Expanding the names that the user gave into a list of files, each with its format."""
 
 import glob
 import os
@@ -32,13 +32,13 @@ class InputFile:
 
     @property
     def size(self) -> int | None:
-        """None for a pipe, which can be read only once."""
+        """Returns the size in bytes, or None for a pipe, which can be read only once."""
         is_stream = self.path in (STANDARD_INPUT, "/dev/stdin") or not os.path.isfile(self.path)
         return None if is_stream else os.path.getsize(self.path)
 
 
 def find_input_files(names: Sequence[str], flag: str, chosen_format: str | None = None) -> list[InputFile]:
-    """In the order given, and by name within a folder or a glob."""
+    """Returns the files in the order given, and sorted by name within a folder or a glob."""
     paths = [path for name in names for path in _expand(name, flag, chosen_format)]
     for path in paths:  # now, and not after hours of work on the files before it
         require(
@@ -56,13 +56,13 @@ def _expand(name: str, flag: str, chosen_format: str | None) -> list[str]:
     found: list[str] = []
     for match in matches:
         found += _files_in(match, flag, chosen_format) if os.path.isdir(match) else [match]
-    wanted = ", ".join(suffix for suffix, kind in _FORMATS.items() if chosen_format in (None, kind))
+    wanted = ", ".join(suffix for suffix, file_format in _FORMATS.items() if chosen_format in (None, file_format))
     require(found, f"{flag} {name} holds no file that ends in {wanted}. Name the files, or use a glob.")
     return list(dict.fromkeys(found))  # ** matches a folder and also its files
 
 
 def _files_in(folder: str, flag: str, chosen_format: str | None) -> list[str]:
-    """Leaves out hidden files and folders, which editors and archivers leave behind."""
+    """Returns a folder's data files, without the hidden files and folders that editors and archivers leave behind."""
     paths = [os.path.join(folder, name) for name in sorted(glob.glob("**", root_dir=folder, recursive=True))]
     paths = [path for path in paths if _looks_like_data(path) and not os.path.isdir(path)]
     if chosen_format:
@@ -87,6 +87,6 @@ def _format_of(path: str) -> str:
 
 
 def _suffix(path: str) -> str:
-    """The extension below any compression."""
+    """Returns the file's extension, ignoring that of any compression."""
     name = Path(path.lower())
     return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix

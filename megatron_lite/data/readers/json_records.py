@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON whose records are not one to a line: an array, or indented objects."""
+"""Reading JSON Lines, and JSON whose records are not one to a line: an array, or indented objects."""
 
 import json
 import re
@@ -20,7 +20,9 @@ def read_json(name: str, text: TextIO) -> Iterator[Record | BadRecord]:
     # Only the start of a line, as a whole array may be on one.
     line, start = 1, text.readline(_CHUNK_CHARACTERS)
     while start.isspace():
-        line, start = line + start.endswith("\n"), text.readline(_CHUNK_CHARACTERS)
+        if start.endswith("\n"):
+            line += 1
+        start = text.readline(_CHUNK_CHARACTERS)
     opens_block = start.endswith("\n") and start.rstrip().endswith(("{", "["))
     if opens_block or start.lstrip().startswith("["):
         return _ValueStream(name, text, start, line).records()
@@ -44,7 +46,7 @@ def _read_lines(origin: str, lines: Iterator[str], first: int) -> Iterator[Recor
 
 
 def _parse_leniently(origin: str, number: int, line: str) -> Record | BadRecord:
-    """For what the fast parser refuses: Python writes NaN, which is harmless beside the text."""
+    """Parses a line that the fast parser refused. Python writes NaN, which is harmless beside the text."""
     try:
         return _as_record(origin, number, json.loads(line))
     except RecursionError:
@@ -116,7 +118,10 @@ class _ValueStream:
         self._at = to
 
     def _read_more(self) -> bool:
-        """Doubles what is left, so that a long value is parsed only a few times."""
+        """Doubles what is left of the window, so that a long value is parsed only a few times.
+
+        Returns False at the end of the file.
+        """
         rest = self._window[self._at :]
         if more := self._text.read(max(_CHUNK_CHARACTERS, len(rest))):
             self._window, self._at = rest + more, 0

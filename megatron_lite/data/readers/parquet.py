@@ -1,4 +1,4 @@
-"""Parquet, through the optional pyarrow."""
+"""Reading Parquet, through the optional pyarrow."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -27,7 +27,9 @@ def read_parquet(
     import pyarrow
     import pyarrow.parquet
 
-    origin, done, size = f"{file}, row", 0, file.size or 0
+    origin = f"{file}, row"
+    size = file.size or 0
+    done = 0
     try:
         with pyarrow.parquet.ParquetFile(file.path, buffer_size=1 << 20, pre_buffer=False) as table:
             names, total = table.schema_arrow.names, max(table.metadata.num_rows, 1)
@@ -49,7 +51,10 @@ def read_parquet(
 
 
 def _without_null_fields(value: Any) -> Any:
-    """Every struct of a column has the fields of all, with null in those that it lacked."""
+    """Drops the null fields of structs.
+
+    Parquet gives every struct of a column the fields of all, with null in those that it lacked.
+    """
     if isinstance(value, list):
         return [_without_null_fields(item) for item in value]
     if isinstance(value, dict):

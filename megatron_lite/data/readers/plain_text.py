@@ -1,4 +1,4 @@
-"""Plain text, with a document for each file, paragraph or line."""
+"""Reading plain text, with a document for each file, paragraph or line."""
 
 from collections.abc import Iterator
 from typing import TextIO
@@ -8,8 +8,12 @@ from megatron_lite.data.readers.streams import bounded_lines
 
 
 def read_plain_text(name: str, text: TextIO, unit: str) -> Iterator[Record | BadRecord]:
-    """Blank lines around a document and its last line end are left out, as they depend on how the file was saved."""
-    origin, first, size = f"{name}, line", 1, 0
+    """Yields the documents of a text file.
+
+    Blank lines around a document and its last line end are left out, as they depend on how the file was saved.
+    """
+    origin = f"{name}, line"
+    first, size = 1, 0  # the current document's first line, and its characters so far
     lines: list[str] = []
     for number, line in enumerate(bounded_lines(text), 1):
         is_blank = not line.strip()

@@ -15,7 +15,7 @@ from megatron_lite.data.readers.record import BadRecord, Record
 from megatron_lite.data.readers.streams import open_text
 from megatron_lite.utils.errors import UserError
 
-_SHOWN_OF_A_KIND = 5
+_MAX_SHOWN = 5
 
 Item = TypeVar("Item")
 
@@ -28,9 +28,10 @@ class Cursor:
 
 
 class RecordReader:
-    """`keys` are the fields that the caller needs. The two flags are those that gave `names` and `keys`, for messages.
+    """Reads the records of several files, in any formats, as one stream.
 
-    A table may have the columns of one of the `alternative_keys` instead. Of Parquet's other columns, only the
+    `keys` are the fields that the caller needs. The two flags are those that gave `names` and `keys`, for messages. A
+    table may have the columns of one of the `alternative_keys` instead. Of Parquet's other columns, only the
     `optional_keys` are read. Set `on_bytes_read` to follow progress.
     """
 
@@ -50,26 +51,27 @@ class RecordReader:
         self._keys, self._keys_flag, self._config = keys, keys_flag, config
         self._key_sets, self._optional_keys = [keys, *alternative_keys], optional_keys
         self._file = self._records = self._bad = 0
-        self._remarks: list[str] = []
+        self._parser_notices: list[str] = []
         for file in self.files:
             if file.format == "parquet":
                 parquet.require_readable(file)
 
     @property
     def cursor(self) -> Cursor:
-        """Just after the last record that was handed out."""
+        """Returns the position just after the last record that was yielded."""
         return Cursor(self._file, self._records, self._bad)
 
     def texts(self, start: Cursor | None = None) -> Iterator[list[str]]:
-        """Each record's text for every key."""
+        """Yields each record's text for every key."""
         return self.read(lambda record: [record.text(key, self._keys_flag) for key in self._keys], start)
 
     def read(self, convert: Callable[[Record], Item], start: Cursor | None = None) -> Iterator[Item]:
-        """`convert` may raise `BadRecord`, which counts like a fault in the file."""
+        """Yields `convert` of each record. It may raise `BadRecord`, which counts like a fault in the file."""
         start = start or Cursor()
         self._bad = start.bad
         for number, file in enumerate(self.files[start.file :], start.file):
-            self._file, self._records = number, start.records if number == start.file else 0
+            self._file = number
+            self._records = start.records if number == start.file else 0
             for record in islice(self._parse(file), self._records, None):
                 self._records += 1
                 try:
@@ -82,8 +84,8 @@ class RecordReader:
                     yield item
 
     def notices(self) -> list[str]:
-        """What the user should know once the reading is done."""
-        notices = self._config.notices({file.format for file in self.files}) + self._remarks
+        """Returns what the user should know once the reading is done."""
+        notices = self._config.notices({file.format for file in self.files}) + self._parser_notices
         if self._bad:
             notices.append(f"Skipped {self._bad:,} bad records.")
         return notices + [f"Skipped: {fault}" for fault in self.first_faults]
@@ -101,16 +103,22 @@ class RecordReader:
                 yield from read_plain_text(str(file), text, self._config.text_unit or "file")
             else:
                 yield from read_delimited(
-                    file, text, self._key_sets, self._optional_keys, self._keys_flag, self._config, self._remark
+                    file,
+                    text,
+                    self._key_sets,
+                    self._optional_keys,
+                    self._keys_flag,
+                    self._config,
+                    self._add_parser_notice,
                 )
 
     def _skip(self, fault: BadRecord) -> None:
         if not self._config.skip_bad_records:
             raise UserError(f"{fault} --skip-bad-records passes over such records.") from None
         self._bad += 1
-        if len(self.first_faults) < _SHOWN_OF_A_KIND:
+        if len(self.first_faults) < _MAX_SHOWN:
             self.first_faults.append(str(fault))
 
-    def _remark(self, remark: str) -> None:
-        if len(self._remarks) < _SHOWN_OF_A_KIND:
-            self._remarks.append(remark)
+    def _add_parser_notice(self, notice: str) -> None:
+        if len(self._parser_notices) < _MAX_SHOWN:
+            self._parser_notices.append(notice)

@@ -1,4 +1,4 @@
-"""What the reader of every format yields."""
+"""The records and faults that the reader of every format yields."""
 
 import reprlib
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ class Record:
         return f"{self.origin} {self.number}"
 
     def text(self, key: str, flag: str) -> str:
-        """The text under a key, which the user chose with `flag`."""
+        """Returns the text under a key, which the user chose with `flag`."""
         value = self.fields.get(key)
         if not isinstance(value, str):
             if key not in self.fields:

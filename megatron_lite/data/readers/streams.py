@@ -1,4 +1,4 @@
-"""From a file or a pipe to text: counting bytes, decompressing and decoding."""
+"""Reading text from a file or a pipe: counting bytes, decompressing and decoding."""
 
 import bz2
 import gzip
@@ -21,7 +21,7 @@ _BUFFER_BYTES = 1 << 18
 
 
 def _zstd() -> Any:
-    """Imported on first use, so that a job that reads no text runs without the backport."""
+    """Imports the zstd module on first use, so that a job that reads no text runs without the backport."""
     return importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 
@@ -41,7 +41,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 
 @contextmanager
 def open_text(file: InputFile, encoding: str | None, on_bytes_read: Callable[[int], object]) -> Iterator[TextIO]:
-    """Every kind of line end reads as \\n."""
+    """Opens a file or a pipe as text, decompressed, in which every style of line end reads as \\n."""
     is_piped = file.path == STANDARD_INPUT
     try:
         with ExitStack() as stack:
@@ -64,7 +64,10 @@ def open_text(file: InputFile, encoding: str | None, on_bytes_read: Callable[[in
 
 
 def bounded_lines(text: TextIO, start: str = "") -> Iterator[str]:
-    """The lines, of which the first has been read as far as `start`. One beyond the limit is cut to just beyond it."""
+    """Yields the lines, of which the first has been read as far as `start`.
+
+    A line that is longer than the limit is cut to one character beyond it.
+    """
     size = MAX_RECORD_CHARACTERS + 1
     line = start if start.endswith("\n") else start + text.readline(max(size - len(start), 0))
     while line:
@@ -75,7 +78,7 @@ def bounded_lines(text: TextIO, start: str = "") -> Iterator[str]:
 
 
 class _Counting(io.RawIOBase):
-    """Reports progress without seeking."""
+    """A stream that reports the bytes read from it, which shows progress without seeking."""
 
     def __init__(self, file: Any, on_bytes_read: Callable[[int], object]) -> None:
         self._file, self._on_bytes_read = file, on_bytes_read
