@@ -22,8 +22,8 @@ def local_cp_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, 
         [np.arange(chunk.start, chunk.stop) for chunk in local_chunks(padded, ring.size, ring.rank)]
     )
     whole = {"positions": np.broadcast_to(np.arange(length), (samples, length)), **arrays}
-    own = {name: np.ascontiguousarray(array[:, token_indices.clip(max=length - 1)]) for name, array in whole.items()}
-    own["labels"][:, token_indices >= length] = IGNORED_LABEL
+    local = {name: np.ascontiguousarray(array[:, token_indices.clip(max=length - 1)]) for name, array in whole.items()}
+    local["labels"][:, token_indices >= length] = IGNORED_LABEL
     if "documents" in arrays:
-        own["documents"] = np.pad(arrays["documents"], ((0, 0), (0, padded - length)), mode="edge")
-    return own | {"token_indices": token_indices}
+        local["documents"] = np.pad(arrays["documents"], ((0, 0), (0, padded - length)), mode="edge")
+    return local | {"token_indices": token_indices}

@@ -23,17 +23,22 @@ Edges = tuple[int, ...]  # where a sample's documents start, and where the last 
 
 
 class RingAttention(torch.nn.Module):
-    """With FlashAttention, one variable-length call covers all that lies within a chunk, whatever its documents.
+    """Causal attention over a sequence that is split among the ranks of a ring.
 
-    Only one document can reach from a chunk into another, so the tiles that remain are few.
+    With FlashAttention, one variable-length call covers all that lies within a chunk, whatever its documents. Only one
+    document can reach from a chunk into another, so the tiles that remain are few.
     """
 
     def __init__(self, ring: Group, window: int | None) -> None:
         super().__init__()
-        self.ring, self.window, self.handle = ring, window, register_module(self)
+        self.ring, self.window = ring, window
+        self.handle = register_module(self)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None) -> Tensor:
-        """[batch, this rank's rows, heads, head size]. `documents` numbers the whole sequence's tokens, on the host."""
+        """Attends on [batch, this rank's rows, heads, head size].
+
+        `documents` is on the host, and has the document number of each token of the whole sequence.
+        """
         return _Attention.apply(self.handle, documents, query, key, value)[0]
 
     def forward_impl(
@@ -59,28 +64,34 @@ class RingAttention(torch.nn.Module):
     def backward_impl(
         self, documents: Tensor | None, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *results: Tensor
     ) -> list[Tensor]:
-        """The gradient of keys and values follows them round the ring, one step behind, and so ends at home."""
-        (kernel, segments), (out, lse), grad = self._kernels(documents, query, key), results, grad.contiguous()
+        """Returns the gradients of query, key and value.
+
+        The gradient of keys and values follows them round the ring, one step behind, and so ends on their own rank.
+        """
+        kernel, segments = self._kernels(documents, query, key)
+        out, lse = results
+        grad = grad.contiguous()
         if segments and self.ring.size == 1:
             return varlen_backward(segments, grad, query, key, value, out, lse)
         query_grad = query.new_zeros(query.shape, dtype=torch.float32)
-        arriving: tuple[Tensor, AsyncWork] | None = None
+        received: Tensor | None = None
+        receiving = AsyncWork()
         for owner, (keys, values) in self._rotate_kv(key, value):
-            pair_grad = key.new_zeros(2, *key.shape, dtype=torch.float32)
+            kv_grad = key.new_zeros(2, *key.shape, dtype=torch.float32)
             if segments and owner == self.ring.rank:
-                _add((query_grad, *pair_grad), varlen_backward(segments, grad, query, keys, values, out, lse))
+                _add((query_grad, *kv_grad), varlen_backward(segments, grad, query, keys, values, out, lse))
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
                 inputs = query[rows], keys[columns], values[columns]
-                terms = tile_backward(kernel, shape, grad[rows], *inputs, out[rows], lse[rows])
-                _add((query_grad[rows], pair_grad[0][columns], pair_grad[1][columns]), terms)
-            if arriving:
-                arriving[1].wait()
-                pair_grad.add_(arriving[0])
-            arriving = ring_send_recv(pair_grad, self.ring)
-        assert arriving is not None
-        arriving[1].wait()
+                partials = tile_backward(kernel, shape, grad[rows], *inputs, out[rows], lse[rows])
+                _add((query_grad[rows], kv_grad[0][columns], kv_grad[1][columns]), partials)
+            if received is not None:
+                receiving.wait()
+                kv_grad.add_(received)
+            received, receiving = ring_send_recv(kv_grad, self.ring)
+        assert received is not None
+        receiving.wait()
         # An operator's results may not share memory.
-        return [query_grad.to(query.dtype), *(each.to(key.dtype, copy=True) for each in arriving[0])]
+        return [query_grad.to(query.dtype), *(each.to(key.dtype, copy=True) for each in received)]
 
     def _kernels(self, documents: Tensor | None, query: Tensor, key: Tensor) -> tuple[str, Segments | None]:
         """Returns the kernel for tiles, and the segments of the variable-length call if there is one."""
@@ -93,16 +104,19 @@ class RingAttention(torch.nn.Module):
         return kernel, _segments(edges, self.ring.size, self.ring.rank, self.window, query.device)
 
     def _rotate_kv(self, key: Tensor, value: Tensor) -> Iterator[tuple[int, Sequence[Tensor]]]:
-        """Each rank's keys and values in turn, ours first. The next are on their way while these are used."""
+        """Yields each rank with its keys and values, ours first. The next are on their way while these are used."""
         if self.ring.size == 1:
             yield 0, (key, value)
             return
-        pair = torch.stack([key, value])  # to travel as one
+        kv = torch.stack([key, value])  # to travel as one
         for step in range(self.ring.size):
-            following, arrival = ring_send_recv(pair, self.ring) if step + 1 < self.ring.size else (pair, AsyncWork())
-            yield (self.ring.rank - step) % self.ring.size, pair.unbind()
+            if step + 1 < self.ring.size:
+                following, arrival = ring_send_recv(kv, self.ring)
+            else:
+                following, arrival = kv, AsyncWork()
+            yield (self.ring.rank - step) % self.ring.size, kv.unbind()
             arrival.wait()
-            pair = following
+            kv = following
 
     def _tiles(
         self, documents: Tensor | None, rows: int, owner: int, within_chunks: bool
@@ -116,9 +130,9 @@ class RingAttention(torch.nn.Module):
                 yield (samples, slice(queries.start, queries.stop)), (samples, slice(keys.start, keys.stop)), shape
 
 
-def _add(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
-    for total, term in zip(totals, terms, strict=True):
-        total.add_(term)
+def _add(totals: Sequence[Tensor], partials: Sequence[Tensor]) -> None:
+    for total, partial in zip(totals, partials, strict=True):
+        total.add_(partial)
 
 
 def _document_edges(documents: Tensor) -> tuple[Edges, ...]:
@@ -126,7 +140,7 @@ def _document_edges(documents: Tensor) -> tuple[Edges, ...]:
 
 
 def _documents(edges: Edges) -> list[range]:
-    return list(itertools.starmap(range, itertools.pairwise(edges)))
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
 
 @lru_cache(maxsize=4096)  # every layer asks for the same, twice

@@ -14,7 +14,7 @@ class Tile(NamedTuple):
 
 
 def local_chunks(length: int, ranks: int, rank: int) -> list[range]:
-    """The places in the sequence that a rank holds. An early chunk and a late one give every rank the same work."""
+    """Returns the token indices that a rank holds. An early chunk and a late one give every rank the same work."""
     if ranks == 1:
         return [range(length)]
     size = length // (2 * ranks)
@@ -26,7 +26,7 @@ def padded_length(length: int, ranks: int) -> int:
 
 
 def segment_lengths(chunks: Sequence[range], documents: Sequence[range]) -> list[int]:
-    """The lengths of the runs into which documents cut a rank's chunks, in order."""
+    """Returns the lengths of the runs into which documents cut a rank's chunks, in order."""
     runs = (_within(chunk, document) for chunk in chunks for document in documents)
     return [len(run) for run in runs if run]
 
@@ -38,7 +38,10 @@ def local_tiles(
     window: int | None,
     within_chunks: bool = True,
 ) -> list[Tile]:
-    """Tiles between two ranks' chunks, in rows of their tensors. Causal squares come first, and share no row."""
+    """Returns the tiles between two ranks' chunks, in rows of their tensors.
+
+    Causal squares come first, and share no row.
+    """
     tiles = []
     for (query_chunk, query_shift), (key_chunk, key_shift) in itertools.product(_shifted(queries), _shifted(keys)):
         if query_chunk == key_chunk and not within_chunks:
@@ -50,7 +53,7 @@ def local_tiles(
 
 
 def _visible(queries: range, keys: range, window: int | None) -> Iterator[Tile]:
-    """Within one document. Query q sees the keys from q - window + 1 to q."""
+    """Yields the tiles that queries see within one document. Query q sees the keys from q - window + 1 to q."""
     if not (queries and keys):
         return
     reach = window or queries.stop
@@ -74,7 +77,7 @@ def _visible(queries: range, keys: range, window: int | None) -> Iterator[Tile]:
 
 
 def _shifted(chunks: Sequence[range]) -> list[tuple[range, int]]:
-    """Each chunk, and what turns its places into rows."""
+    """Returns each chunk with the offset that turns its token indices into rows of the rank's tensor."""
     rows = itertools.accumulate((len(chunk) for chunk in chunks), initial=0)
     return [(chunk, row - chunk.start) for chunk, row in zip(chunks, rows, strict=False)]
 

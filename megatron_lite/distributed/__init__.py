@@ -1,1 +1,1 @@
-"""Process groups, collectives, starting ranks, and random streams."""
+"""Process groups, collectives, devices, and starting ranks."""

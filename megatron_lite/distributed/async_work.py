@@ -17,7 +17,7 @@ class AsyncWork:
     def __init__(
         self, works: Iterable[Work | None] = (), then: Callable[[], object] | None = None, keep: object = None
     ) -> None:
-        """`keep` holds the transfer's tensors, so that their memory is not reused before the wait."""
+        """Wraps `works`. `keep` holds the transfer's tensors, so that their memory is not reused before the wait."""
         self._works = [work for work in works if work is not None]
         self._then, self._kept = then, keep
 

@@ -20,21 +20,22 @@ from megatron_lite.utils.machine import usable_cores
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def require_devices(kind: str, local_ranks: int, shares_gpus: bool = False) -> None:
+def require_devices(device_type: str, local_ranks: int, shares_gpus: bool = False) -> None:
     needed = 1 if shares_gpus else local_ranks
     require(
-        kind == "cpu" or torch.cuda.device_count() >= needed,
+        device_type == "cpu" or torch.cuda.device_count() >= needed,
         f"This layout needs {needed} GPUs on this machine, which has {torch.cuda.device_count()}. "
         "Choose a smaller layout, or rehearse it with --device cpu or --dry-run.",
     )
 
 
-def claim_device(kind: str, local_rank: int, local_ranks: int) -> torch.device:
+def claim_device(device_type: str, local_rank: int, local_ranks: int) -> torch.device:
+    """Sets up this rank's threads and allocator, and returns its device."""
     # torchrun sets one thread unless the user has chosen, which would leave an offloaded optimizer a single core.
-    is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
-    if "OMP_NUM_THREADS" not in os.environ or (kind == "cuda" and is_torchruns):
+    is_torchrun_default = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1"
+    if "OMP_NUM_THREADS" not in os.environ or (device_type == "cuda" and is_torchrun_default):
         torch.set_num_threads(max(1, usable_cores() // local_ranks))
-    if kind == "cpu":
+    if device_type == "cpu":
         threadpool_limits(torch.get_num_threads(), "blas")
         keep_freed_memory()
         return torch.device("cpu")
@@ -47,12 +48,15 @@ def claim_device(kind: str, local_rank: int, local_ranks: int) -> torch.device:
 
 
 def compute_capability(device: torch.device) -> int:
-    """A GPU's major version. A rehearsal's meta device takes the branches of an H100."""
+    """Returns a GPU's major version. A rehearsal's meta device takes the branches of an H100."""
     return 9 if device.type == "meta" else torch.cuda.get_device_properties(device).major
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and page faults then take a third of a step."""
+    """Makes glibc keep freed memory.
+
+    By default it hands each large tensor back to the kernel, and page faults then take a third of a step.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # from malloc.h
         libc = ctypes.CDLL(None)
@@ -61,27 +65,28 @@ def keep_freed_memory() -> None:
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory leaves the host free to run ahead."""
+    """Copies an array to the device through pinned memory, as only that leaves the host free to run ahead."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def host_zeros(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A long-lived host buffer that `device` can copy to and from without blocking the host."""
+    """Returns a long-lived host buffer that `device` can copy to and from without blocking the host."""
     if device.type == "cpu" or count == 0:
         return torch.zeros(count, dtype=dtype)
     if device.type == "meta":
         return torch.zeros(count, dtype=dtype).pin_memory()
     # PyTorch's own pinned allocator rounds up to a power of two, so we pin pages of our own.
     pages = mmap.mmap(-1, count * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-    tensor, runtime = torch.frombuffer(pages, dtype=dtype), torch.cuda.cudart()
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    runtime = torch.cuda.cudart()
     torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
     weakref.finalize(tensor.untyped_storage(), _unpin, tensor.data_ptr(), pages, device).atexit = False
     return tensor
 
 
 def _unpin(address: int, pages: mmap.mmap, device: torch.device) -> None:
-    """`pages` stay mapped until this returns, as a copy may still be using them."""
+    """Unpins a host buffer. It takes `pages` so that they stay mapped meanwhile, as a copy may still be using them."""
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
 

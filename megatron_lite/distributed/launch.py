@@ -25,8 +25,8 @@ from megatron_lite.utils.errors import UserError, require
 
 _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
-_PARTING_SECONDS = 60  # a rank may finish this long after rank 0
-_MEETING_TIME = timedelta(minutes=10)
+_FINISH_GRACE_SECONDS = 60  # a rank may finish this long after rank 0
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
 
 def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> Any:
@@ -61,7 +61,7 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
 
 
 def first_host(node_list: str) -> str:
-    """'gpu[07-09,12],cpu1' -> 'gpu07'."""
+    """Returns the first host of a SLURM node list, such as 'gpu07' for 'gpu[07-09,12],cpu1'."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
@@ -76,7 +76,7 @@ def _connect(rank_info: RankInfo) -> dist.Store:
         "rank 0 is.",
     )
     try:
-        store, _, _ = next(dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=_MEETING_TIME))
+        store, _, _ = next(dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=_RENDEZVOUS_TIMEOUT))
         return dist.PrefixStore(_name_this_attempt(store, rank_info), store)
     except dist.DistError as error:
         raise UserError(
@@ -86,9 +86,10 @@ def _connect(rank_info: RankInfo) -> dist.Store:
 
 
 def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
-    """torchrun's store outlives a restart, with the earlier attempt's keys in it, and machines count restarts apart.
+    """Returns a key prefix that all ranks share, and that no earlier attempt has used.
 
-    So each rank asks under a new random name, which no stale key can answer, and rank 0 answers with its own.
+    torchrun's store outlives a restart, with the earlier attempt's keys in it, and machines count restarts apart. So
+    each rank asks under a new random name, which no stale key can answer, and rank 0 answers with its own.
     """
     name = secrets.token_hex(8)
     if rank_info.rank:
@@ -96,7 +97,8 @@ def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
         attempt = store.get(f"answer/{name}").decode()
         store.set(f"{attempt}/knows/{rank_info.rank}", "")
         return attempt
-    waiting, deadline = list(range(1, rank_info.world_size)), time.monotonic() + _MEETING_TIME.total_seconds()
+    waiting = list(range(1, rank_info.world_size))
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     while waiting := [rank for rank in waiting if not store.check([f"{name}/knows/{rank}"])]:
         require(
             time.monotonic() < deadline,
@@ -110,11 +112,11 @@ def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
 
 
 def _require_agreement(task: Task, rank_info: RankInfo, store: dist.Store) -> None:
-    """Through the store, as ranks that disagree may not even form a process group."""
+    """Fails unless this rank has rank 0's job. It uses the store, as ranks that disagree may not form a group."""
     if rank_info.rank == 0:
-        store.set("facts", json.dumps(task.signature))
-    store.wait(["facts"], task.timeout)
-    first = json.loads(store.get("facts"))
+        store.set("signature", json.dumps(task.signature))
+    store.wait(["signature"], task.timeout)
+    first = json.loads(store.get("signature"))
     differences = [
         f"{name} is {task.signature.get(name)} on rank {rank_info.rank} and {first.get(name)} on rank 0"
         for name in {**first, **task.signature}
@@ -124,7 +126,10 @@ def _require_agreement(task: Task, rank_info: RankInfo, store: dist.Store) -> No
 
 
 def _report_once(message: str, store: dist.Store) -> NoReturn:
-    """The first rank to fail prints. All then linger, as the launcher kills the rest when one exits."""
+    """Prints the message if this rank is the first to fail, and exits.
+
+    Every rank lingers first, as the launcher kills the rest when one exits.
+    """
     is_first = True
     with suppress(dist.DistError):
         is_first = store.add(_FAILURE_KEY, 1) == 1
@@ -137,14 +142,14 @@ def _report_once(message: str, store: dist.Store) -> NoReturn:
 
 
 def _exit_on_failure_elsewhere(store: dist.Store, has_finished: threading.Event) -> None:
-    """srun does not end the other tasks when one fails, and NCCL would wait for it until the timeout."""
+    """Ends this process when another rank fails. srun does not do that, and NCCL would wait until the timeout."""
     try:
         while not store.check([_FAILURE_KEY]):
             if has_finished.wait(_POLL_SECONDS):
                 return
         time.sleep(2 * _POLL_SECONDS)
     except dist.DistError:
-        if has_finished.wait(_PARTING_SECONDS):
+        if has_finished.wait(_FINISH_GRACE_SECONDS):
             return
         say("error: Rank 0 or its launcher has gone, which ends the job.", sys.stderr)
     os._exit(1)

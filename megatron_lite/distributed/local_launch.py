@@ -59,7 +59,7 @@ def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
 
 
 def _start_fork_server(preload: Sequence[str]) -> None:
-    """Schedulers signal every process of a job. The helper processes must outlive that, so they inherit a mask."""
+    """Starts the helper processes with stop signals blocked, as schedulers signal every process of a job."""
     forkserver.set_forkserver_preload([__name__, *preload])
     before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
@@ -71,10 +71,14 @@ def _start_fork_server(preload: Sequence[str]) -> None:
 
 
 def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
+    """Returns each rank's result, or raises `JobFailed` for the first failure."""
     results: dict[Any, Any] = {}
     while waiting := [reader for reader in ranks if reader not in results]:
-        ready, failures = wait(waiting), []
-        for reader in (reader for reader in waiting if reader in ready):
+        ready = wait(waiting)
+        failures = []
+        for reader in waiting:
+            if reader not in ready:
+                continue
             try:
                 failure, results[reader] = pickle.loads(reader.recv_bytes())
             except EOFError:
@@ -82,7 +86,8 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
                 if ranks[reader].exitcode:  # a death comes before the errors that it causes in other ranks
                     raise JobFailed(_describe_death(ranks[reader])) from None
                 failure, results[reader] = None, None  # its watchdog has saved and stopped it
-            failures += [failure] if failure else []
+            if failure:
+                failures.append(failure)
         if failures:
             raise JobFailed(failures[0])
     for process in ranks.values():

@@ -1,4 +1,4 @@
-"""The life of one rank, however it was started."""
+"""Running a task on one rank, however that rank was started."""
 
 import os
 import re
@@ -20,7 +20,10 @@ from megatron_lite.utils.errors import UserError
 
 @dataclass(frozen=True)
 class Task:
-    """What every rank runs. `function` must be picklable: a module's function, or a `functools.partial` of one."""
+    """The work that every rank runs.
+
+    `function` must be picklable: a module's function, or a `functools.partial` of one.
+    """
 
     function: Callable[[World], Any]
     world_size: int
@@ -55,11 +58,11 @@ class Task:
         return result
 
 
-def nccl_environment(rank: int, card: int, shares_gpus: bool) -> dict[str, str]:
-    # From PyTorch 2.15, NCCL's back end finds its card by this variable, which srun and mpirun do not set.
-    variables = {"LOCAL_RANK": str(card)}
+def nccl_environment(rank: int, gpu_index: int, shares_gpus: bool) -> dict[str, str]:
+    # From PyTorch 2.15, NCCL's back end finds its GPU by this variable, which srun and mpirun do not set.
+    variables = {"LOCAL_RANK": str(gpu_index)}
     if shares_gpus:
-        # NCCL refuses two ranks on one card unless it takes them for different hosts, which then talk through sockets.
+        # NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk through sockets.
         variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
     return variables
 

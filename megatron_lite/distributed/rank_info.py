@@ -1,4 +1,4 @@
-"""Which rank this process is, by the variables of torchrun, deepspeed, Open MPI, MPICH or srun."""
+"""Finding this process's rank in the variables of torchrun, deepspeed, Open MPI, MPICH or srun."""
 
 import os
 import re
@@ -19,11 +19,13 @@ class RankInfo:
 
 
 def is_first_rank() -> bool:
-    """For what one process should do while a job is prepared, before there are groups."""
+    """Returns whether this is rank 0, for what one process should do before there are process groups."""
     return (launcher_rank_info(os.environ) or RankInfo()).rank == 0
 
 
 def launcher_rank_info(environment: Mapping[str, str]) -> RankInfo | None:
+    """Returns the rank that a launcher gave this process, or None if no launcher started several."""
+
     def number(*names: str) -> int:
         found = (re.match(r"\d+", environment.get(name, "")) for name in names)
         return next((int(match[0]) for match in found if match), 0)
@@ -48,8 +50,9 @@ def launcher_rank_info(environment: Mapping[str, str]) -> RankInfo | None:
         local_size = max(1, world_size // (number("SLURM_STEP_NUM_NODES", "SLURM_NNODES") or 1))
         rank_info = RankInfo(number("SLURM_PROCID"), world_size, number("SLURM_LOCALID"), local_size)
     elif "PMI_RANK" in environment and "PMI_SIZE" in environment:
-        local = number("PMI_LOCAL_RANK", "PALS_LOCAL_RANKID"), number("PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE") or 1
-        rank_info = RankInfo(number("PMI_RANK"), number("PMI_SIZE"), *local)
+        local_rank = number("PMI_LOCAL_RANK", "PALS_LOCAL_RANKID")
+        local_size = number("PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE") or 1
+        rank_info = RankInfo(number("PMI_RANK"), number("PMI_SIZE"), local_rank, local_size)
     else:
         for name in ("RANK", "PMI_RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID"):
             require(

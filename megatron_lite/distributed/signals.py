@@ -28,7 +28,7 @@ def on_stop_signals(react: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def signal_pipe() -> Iterator[tuple[int, int]]:
-    """The two ends of a pipe that gets each handled signal's number at once, whatever the main thread is doing."""
+    """Yields both ends of a pipe that gets each handled signal's number at once, whatever the main thread is doing."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False) if _in_main_thread() else None

@@ -35,7 +35,10 @@ class ShardedModel(Protocol):
 
 
 class _Batch:
-    """Once its searches have ended it goes on with one idle row, for as long as others need it to keep in step."""
+    """The searches of one micro-batch, with their KV cache.
+
+    Once they have ended it goes on with one idle row, for as long as others need it to keep in step.
+    """
 
     def __init__(self, searches: dict[int, Search], cache: KVCache) -> None:
         self.searches, self.cache = searches, cache
@@ -45,6 +48,7 @@ class _Batch:
         return any(search.live for search in self.searches.values())
 
     def row_owners(self) -> list[int]:
+        """Returns the number of the prompt that each row belongs to, or -1 for the idle row."""
         return [number for number, search in self.searches.items() for _ in search.live] or [-1]
 
     def advance(self, candidates: np.ndarray) -> None:
@@ -67,55 +71,67 @@ class Generator:
     def generate(
         self, runner: ShardedModel, prompts: Mapping[int, np.ndarray], batch_size: int
     ) -> dict[int, list[int]]:
-        """The new tokens for this replica's share of the prompts, by their number. Every rank calls this."""
-        mesh, results = runner.mesh, dict[int, list[int]]()
-        replicas, lengths = mesh.dp_cp, [len(prompt) for prompt in prompts.values()]  # ranks of a ring work apart
+        """Returns the new tokens for this replica's part of the prompts, by their number. Every rank calls this."""
+        mesh = runner.mesh
+        replicas = mesh.dp_cp  # ranks of a ring work apart
+        lengths = [len(prompt) for prompt in prompts.values()]
+        results: dict[int, list[int]] = {}
         stages = mesh.world.join_group(mesh.pp.ranks, "pp")
         idle_prompt = next(iter(prompts.values()))[-1:]
-        shares = shard_batch(list(prompts), lengths, batch_size, replicas.rank, replicas.size)
-        for first in range(0, len(shares), mesh.pp.size):  # as many at a time as keep the pipeline's ranks busy
-            batches = [
-                _Batch(
-                    {number: Search(self.config, self.stop_ids) for number in share},
-                    KVCache([prompts[n] for n in share] or [idle_prompt], self.config.max_target_length, mesh.device),
-                )
-                for share in shares[first : first + mesh.pp.size]
-            ]
-            while _anyone_goes_on(runner, any(batch.is_live for batch in batches)):
+        micro_batches = shard_batch(list(prompts), lengths, batch_size, replicas.rank, replicas.size)
+        for first in range(0, len(micro_batches), mesh.pp.size):  # as many at a time as keep the pipeline's ranks busy
+            batches = []
+            for numbers in micro_batches[first : first + mesh.pp.size]:
+                searches = {number: Search(self.config, self.stop_ids) for number in numbers}
+                rows = [prompts[number] for number in numbers] or [idle_prompt]
+                batches.append(_Batch(searches, KVCache(rows, self.config.max_target_length, mesh.device)))
+            while _any_replica_is_live(runner, any(batch.is_live for batch in batches)):
                 self._step(runner, batches, stages)
             results |= {number: search.best for batch in batches for number, search in batch.searches.items()}
         return results
 
     def _step(self, runner: ShardedModel, batches: Sequence[_Batch], stages: Group) -> None:
-        mesh, rows = runner.mesh, [len(batch.row_owners()) for batch in batches]
+        mesh = runner.mesh
+        rows = [len(batch.row_owners()) for batch in batches]
         count = min(Search.candidates_needed(self.config, self.stop_ids), self.vocab_size)
         candidates = torch.zeros(sum(rows), count, 2, device=mesh.device)
         if results := runner.forward([runner.model.generation_batch(batch.cache) for batch in batches]):
-            logits = self._whole(torch.cat([result[0] for result in results]), mesh.tp)
+            logits = self._gather_logits(torch.cat([result[0] for result in results]), mesh.tp)
             if mesh.tp.rank == 0:  # one rank decides, and a sum with the others' zeros tells them
                 is_sampled = self.config.samples
                 candidates = sample(logits, self.config, self._draws(batches)) if is_sampled else top_k(logits, count)
             all_reduce(candidates, mesh.tp).wait()
         all_reduce(candidates, stages).wait()
-        for batch, own in zip(batches, candidates.cpu().split(rows), strict=True):
-            batch.advance(own.numpy())
+        for batch, batch_candidates in zip(batches, candidates.cpu().split(rows), strict=True):
+            batch.advance(batch_candidates.numpy())
 
-    def _whole(self, logits: Tensor, group: Group) -> Tensor:
-        """[rows, this rank's vocabulary] -> [rows, vocabulary] in fp32."""
+    def _gather_logits(self, logits: Tensor, group: Group) -> Tensor:
+        """Gathers [rows, this rank's vocabulary] into [rows, vocabulary], in fp32."""
         widths = [len(aligned_split_range(self.vocab_size, group.size, index)) for index in range(group.size)]
-        shares = all_gather_stack(F.pad(logits, (0, max(widths) - logits.shape[1])), group)
-        return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], dim=1).float()
+        shards = all_gather_stack(F.pad(logits, (0, max(widths) - logits.shape[1])), group)
+        return torch.cat([shard[:, :width] for shard, width in zip(shards, widths, strict=True)], dim=1).float()
 
     def _draws(self, batches: Sequence[_Batch]) -> Tensor:
-        """A function of seed, prompt and place, so that neither the layout nor the batch size changes a sample."""
-        seeds = [derive_seed(self.seed, "sample", n, b.cache.generated) for b in batches for n in b.row_owners()]
+        """Returns a uniform number for each row.
+
+        It follows from the seed, the prompt and the token's index, so neither the layout nor the batch size changes a
+        sample.
+        """
+        seeds = [
+            derive_seed(self.seed, "sample", number, batch.cache.generated)
+            for batch in batches
+            for number in batch.row_owners()
+        ]
         return to_device(np.array([(seed >> 11) / 2**53 for seed in seeds]), batches[0].cache.device)
 
 
-def _anyone_goes_on(runner: ShardedModel, is_live: bool) -> bool:
-    """Under ZeRO-3 every pass gathers weights from all replicas, so none may leave before the last has finished."""
+def _any_replica_is_live(runner: ShardedModel, is_live: bool) -> bool:
+    """Returns whether this replica must run another pass.
+
+    Under ZeRO-3 every pass gathers weights from all replicas, so none may leave before the last has finished.
+    """
     if runner.layout.zero_stage < 3:
         return is_live
-    votes = to_device(np.array([float(is_live)], np.float32), runner.mesh.device)
-    all_reduce(votes, runner.mesh.dp_cp).wait()
-    return bool(votes.item())
+    live_replicas = to_device(np.array([float(is_live)], np.float32), runner.mesh.device)
+    all_reduce(live_replicas, runner.mesh.dp_cp).wait()
+    return bool(live_replicas.item())

@@ -27,7 +27,10 @@ def count(metrics: Sequence[str], prediction: str, reference: str, task: str) ->
 
 
 def summarize(examples: Sequence[tuple[str, str, Counts]]) -> dict[str, float]:
-    """From each example's task, dataset and counts. A task's score is the plain mean of its datasets'."""
+    """Returns the scores, given each example's task, dataset and counts.
+
+    A task's is the plain mean of its datasets'.
+    """
     scores = _scores([counts for _, _, counts in examples])
     tasks: dict[str, dict[str, list[Counts]]] = defaultdict(lambda: defaultdict(list))
     for task, dataset, counts in examples:
@@ -36,8 +39,10 @@ def summarize(examples: Sequence[tuple[str, str, Counts]]) -> dict[str, float]:
     for task, datasets in tasks.items():
         by_dataset = {dataset: _scores(group) for dataset, group in datasets.items()}
         for name in next(iter(by_dataset.values())):
-            scores[f"{name}/{task}"] = fmean(own[name] for own in by_dataset.values())
-            scores |= {f"{name}/{task}/{dataset}": own[name] for dataset, own in by_dataset.items()}
+            scores[f"{name}/{task}"] = fmean(dataset_scores[name] for dataset_scores in by_dataset.values())
+            scores |= {
+                f"{name}/{task}/{dataset}": dataset_scores[name] for dataset, dataset_scores in by_dataset.items()
+            }
     return scores
 
 
@@ -47,9 +52,13 @@ def _scores(group: Sequence[Counts]) -> dict[str, float]:
         sums.update(counts)
     scores = {}
     if "right" in sums:
-        right, predicted, wanted = (100 * sums.pop("right"), sums.pop("predicted"), sums.pop("wanted"))
-        scores = {"f1": 2 * right / max(predicted + wanted, 1), "precision": right / max(predicted, 1)}
-        scores["recall"] = right / max(wanted, 1)
+        right = 100 * sums.pop("right")
+        predicted, wanted = sums.pop("predicted"), sums.pop("wanted")
+        scores = {
+            "f1": 2 * right / max(predicted + wanted, 1),
+            "precision": right / max(predicted, 1),
+            "recall": right / max(wanted, 1),
+        }
     return scores | {name: 100 * total / len(group) for name, total in sums.items()}
 
 
@@ -66,13 +75,18 @@ def _rouge_scorer() -> Any:
 
 
 def _exact_match(prediction: str, reference: str, task: str) -> Counts:
-    ours, theirs = (text.lower().translate(_NO_PUNCTUATION).split() for text in (prediction, reference))
-    return {"exact_match": ours == theirs}
+    predicted, wanted = (text.lower().translate(_NO_PUNCTUATION).split() for text in (prediction, reference))
+    return {"exact_match": predicted == wanted}
 
 
 def _items(prediction: str, reference: str, task: str) -> Counts:
-    ours, theirs = items_of(prediction, task), items_of(reference, task)
-    return {"right": len(ours & theirs), "predicted": len(ours), "wanted": len(theirs), "items_match": ours == theirs}
+    predicted, wanted = items_of(prediction, task), items_of(reference, task)
+    return {
+        "right": len(predicted & wanted),
+        "predicted": len(predicted),
+        "wanted": len(wanted),
+        "items_match": predicted == wanted,
+    }
 
 
 _COUNTERS: dict[str, Callable[[str, str, str], Counts]] = {"rouge": _rouge, "exact_match": _exact_match, "f1": _items}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.data.samples import Samples
-from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.dataset import SftDataset, SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.generation.generator import Generator, ShardedModel
 from megatron_lite.generation.metrics import SCORE_NAMES, count, summarize
@@ -30,29 +30,31 @@ class Scorer:
     def score(
         self, runner: ShardedModel, samples: Samples, positions: range, batch_size: int, label: str
     ) -> dict[str, float]:
-        """Every rank calls this. Each replica scores what it has generated."""
+        """Returns the scores of these samples. Every rank calls this, and each replica scores what it has generated."""
         if not self.metrics:
             return {}
         assert isinstance(samples, SftDataset)
-        pairs, own = [samples.at(position) for position in positions], {}
-        prompts = {number: pair.source for number, pair in enumerate(pairs)}
+        examples = [samples.at(position) for position in positions]
+        prompts = {number: example.source for number, example in enumerate(examples)}
+        local = {}
         for number, tokens in self.generator.generate(runner, prompts, batch_size).items():
             text = answer_text(tokens, self.generator, self.tokenizer).strip()
-            own[number] = text, count(self.metrics, text, pairs[number].reference, pairs[number].task)
-        everyone = runner.mesh.dp_cp.merge_entries(own)
+            local[number] = text, count(self.metrics, text, examples[number].reference, examples[number].task)
+        gathered = runner.mesh.dp_cp.merge_entries(local)
+        scored = [(example, *gathered[number]) for number, example in enumerate(examples)]
         if self.folder and runner.mesh.world.rank == 0:
-            rows = (
-                ({"task": pair.task, "dataset": pair.dataset} if pair.task else {})
-                | {"source": self.tokenizer.decode(pair.source.tolist()), "reference": pair.reference}
-                | {"prediction": everyone[number][0]}
-                for number, pair in enumerate(pairs)
-            )
+            rows = (self._prediction_row(example, text) for example, text, _ in scored)
             write_lines(self.folder / f"predictions-{label}.jsonl", rows)
-        return summarize([(pair.task, pair.dataset, everyone[number][1]) for number, pair in enumerate(pairs)])
+        return summarize([(example.task, example.dataset, counts) for example, _, counts in scored])
 
     def write_results(self, step: int, scores: Mapping[str, float]) -> None:
         if self.folder:
             write_lines(self.folder / f"results-step-{step}.json", [{"step": step, **scores}])
+
+    def _prediction_row(self, example: SftExample, prediction: str) -> dict[str, str]:
+        row = {"task": example.task, "dataset": example.dataset} if example.task else {}
+        source = self.tokenizer.decode(example.source.tolist())
+        return row | {"source": source, "reference": example.reference, "prediction": prediction}
 
 
 def answer_text(tokens: list[int], generator: Generator, tokenizer: Tokenizer) -> str:

@@ -9,7 +9,7 @@ BLOCK, WARPS = 1024, 4
 
 @triton.jit
 def adamw_kernel(
-    masters: tl.tensor,
+    main_params: tl.tensor,
     grads: tl.tensor,
     means: tl.tensor,
     variances: tl.tensor,
@@ -25,25 +25,25 @@ def adamw_kernel(
     HAS_WEIGHTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = places < count
-    grad = tl.load(grads + places, inside) * grad_scale
-    mean = tl.load(means + places, inside)
-    variance = tl.load(variances + places, inside)
-    master = tl.load(masters + places, inside)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    in_bounds = offsets < count
+    grad = tl.load(grads + offsets, in_bounds) * grad_scale
+    mean = tl.load(means + offsets, in_bounds)
+    variance = tl.load(variances + offsets, in_bounds)
+    main = tl.load(main_params + offsets, in_bounds)
     mean += mean_rate * (grad - mean)
     variance += variance_rate * (grad * grad - variance)
-    master -= shrinkage * master
-    master -= step_size * mean / (tl.sqrt(variance) * variance_correction + eps)
-    tl.store(means + places, mean, inside)
-    tl.store(variances + places, variance, inside)
-    tl.store(masters + places, master, inside)
+    main -= shrinkage * main
+    main -= step_size * mean / (tl.sqrt(variance) * variance_correction + eps)
+    tl.store(means + offsets, mean, in_bounds)
+    tl.store(variances + offsets, variance, in_bounds)
+    tl.store(main_params + offsets, main, in_bounds)
     if HAS_WEIGHTS:
-        tl.store(weights + places, master, inside)
+        tl.store(weights + offsets, main, in_bounds)
 
 
 def adamw(
-    master: Tensor,
+    main: Tensor,
     grad: Tensor,
     mean: Tensor,
     variance: Tensor,
@@ -57,13 +57,13 @@ def adamw(
     grad_scale: float,
 ) -> None:
     # The kernel's numbers are fp32, in which 1 - beta would lose digits, so all that is worked out here.
-    adamw_kernel[(triton.cdiv(len(master), BLOCK),)](
-        master,
+    adamw_kernel[(triton.cdiv(len(main), BLOCK),)](
+        main,
         grad,
         mean,
         variance,
-        master if weights is None else weights,
-        len(master),
+        main if weights is None else weights,
+        len(main),
         grad_scale,
         mean_rate=1 - beta1,
         variance_rate=1 - beta2,

@@ -12,7 +12,10 @@ from megatron_lite.kernels import short_attention
 
 
 def attention_kernel(name: str | None) -> AbstractContextManager[object]:
-    """Meanwhile that kernel runs wherever it can. Left alone, PyTorch takes cuDNN where it is faster and sound."""
+    """Returns a context in which the named kernel runs wherever it can.
+
+    Left alone, PyTorch takes cuDNN where it is faster and sound.
+    """
     if name is None:
         return nullcontext()
     first = SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
@@ -20,7 +23,7 @@ def attention_kernel(name: str | None) -> AbstractContextManager[object]:
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-    """[batch, sequence, heads, head size] in and out. Keys and values may have fewer heads."""
+    """Computes causal attention on [batch, sequence, heads, head size]. Keys and values may have fewer heads."""
     if short_attention.suits(query) and not dropout:
         return short_attention.ShortAttention.apply(query, key, value)
     return attend(query, key, value, None, dropout, is_causal=True)
@@ -43,7 +46,7 @@ def attend(
             query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped
         )
         return attn_out.transpose(1, 2)
-    # Masks, fp32 and old cards need this kernel, which takes neither grouped heads nor a mask that is a view.
+    # Masks, fp32 and old GPUs need this kernel, which takes neither grouped heads nor a mask that is a view.
     if key.shape[1] != query.shape[1]:
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))
     mask = None if mask is None else mask.contiguous()

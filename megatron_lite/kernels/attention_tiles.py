@@ -23,7 +23,10 @@ class Shape(Enum):
 
 
 def choose_kernel(query: Tensor, key: Tensor, has_few_shapes: bool) -> str:
-    """cuDNN plans anew for each shape, which takes far longer than the call, so it gets only tiles that recur."""
+    """Returns the name of the kernel to run tiles with.
+
+    cuDNN plans anew for each shape, which takes far longer than the call, so it gets only tiles that recur.
+    """
     if query.is_cpu:
         return "cpu"
     if query.dtype == torch.float32 or query.shape[-1] > 256 or compute_capability(query.device) < 8:
@@ -36,7 +39,7 @@ def choose_kernel(query: Tensor, key: Tensor, has_few_shapes: bool) -> str:
 
 
 def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """The output and the log-sum-exp."""
+    """Returns a tile's output and its log-sum-exp."""
     size = query.shape[-1]
     query, key, value = _for_kernel(shape, *aligned_heads(query, key, value))
     is_causal = shape is not Shape.FULL
@@ -61,7 +64,7 @@ def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: T
 def tile_backward(
     kernel: str, shape: Shape, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
 ) -> list[Tensor]:
-    """Given `out` and `lse` of the whole rows, this tile's terms of the gradients of query, key and value."""
+    """Returns this tile's part of the gradients of query, key and value, given `out` and `lse` of the whole rows."""
     size = query.shape[-1]
     *inputs, lse = _for_kernel(shape, *aligned_heads(grad, query, key, value, out), lse)
     grad, query, key, value, out = inputs
@@ -82,7 +85,8 @@ def tile_backward(
             *inputs, lse.contiguous(), None, None, *sizes, 0.0, is_causal, no_seed, no_seed, scale=size**-0.5
         )
     else:
-        no_seed, lse = torch.zeros((), dtype=torch.int64), F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
+        no_seed = torch.zeros((), dtype=torch.int64)
+        lse = F.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
         grad, out = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (grad, out))
         wanted = [True, True, True, False]
         query_grad, *spread, _ = aten._scaled_dot_product_efficient_attention_backward(
@@ -104,13 +108,13 @@ def tile_backward(
 
 
 def aligned_heads(*tensors: Tensor) -> Sequence[Tensor]:
-    """GPU kernels need a head size that is a multiple of 8. Zeros change no score."""
+    """Pads the head size to the multiple of 8 that GPU kernels need. The zeros change no score."""
     missing = -tensors[0].shape[-1] % 8
     return [F.pad(tensor, (0, missing)) for tensor in tensors] if missing else tensors
 
 
 def _for_kernel(shape: Shape, *tensors: Tensor) -> list[Tensor]:
-    """Heads before rows. Read backwards, a reversed square is a causal one."""
+    """Puts heads before rows, and flips the rows of a reversed square, which makes it a causal one."""
     return [(tensor.flip(1) if shape is Shape.REVERSED else tensor).transpose(1, 2) for tensor in tensors]
 
 

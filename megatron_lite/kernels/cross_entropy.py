@@ -19,7 +19,7 @@ _softmax_gradient = define_kernel(
 
 
 class Softmax:
-    """Both passes in plain PyTorch, computed in fp32. A row's label is at `column` if it is `here`, on this rank."""
+    """Runs both passes in plain PyTorch, in fp32. A row's label is at `column` if it is `here`, on this rank."""
 
     def log_sum_exp(self, logits: Tensor, column: Tensor, here: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each row's log-sum-exp, and its largest logit other than the label's."""
@@ -48,7 +48,7 @@ class InPlaceSoftmax(Softmax):
 
 
 class TritonSoftmax(Softmax):
-    """One kernel for each pass. Together they read each logit twice and write it once."""
+    """Runs each pass as one Triton kernel. Together they read each logit twice and write it once."""
 
     def log_sum_exp(self, logits: Tensor, column: Tensor, here: Tensor) -> tuple[Tensor, Tensor]:
         log_sums, rivals = (logits.new_empty(len(logits), 1, dtype=torch.float32) for _ in range(2))
@@ -61,10 +61,11 @@ class TritonSoftmax(Softmax):
         _softmax_gradient(logits, *(each.contiguous() for each in (log_total, weights, column, here)))
 
 
-def choose_softmax(like: Tensor, use_triton: bool, runs_both_passes: bool = True) -> Softmax:
-    if use_triton and not like.is_cpu:
+def choose_softmax(weight: Tensor, use_triton: bool, runs_both_passes: bool = True) -> Softmax:
+    """Returns the implementation for logits with the device and the dtype of the head's `weight`."""
+    if use_triton and not weight.is_cpu:
         return TritonSoftmax()
-    return InPlaceSoftmax() if like.dtype == torch.float32 and runs_both_passes else Softmax()
+    return InPlaceSoftmax() if weight.dtype == torch.float32 and runs_both_passes else Softmax()
 
 
 def _largest_rival(logits: Tensor, column: Tensor, here: Tensor) -> Tensor:

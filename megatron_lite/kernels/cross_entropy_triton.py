@@ -17,7 +17,7 @@ def log_sum_exp_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row. The running sum is rescaled as the maximum grows, so one read is enough."""
+    """Reduces one row in each program. The running sum is rescaled as the maximum grows, so one read is enough."""
     row = tl.program_id(0).to(tl.int64)
     largest = tl.full((), -3e38, tl.float32)  # finite, so that a block of -inf gives 0 and not NaN
     sums = tl.zeros((BLOCK,), tl.float32)
@@ -44,7 +44,7 @@ def softmax_gradient_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each block of each row."""
+    """Overwrites logits with their gradient, one block of one row in each program."""
     blocks = tl.cdiv(WIDTH, BLOCK)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

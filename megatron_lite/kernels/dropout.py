@@ -1,4 +1,4 @@
-"""Randomness as a function of names and positions, so that no generator's state is ever shared or saved."""
+"""Dropout whose masks are hashes of keys and positions, so that no generator's state is ever shared or saved."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def hash32(values: Tensor) -> Tensor:
 
 
 def dropout(hidden: Tensor, rate: float, row_keys: Tensor, first_column: int = 0) -> Tensor:
-    """Dropout on [rows, width], where a row's mask follows from its key alone, whichever rank holds that row."""
+    """Applies dropout to [rows, width]. A row's mask follows from its key alone, whichever rank holds that row."""
     offsets = hash32(row_keys)[:, None]
     slopes = (hash32(offsets + 1) >> 2) | 1
     columns = hash32(torch.arange(first_column + 1, first_column + hidden.shape[1] + 1, device=hidden.device))
@@ -29,7 +29,7 @@ def dropout(hidden: Tensor, rate: float, row_keys: Tensor, first_column: int = 0
 
 
 class _Masked(torch.autograd.Function):
-    """It keeps a byte for each element, and avoids the CPU's slow products with bool."""
+    """Applies a dropout mask. It saves one byte for each element, and avoids the CPU's slow products with bool."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, is_kept: Tensor, scale: float) -> Tensor:
@@ -43,6 +43,6 @@ class _Masked(torch.autograd.Function):
 
 
 def seed_kernels(device: torch.device, seed: int) -> None:
-    """For fused kernels that can only draw from PyTorch's own generator."""
+    """Seeds PyTorch's own generator, for the fused kernels that can draw only from that."""
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(seed)

@@ -11,7 +11,10 @@ _library = torch.library.Library(NAMESPACE, "DEF")
 
 
 def define_kernel(schema: str, module: str) -> Callable[..., None]:
-    """The operator writes into its arguments. Its launcher has its name, in `module` of this package."""
+    """Defines an operator that writes into its arguments.
+
+    The function that launches it has the same name, in `module` of this package.
+    """
     name = _library.define(schema)
 
     def launch(*arguments: Any) -> None:

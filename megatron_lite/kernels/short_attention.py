@@ -18,7 +18,7 @@ def suits(query: Tensor) -> bool:
 
 
 class ShortAttention(torch.autograd.Function):
-    """[batch, sequence, heads, head size] in and out. Inside, a KV head's queries are the rows of one matrix."""
+    """Causal attention on [batch, sequence, heads, head size]. Inside, a KV head's queries are one matrix's rows."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -38,8 +38,10 @@ class ShortAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         queries, keys, values, *tiles = ctx.saved_tensors
-        groups, heights = keys.shape[0] // grad.shape[0], [tile.shape[1] for tile in tiles]
-        query_grads, key_grad, value_grad = [], torch.zeros_like(keys), torch.zeros_like(values)
+        groups = keys.shape[0] // grad.shape[0]
+        heights = [tile.shape[1] for tile in tiles]
+        query_grads = []
+        key_grad, value_grad = torch.zeros_like(keys), torch.zeros_like(values)
         row_grads = _by_group(grad, groups).split(heights, dim=1)
         for tile, rows, row_grad in zip(tiles, queries.split(heights, dim=1), row_grads, strict=True):
             seen = tile.shape[2]
@@ -53,11 +55,12 @@ class ShortAttention(torch.autograd.Function):
 
 
 def _by_group(heads: Tensor, groups: int) -> Tensor:
-    """-> [batch x groups, sequence x heads of a group, head size]."""
+    """Reshapes heads to [batch x groups, sequence x heads of a group, head size]."""
     return (
         heads.unflatten(2, (groups, -1)).transpose(1, 2).reshape(len(heads) * groups, -1, heads.shape[3]).contiguous()
     )
 
 
 def _by_token(grouped: Tensor, shape: torch.Size) -> Tensor:
+    """Undoes `_by_group`, giving [batch, sequence, heads, head size]."""
     return grouped.view(shape[0], len(grouped) // shape[0], shape[1], -1).transpose(1, 2).reshape(shape)

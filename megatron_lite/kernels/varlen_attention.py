@@ -19,7 +19,7 @@ class Segments(NamedTuple):
     window: int | None  # a query sees this many keys, its own included
 
     def arguments(self) -> tuple[Tensor, Tensor, int, int, float, bool]:
-        """The same segments for queries and keys, no dropout, and a causal mask."""
+        """Returns FlashAttention's arguments: the same segments for queries and keys, no dropout, and a causal mask."""
         return self.cu_seqlens, self.cu_seqlens, self.longest, self.longest, 0.0, True
 
     def window_options(self) -> dict[str, int]:
@@ -39,8 +39,9 @@ def varlen_forward(segments: Segments, query: Tensor, key: Tensor, value: Tensor
 def varlen_backward(
     segments: Segments, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
 ) -> list[Tensor]:
-    """Given `out` and `lse` of the whole rows, returns the segments' terms of the gradients of query, key and value."""
-    size, no_seed = query.shape[-1], query.new_empty(2, dtype=torch.uint64)
+    """Returns the segments' part of the gradients of query, key and value, given `out` and `lse` of the whole rows."""
+    size = query.shape[-1]
+    no_seed = query.new_empty(2, dtype=torch.uint64)
     heads = [each.flatten(0, 1) for each in aligned_heads(grad, query, key, value, out)]
     lse = lse.flatten(0, 1).t().contiguous()  # [heads, tokens]
     grads = torch.ops.aten._flash_attention_backward(

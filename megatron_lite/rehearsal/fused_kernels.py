@@ -14,6 +14,7 @@ aten = torch.ops.aten
 
 
 def attention_backend(query: Tensor, mask: Tensor | None) -> SDPBackend:
+    """Returns the kernel that PyTorch would choose on an H100."""
     if query.dtype == torch.float32:
         return SDPBackend.EFFICIENT_ATTENTION
     if (
@@ -42,7 +43,7 @@ def _rms_norm(rows: Tensor, shape: list[int], weight: Tensor | None = None, eps:
 
 
 class _FusedRMSNorm(torch.autograd.Function):
-    """PyTorch refuses a meta kernel for this operator, so its forward is counted here."""
+    """A stand-in that counts the fused RMSNorm's forward, as PyTorch refuses a meta kernel for that operator."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, shape: list[int], weight: Tensor) -> Tensor:

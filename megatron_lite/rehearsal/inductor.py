@@ -33,7 +33,7 @@ class _CountingKernel(TritonKernel):
         return ""
 
     def call_kernel(self, name: str, *arguments: Any, **options: Any) -> None:
-        """The bytes are Inductor's own estimate, at the shapes that it compiled for."""
+        """Emits a call that counts the kernel. Its bytes are Inductor's own estimate, at the compiled shapes."""
         assert V.graph.scheduler.current_node is not None
         moved = V.graph.scheduler.current_node.get_read_write_buffers_sizes()
         V.graph.wrapper_code.writeline(f"torch.ops.{FUSED_KERNEL}({name!r}, {moved})")
@@ -49,13 +49,13 @@ class _CountingScheduling(TritonScheduling):
 class _H100Interface(CpuInterface):
     @staticmethod
     def get_device_properties(device: Any = None) -> Any:
-        """Inductor splits reductions by these."""
+        """Returns the properties of an H100 by which Inductor splits reductions."""
         return SimpleNamespace(multi_processor_count=132, major=9, max_threads_per_multi_processor=2048)
 
 
 @contextmanager
 def counting_inductor() -> Iterator[None]:
-    """Meanwhile, torch.compile works on meta tensors."""
+    """Makes torch.compile work on meta tensors, for as long as the context lasts."""
     register_backend_for_device("meta", _CountingScheduling, PythonWrapperCodegen)
     register_device_op_overrides("meta", get_device_op_overrides("cpu"))
     register_interface_for_device("meta", _H100Interface)

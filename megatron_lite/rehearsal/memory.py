@@ -14,12 +14,16 @@ class LiveMemory:
     def add(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         if storage not in self._sizes:
-            self._sizes[storage] = size = [storage.nbytes()]
+            size = [storage.nbytes()]  # a list, so that the finalizer sees when `find_resized` has zeroed it
+            self._sizes[storage] = size
             self._total += size[0]
             weakref.finalize(storage, self._remove, size).atexit = False
 
     def find_resized(self) -> None:
-        """ZeRO-3 frees and regrows storages without any operator, so from now on those are measured at each call."""
+        """Finds the storages whose size has changed, which `total` measures anew from then on.
+
+        ZeRO-3 frees and regrows storages without any operator.
+        """
         for storage, size in list(self._sizes.items()):
             if storage.nbytes() != size[0]:
                 self._resized.add(storage)

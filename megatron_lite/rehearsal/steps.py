@@ -22,12 +22,13 @@ class RehearsedStep:
 def rehearse_steps(
     new_engine: Callable[[World], TrainEngine], steps: Sequence[Sequence[HostBatch]], rank: int, world_size: int
 ) -> list[RehearsedStep]:
-    """`steps` holds that rank's micro-batches for each step."""
+    """Returns what each training step would cost one rank. `steps` holds that rank's micro-batches for each step."""
     rehearsed = []
     with rehearsed_rank(rank, world_size) as (world, device), torch.random.fork_rng(devices=[]):
         engine = new_engine(world)
         for batches in steps:
-            counts, graphs = device.start_counting(), counters["stats"]["unique_graphs"]
+            counts = device.start_counting()
+            graphs = counters["stats"]["unique_graphs"]
             engine.update(engine.compute_gradients(batches), lr=1e-4)
             rehearsed.append(RehearsedStep(counts, counters["stats"]["unique_graphs"] - graphs))
         engine.zero.wait()
