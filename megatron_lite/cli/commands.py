@@ -14,8 +14,10 @@ LISTING = "\n".join(f"  {name:18}{command.summary}" for name, command in COMMAND
 
 
 def run_command(command: str, argv: Sequence[str] | None = None) -> None:
-    """As from a shell: `argv` defaults to the program's own, and a mistake exits with a message."""
-    name, argv = command.replace("_", "-"), sys.argv[1:] if argv is None else argv
+    """Runs a command as a shell would: `argv` defaults to the program's own, and a mistake exits with a message."""
+    name = command.replace("_", "-")
+    if argv is None:
+        argv = sys.argv[1:]
     with exiting_on_mistakes():
         require(name in COMMANDS, f"Unknown command {command}. The commands are:\n{LISTING}")
         will_not_run = {"-h", "--help"} & set(argv) or unknown_flags(argv, COMMANDS[name].groups)

@@ -52,7 +52,7 @@ _FOR_TRAINING = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Work:
+class _GenerationJob:
     settings: GenerateSettings
     model: Transformer
     stored: StoredModel
@@ -75,13 +75,15 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _task(settings: GenerateSettings, environment: Environment) -> Task:
-    config, decoding, has_launcher = settings.generate, settings.decoding, environment.world_size is not None
+    config, decoding = settings.generate, settings.decoding
+    has_launcher = environment.world_size is not None
     if settings.compute.use_apex:
         require_apex(settings.compute.device)
     require(not has_launcher or "-" not in config.input, "Ranks of a launcher cannot share standard input.")
     # Without this, layouts that cannot train with attention dropout would be refused.
     source = ModelSource(replace(settings, architecture={**settings.architecture, "attention_dropout": 0.0}))
-    stored, notices = source.open(config.load), source.notices
+    stored = source.open(config.load)
+    notices = source.notices
     source.review_decoding(stored, decoding)
     architecture, tokenizer = source.architecture(stored), source.required_tokenizer(stored)
     has_encoder = source.family(stored).model.is_encoder_decoder
@@ -106,10 +108,10 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
             write_lines(Path(config.output).expanduser(), (), append=True)  # a bad path shows before the work
     stops = stop_ids(*source.record(stored, architecture), tokenizer)
     generator = Generator(decoding, architecture.vocab_size, stops, config.seed)
-    work = _Work(
+    job = _GenerationJob(
         settings=settings, model=model, stored=stored, tokenizer=tokenizer, generator=generator, prompts=prompts
     )
-    return Task.on_layout(partial(_generate, work), settings, work.signature() if has_launcher else {})
+    return Task.on_layout(partial(_generate, job), settings, job.signature() if has_launcher else {})
 
 
 def _examples(
@@ -132,27 +134,29 @@ def _examples(
     ]
 
 
-def _generate(work: _Work, world: World) -> None:
-    settings, config = work.settings, work.settings.generate
-    engine = TrainEngine(work.model, world, settings.layout, settings.compute, OptimizerConfig(), adapt=freeze)
-    require_intact(work.stored, world.group)
-    engine.zero.load(FROZEN, work.stored.weights)
-    replicas, numbers = engine.mesh.dp_cp, range(len(work.prompts))
+def _generate(job: _GenerationJob, world: World) -> None:
+    settings, config = job.settings, job.settings.generate
+    engine = TrainEngine(job.model, world, settings.layout, settings.compute, OptimizerConfig(), adapt=freeze)
+    require_intact(job.stored, world.group)
+    engine.zero.load(FROZEN, job.stored.weights)
+    replicas = engine.mesh.dp_cp
+    numbers = range(len(job.prompts))
     per_round = _BATCHES_PER_ROUND * config.micro_batch_size * replicas.size * settings.layout.pp
-    is_hidden = bool(world.rank or config.output is None) or None  # None: unless it would reach a terminal
+    # With None, tqdm shows the bar only on a terminal.
+    is_hidden = True if world.rank != 0 or config.output is None else None
     with tqdm(total=len(numbers), unit=" prompts", leave=False, disable=is_hidden) as progress:
         for first in numbers[::per_round]:
-            prompts = {number: work.prompts[number].source for number in numbers[first : first + per_round]}
-            tokens = replicas.merge_entries(work.generator.generate(engine, prompts, config.micro_batch_size))
+            prompts = {number: job.prompts[number].source for number in numbers[first : first + per_round]}
+            tokens = replicas.merge_entries(job.generator.generate(engine, prompts, config.micro_batch_size))
             if world.rank == 0:
-                _write(work, tokens, is_first=first == 0)
+                _write(job, tokens, is_first=first == 0)
             progress.update(len(prompts))
     engine.zero.wait()
 
 
-def _write(work: _Work, tokens: Mapping[int, list[int]], is_first: bool) -> None:
-    texts = {number: answer_text(tokens[number], work.generator, work.tokenizer) for number in sorted(tokens)}
-    if work.settings.generate.output is None:
+def _write(job: _GenerationJob, tokens: Mapping[int, list[int]], is_first: bool) -> None:
+    texts = {number: answer_text(tokens[number], job.generator, job.tokenizer) for number in sorted(tokens)}
+    if job.settings.generate.output is None:
         try:
             print(*texts.values(), sep="\n", flush=True)
         except BrokenPipeError:
@@ -161,10 +165,10 @@ def _write(work: _Work, tokens: Mapping[int, list[int]], is_first: bool) -> None
         return
     rows = (
         {
-            "source": work.tokenizer.decode(work.prompts[number].source.tolist()),
+            "source": job.tokenizer.decode(job.prompts[number].source.tolist()),
             "prediction": text,
             "ids": tokens[number],
         }
         for number, text in texts.items()
     )
-    write_lines(Path(work.settings.generate.output).expanduser(), rows, append=not is_first)
+    write_lines(Path(job.settings.generate.output).expanduser(), rows, append=not is_first)

@@ -32,19 +32,17 @@ def main(argv: Sequence[str]) -> None:
     if config.step and settings.explicit - _OWN_OPTIONS:
         from megatron_lite.cli.inspect_run import step_of_run  # it needs torch
 
-        samples, positions, tokenizer, prefixes = step_of_run(config.step, settings)
+        samples, sample_indices, tokenizer, prefixes = step_of_run(config.step, settings)
         if tokenizer is None and not config.ids:
             tokenizer = _recorded_tokenizer({prefix: read_meta(prefix) for prefix in prefixes})
-        _print_step(config.step, samples, positions, None if config.ids else tokenizer)
+        _print_step(config.step, samples, sample_indices, None if config.ids else tokenizer)
     else:
         _inspect_files(settings)
 
 
 def _inspect_files(settings: InspectDataSettings) -> None:
-    config, data = (
-        settings.inspect,
-        replace(settings.data, **{name: getattr(DataConfig, name) for name in _MASK_OPTIONS}),
-    )
+    config = settings.inspect
+    data = replace(settings.data, **{name: getattr(DataConfig, name) for name in _MASK_OPTIONS})
     unused = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
     for notice in settings.unused_flag_notices(UnusedFlagRule(True, unused, "on what is shown")):
         print(notice)
@@ -88,24 +86,27 @@ def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, token
     run = settings.run
     if run.seq_length is None or run.global_batch_size is None:
         raise UserError("--step needs the run's --seq-length and --global-batch-size, and its --seed and --split.")
-    sizes, datasets = run.batch_sizes(dp=1), open_datasets(data, run.seq_length, _ANY_ID, run.seed)
-    positions = range(sizes.samples_in(step - 1), sizes.samples_in(step))
+    sizes = run.batch_sizes(dp=1)
+    datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed)
+    sample_indices = range(sizes.samples_in(step - 1), sizes.samples_in(step))
     if data.data_order == "megatron":
         length = run.samples(sizes, run.seq_length, lambda: datasets.train.per_epoch)
-        require(positions.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters.")
+        require(
+            sample_indices.stop <= length, f"--step {step} lies beyond the run. Give its length, as in --train-iters."
+        )
         datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, train_samples=length)
     values = asdict(run) | asdict(data)
     if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in settings.explicit]:
         warn(f"This assumes {', '.join(assumed)}. A run with others reads other samples: give its flags or --config.")
-    _print_step(step, datasets.train, positions, tokenizer)
+    _print_step(step, datasets.train, sample_indices, tokenizer)
 
 
-def _print_step(step: int, samples: Samples, positions: range, tokenizer: Tokenizer | None) -> None:
-    batch = {name: array.tolist() for name, array in samples.batch(positions).items()}
-    for row, position in enumerate(positions):
+def _print_step(step: int, samples: Samples, sample_indices: range, tokenizer: Tokenizer | None) -> None:
+    batch = {name: array.tolist() for name, array in samples.batch(sample_indices).items()}
+    for row, sample_index in enumerate(sample_indices):
         labels = batch["labels"][row]
         if "source" in batch:
             text = f"{render(batch['source'][row], tokenizer)}\n--- its target ---\n{render(labels, tokenizer)}"
         else:
             text = render(batch["tokens"][row] + [label for label in labels[-1:] if label != IGNORED_LABEL], tokenizer)
-        print(f"--- step {step}, sample {position} ---\n{text}")
+        print(f"--- step {step}, sample {sample_index} ---\n{text}")

@@ -33,12 +33,12 @@ def main(argv: Sequence[str]) -> None:
         say(f"note: {printable(notice)}")
 
 
-def _marked(title: str, pair: SftExample, tokenizer: Tokenizer) -> Iterator[str]:
+def _marked(title: str, example: SftExample, tokenizer: Tokenizer) -> Iterator[str]:
     """Yields a line for each stretch of tokens that are all trained or all not."""
-    yield f"{title}: {len(pair.tokens):,} tokens, {pair.loss_mask.sum():,} with loss"
-    for has_loss, stretch in groupby(zip(pair.loss_mask, pair.tokens, strict=True), key=lambda token: token[0]):
+    yield f"{title}: {len(example.tokens):,} tokens, {example.loss_mask.sum():,} with loss"
+    for has_loss, stretch in groupby(zip(example.loss_mask, example.tokens, strict=True), key=lambda token: token[0]):
         text = tokenizer.decode([token for _, token in stretch], keep_special=True)
         yield f"  {'trained' if has_loss else '':8} {text!r}"
-    for side, count in (("source", pair.source_tokens_cut), ("target", pair.target_tokens_cut)):
+    for side, count in (("source", example.source_tokens_cut), ("target", example.target_tokens_cut)):
         if count:
             yield f"  {'cut':8} {count:,} tokens of the {side}, at --max-{side}-length"

@@ -18,7 +18,8 @@ def step_of_run(step: int, settings: PretrainSettings) -> tuple[Samples, range, 
     stored = source.load_plan().stored
     with tempfile.TemporaryDirectory(prefix="megatron_lite-") as scratch:
         job = plan_pretraining(settings, source.family(stored).model.is_encoder_decoder, Path(scratch))
-        data, tokenizer = job.open_data(), source.tokenizer_for(job.load_plan.stored)
+        data = job.open_data()
+        tokenizer = source.tokenizer_for(job.load_plan.stored)
     require(step <= job.steps, f"--step {step} lies beyond the run, which has {job.steps:,}.")
     sizes, state = job.batch_sizes, job.load_plan.train_state
     if step > state.step:

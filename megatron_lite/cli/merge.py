@@ -15,8 +15,8 @@ def main(argv: Sequence[str]) -> None:
     config = MERGE.resolve(argv).merge
     output = os.path.expanduser(config.output_prefix)
     # A shell's glob names each corpus by all of its files.
-    doubles = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}
-    prefixes = [prefix for name in config.input if name not in doubles for prefix in _prefixes_in(name)]
+    duplicates = {f"{name[:-4]}.{other}" for name in config.input if name.endswith(".idx") for other in ("bin", "meta")}
+    prefixes = [prefix for name in config.input if name not in duplicates for prefix in _prefixes_in(name)]
     masks = {prefix + MASK_SUFFIX for prefix in prefixes}  # they are merged along with their tokens
     prefixes = [prefix for prefix in prefixes if prefix not in masks]
     require(

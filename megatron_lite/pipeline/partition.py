@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.models.costs import BlockInfo, Cost
@@ -19,20 +20,20 @@ class Partition:
     placement: tuple[int, ...]  # the pipeline rank of each stage
 
     def stages_of(self, rank: int) -> list[int]:
-        return [stage for stage, holder in enumerate(self.placement) if holder == rank]
+        return [stage for stage, stage_rank in enumerate(self.placement) if stage_rank == rank]
 
     def blocks_of(self, rank: int) -> list[int]:
         return [index for stage in self.stages_of(rank) for index in self.stages[stage]]
 
     def neighbours_of(self, rank: int) -> set[int]:
-        """The other pipeline ranks that this one exchanges activations with."""
+        """Returns the other pipeline ranks that this one exchanges activations with."""
         return {other for pair in itertools.pairwise(self.placement) if rank in pair for other in pair} - {rank}
 
     def costs(self) -> list[Cost]:
         return [sum((self.blocks[index].cost for index in stage), Cost()) for stage in self.stages]
 
     def earlier_layers(self, block: int) -> int:
-        """In that block's stage."""
+        """Returns the number of layers that come before a block in its stage."""
         stage = next(stage for stage in self.stages if block in stage)
         return sum(self.blocks[index].is_layer for index in range(stage.start, block))
 
@@ -53,7 +54,7 @@ def partition_blocks(blocks: Sequence[BlockInfo], layout: LayoutConfig) -> Parti
     else:
         sizes = _balanced_sizes([block.cost.total for block in blocks], placement)
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-    return Partition(tuple(blocks), tuple(itertools.starmap(range, edges)), placement)
+    return Partition(tuple(blocks), tuple(range(start, stop) for start, stop in edges), placement)
 
 
 def _sizes_as_given(counts: Sequence[int], layers: Sequence[int], block_count: int) -> list[int]:
@@ -65,26 +66,42 @@ def _sizes_as_given(counts: Sequence[int], layers: Sequence[int], block_count: i
     return [stop - start for start, stop in itertools.pairwise(edges)]
 
 
-def _balanced_sizes(costs: Sequence[float], placement: Sequence[int]) -> list[int]:
-    """Starts from equal counts, and moves one block from a stage to another for as long as that helps."""
-    running, stages = [0.0, *itertools.accumulate(costs)], range(len(placement))
+class _Candidate(NamedTuple):
+    """One way to size the stages. Of two, the one that compares as smaller is better balanced."""
 
-    def badness(sizes: Sequence[int]) -> tuple[list[float], list[float], Sequence[int]]:
+    rank_costs: list[float]  # the largest first
+    stage_costs: list[float]  # the largest first
+    sizes: list[int]  # in a tie, early stages get less: they hold the activations of more micro-batches
+
+
+def _balanced_sizes(costs: Sequence[float], placement: Sequence[int]) -> list[int]:
+    """Returns each stage's number of blocks.
+
+    It starts from equal counts, and moves one block from a stage to another for as long as that helps.
+    """
+    running = [0.0, *itertools.accumulate(costs)]
+    stages = range(len(placement))
+
+    def rate(sizes: list[int]) -> _Candidate:
         edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
         stage_costs = [round((running[stop] - running[start]) / running[-1], 9) for start, stop in edges]
         rank_costs = [0.0] * (max(placement) + 1)
         for rank, cost in zip(placement, stage_costs, strict=True):
             rank_costs[rank] += cost
-        # In a tie, early stages get less: they hold the activations of more micro-batches.
-        return sorted((round(cost, 7) for cost in rank_costs), reverse=True), sorted(stage_costs, reverse=True), sizes
+        rounded = [round(cost, 7) for cost in rank_costs]
+        return _Candidate(sorted(rounded, reverse=True), sorted(stage_costs, reverse=True), sizes)
 
-    best, before = badness([len(split_range(len(costs), len(placement), stage)) for stage in stages]), None
+    best = rate([len(split_range(len(costs), len(placement), stage)) for stage in stages])
+    before = None
     while best != before:
         before = best
         for giver, taker in itertools.permutations(stages, 2):
-            if best[2][giver] > 1:
-                best = min(best, badness([size - (s == giver) + (s == taker) for s, size in enumerate(best[2])]))
-    return list(best[2])
+            if best.sizes[giver] > 1:
+                sizes = list(best.sizes)
+                sizes[giver] -= 1
+                sizes[taker] += 1
+                best = min(best, rate(sizes))
+    return best.sizes
 
 
 def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
@@ -94,7 +111,7 @@ def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> 
 
 
 def partition_model(model: Model, layout: LayoutConfig) -> Partition:
-    """Deals a model's blocks to the stages, or raises `UserError` if the model cannot take this layout."""
+    """Assigns a model's blocks to the stages, or raises `UserError` if the model cannot take this layout."""
     require(
         layout.cp == 1 or model.supports_context_parallel,
         f"{type(model).__name__} does not support context parallelism. Drop --cp {layout.cp}.",

@@ -1,4 +1,4 @@
-"""A schedule is data: for each rank, the list of what it computes, in order."""
+"""Pipeline schedules as data: for each rank, the list of what it computes, in order."""
 
 import itertools
 from collections import Counter
@@ -11,17 +11,17 @@ from typing import NamedTuple
 from megatron_lite.utils.ranges import split_range
 
 
-class Kind(Enum):
+class ActionKind(Enum):
     FORWARD = "F"
     BACKWARD = "B"
-    WEIGHTS = "W"  # the weight gradients that a backward pass put off
+    WEIGHTS = "W"  # the weight gradients that a backward pass deferred
 
 
-F, B, W = Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS
+F, B, W = ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.WEIGHTS
 
 
 class Action(NamedTuple):
-    kind: Kind
+    kind: ActionKind
     stage: int
     micro_batch: int
 
@@ -34,11 +34,13 @@ class Schedule:
     placement: tuple[int, ...]  # the pipeline rank of each stage
     actions: tuple[tuple[Action, ...], ...]  # for each rank
     micro_batches: int
-    kinds: tuple[Kind, ...]  # what each stage does once for each micro-batch
+    kinds: tuple[ActionKind, ...]  # what each stage does once for each micro-batch
 
     def consumer(self, action: Action) -> Action | None:
-        """The action of a neighbouring stage that takes this one's result."""
-        stage = action.stage + {F: 1, B: -1, W: len(self.placement)}[action.kind]
+        """Returns the action of a neighbouring stage that takes this one's result, if there is one."""
+        if action.kind is W:
+            return None
+        stage = action.stage + 1 if action.kind is F else action.stage - 1
         return action._replace(stage=stage) if 0 <= stage < len(self.placement) else None
 
     def prerequisites(self, action: Action) -> list[Action]:
@@ -61,14 +63,19 @@ def place_stages(name: str, ranks: int, stages: int) -> tuple[int, ...]:
 def training_schedule(name: str, ranks: int, stages: int, micro_batches: int) -> Schedule:
     placement = place_stages(name, ranks, stages)
     plan, kinds = _PLANS[name]
-    own = [[stage for stage, holder in enumerate(placement) if holder == rank] for rank in range(ranks)]
-    actions = tuple(tuple(plan(rank, ranks, own[rank], micro_batches)) for rank in range(ranks))
+    stages_by_rank = [
+        [stage for stage, stage_rank in enumerate(placement) if stage_rank == rank] for rank in range(ranks)
+    ]
+    actions = tuple(tuple(plan(rank, ranks, stages_by_rank[rank], micro_batches)) for rank in range(ranks))
     return Schedule(placement, actions, micro_batches, kinds)
 
 
 @lru_cache(maxsize=8)
 def forward_schedule(placement: tuple[int, ...], micro_batches: int) -> Schedule:
-    """Micro-batches enter one tick apart, and each rank takes its work in the order in which it arrives."""
+    """Returns a schedule of forward passes alone.
+
+    Micro-batches enter one tick apart, and each rank takes its work in the order in which it arrives.
+    """
     everything = (Action(F, stage, micro) for stage in range(len(placement)) for micro in range(micro_batches))
     ordered = sorted(everything, key=lambda action: (action.stage + action.micro_batch, action.micro_batch))
     ranks = range(max(placement) + 1)
@@ -82,7 +89,10 @@ def _one_forward_one_backward(rank: int, ranks: int, stages: Sequence[int], micr
 
 
 def interleaved_rounds(ranks: int, micro_batches: int) -> list[range]:
-    """Micro-batches pass a rank's stages in rounds. A round smaller than the pipeline would starve it."""
+    """Returns the rounds in which micro-batches pass a rank's stages.
+
+    A round smaller than the pipeline would starve it.
+    """
     count = max(1, micro_batches // ranks)
     return [split_range(micro_batches, count, index) for index in range(count)]
 
@@ -95,7 +105,10 @@ def _interleaved(rank: int, ranks: int, stages: Sequence[int], micro_batches: in
 
 
 def _zero_bubble(rank: int, ranks: int, stages: Sequence[int], micro_batches: int) -> list[Action]:
-    """ZB-H1 (Qi et al., 2024): 1F1B in which rank r keeps r weight passes back, to fill its idle time at the end."""
+    """Returns a rank's actions under ZB-H1 (Qi et al., 2024).
+
+    That is 1F1B in which rank r keeps r weight passes back, to fill its idle time at the end.
+    """
     actions = []
     for action in _one_forward_one_backward(rank, ranks, stages, micro_batches):
         actions.append(action)
@@ -105,9 +118,13 @@ def _zero_bubble(rank: int, ranks: int, stages: Sequence[int], micro_batches: in
 
 
 def _zero_bubble_v(rank: int, ranks: int, stages: Sequence[int], micro_batches: int) -> list[Action]:
-    """ZB-V (Qi et al., 2024). A micro-batch goes down the ranks and back up, so all hold the same memory."""
+    """Returns a rank's actions under ZB-V (Qi et al., 2024).
+
+    A micro-batch goes down the ranks and back up, so all hold the same memory.
+    """
     down, up = stages
-    below, full = ranks - rank, max(micro_batches, 2 * ranks - 1)  # a shorter batch leaves out the pattern's end
+    below = ranks - rank
+    full = max(micro_batches, 2 * ranks - 1)  # a shorter batch leaves out the pattern's end
     pattern = [
         *[(F, down)] * (2 * below - 1),
         *[(F, up), (F, down)] * rank,
@@ -120,8 +137,8 @@ def _zero_bubble_v(rank: int, ranks: int, stages: Sequence[int], micro_batches: 
     return [action for action in _numbered(pattern) if action.micro_batch < micro_batches]
 
 
-def _numbered(pattern: Iterable[tuple[Kind, int]]) -> Iterable[Action]:
-    seen: Counter[tuple[Kind, int]] = Counter()
+def _numbered(pattern: Iterable[tuple[ActionKind, int]]) -> Iterable[Action]:
+    seen: Counter[tuple[ActionKind, int]] = Counter()
     for step in pattern:
         yield Action(*step, seen[step])
         seen[step] += 1
@@ -132,7 +149,7 @@ def _alternate(forwards: list[Action], backwards: list[Action], warm_up: int) ->
     return forwards[:warm_up] + [action for pair in pairs for action in pair if action is not None]
 
 
-_PLANS: dict[str, tuple[Callable[[int, int, Sequence[int], int], list[Action]], tuple[Kind, ...]]] = {
+_PLANS: dict[str, tuple[Callable[[int, int, Sequence[int], int], list[Action]], tuple[ActionKind, ...]]] = {
     "1f1b": (_one_forward_one_backward, (F, B)),
     "interleaved": (_interleaved, (F, B)),
     "zero-bubble": (_zero_bubble, (F, B, W)),

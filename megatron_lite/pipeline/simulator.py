@@ -1,5 +1,6 @@
-"""Plays a schedule on paper: checks it, times it, and decides where its sends and receives go."""
+"""Simulates a schedule: checks it, times it, and decides where its sends and receives go."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ class Event(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """It stands in the programs of both ranks: `source` sends the producer's result, and `target` receives it."""
+    """A step in the programs of two ranks: `source` sends the producer's result, and `target` receives it."""
 
     source: int
     target: int
@@ -46,11 +47,11 @@ class Timeline:
 
     @property
     def bubble(self) -> float:
-        """The share of the step in which the busiest rank idles."""
+        """Returns the fraction of the step in which the busiest rank idles."""
         return 1 - max(map(self.busy_time, range(len(self.schedule.actions)))) / self.duration
 
     def programs(self) -> list[Program]:
-        """Each rank's actions, with the transfers between them.
+        """Returns each rank's actions, with the transfers between them.
 
         All ranks follow one order of events, so none can wait for another in a circle, even if every send blocks until
         its receive is posted. A receive stands before the action during which its data is due, so it is posted ahead.
@@ -67,7 +68,7 @@ class Timeline:
 
 
 def simulate(schedule: Schedule, costs: Sequence[Cost], transfer_time: float = 0.0) -> Timeline:
-    """`costs` are the times of each stage for one micro-batch."""
+    """Returns when each action would run. `costs` are the times of each stage for one micro-batch."""
     _check_complete(schedule)
     queues = [deque(actions) for actions in schedule.actions]
     clocks = [0.0] * len(queues)
@@ -78,7 +79,8 @@ def simulate(schedule: Schedule, costs: Sequence[Cost], transfer_time: float = 0
             while queue and all(needed in done for needed in schedule.prerequisites(queue[0])):
                 action = queue.popleft()
                 inputs = (done[needed] for needed in schedule.prerequisites(action))
-                start = max([clocks[rank], *(event.end + transfer_time * (event.rank != rank) for event in inputs)])
+                arrivals = (event.end if event.rank == rank else event.end + transfer_time for event in inputs)
+                start = max([clocks[rank], *arrivals])
                 clocks[rank] = start + _duration(action, costs[action.stage], W in schedule.kinds)
                 done[action] = Event(rank, action, start, clocks[rank])
         if len(done) == count:
@@ -88,12 +90,15 @@ def simulate(schedule: Schedule, costs: Sequence[Cost], transfer_time: float = 0
 
 
 def peak_activations(schedule: Schedule, rank: int, kept: Sequence[float], kept_for_weights: Sequence[float]) -> float:
-    """`kept` is what each stage holds from a forward to its backward, and `kept_for_weights` from then to its W."""
-    held = peak = 0.0
+    """Returns the most activation memory that a rank holds at once.
+
+    `kept` is what each stage holds from a forward to its backward, and `kept_for_weights` from then to its W.
+    """
+    live = peak = 0.0
     for kind, stage, _ in schedule.actions[rank]:
         deferred = kept_for_weights[stage] if W in schedule.kinds else 0.0
-        held += {F: kept[stage], B: deferred - kept[stage], W: -deferred}[kind]
-        peak = max(peak, held)
+        live += {F: kept[stage], B: deferred - kept[stage], W: -deferred}[kind]
+        peak = max(peak, live)
     return peak
 
 
@@ -121,8 +126,9 @@ def _duration(action: Action, cost: Cost, defers_weights: bool) -> float:
 
 def _check_complete(schedule: Schedule) -> None:
     for rank, actions in enumerate(schedule.actions):
-        stages = [stage for stage, holder in enumerate(schedule.placement) if holder == rank]
-        micro_batches = range(schedule.micro_batches)
-        expected = Counter(Action(kind, s, micro) for kind in schedule.kinds for s in stages for micro in micro_batches)
-        if wrong := (expected - Counter(actions)) + (Counter(actions) - expected):
+        stages = [stage for stage, stage_rank in enumerate(schedule.placement) if stage_rank == rank]
+        required = itertools.product(schedule.kinds, stages, range(schedule.micro_batches))
+        expected = Counter(Action(kind, stage, micro_batch) for kind, stage, micro_batch in required)
+        wrong = (expected - Counter(actions)) + (Counter(actions) - expected)
+        if wrong:
             raise ScheduleError(f"Rank {rank} does not run these exactly once: {', '.join(map(str, wrong))}.")

@@ -25,7 +25,7 @@ class Box:
         return tuple(start + size for start, size in zip(self.starts, self.shape, strict=True))
 
     def narrow(self, dim: int, span: range) -> "Box":
-        """`span` counts from this box's own corner."""
+        """Returns the part of this box that `span` selects along `dim`, counted from the box's own corner."""
         starts, shape = list(self.starts), list(self.shape)
         starts[dim] += span.start
         shape[dim] = len(span)
@@ -37,22 +37,28 @@ class Box:
         return Box(starts, shape) if all(size > 0 for size in shape) else None
 
     def is_tiled_by(self, parts: Sequence["Box"]) -> bool:
-        """Whether each element lies in exactly one part. If so, their signed corners add up to this box's own."""
+        """Returns whether each element lies in exactly one part.
+
+        If so, their signed corners add up to this box's own.
+        """
         signs: Counter[tuple[int, ...]] = Counter()
         for box, sign in ((self, -1), *((part, 1) for part in parts)):
             if any(size < 0 for size in box.shape):
                 return False
-            for corner in itertools.product(*(((a, 1), (b, -1)) for a, b in zip(box.starts, box.stops, strict=True))):
-                signs[tuple(place for place, _ in corner)] += sign * math.prod(side for _, side in corner)
+            # Along each dimension, a corner lies at the start and counts +1, or at the stop and counts -1.
+            ends = [((start, 1), (stop, -1)) for start, stop in zip(box.starts, box.stops, strict=True)]
+            for corner in itertools.product(*ends):
+                coordinates = tuple(coordinate for coordinate, _ in corner)
+                signs[coordinates] += sign * math.prod(side for _, side in corner)
         return not any(signs.values())
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index that selects this box from a tensor that holds `outer`."""
+        """Returns the index that selects this box from a tensor that holds `outer`."""
         corners = zip(self.starts, self.stops, outer.starts, strict=True)
         return tuple(slice(start - origin, stop - origin) for start, stop, origin in corners)
 
     def flat_range(self, start: int, stop: int, dim: int = 0) -> Iterator["Box"]:
-        """Elements start to stop of this box, in row-major order. A matrix gives at most three boxes."""
+        """Yields this box's elements `start` to `stop`, in row-major order, as boxes. A matrix gives at most three."""
         row = math.prod(self.shape[dim + 1 :])
         while start < stop:
             index, offset = divmod(start, row)

@@ -94,7 +94,10 @@ class VocabParallelHead(VocabParallelTable):
     def scores_backward(
         self, hidden: Tensor, labels: Tensor, log_totals: Tensor, log_prob_grad: Tensor, log_total_grad: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns the dgrad and the wgrad. The other arguments have an element for each of all tokens."""
+        """Returns the dgrad and the wgrad.
+
+        All arguments but `hidden` cover every token, and not just the local ones.
+        """
         columns, is_here = self.locate(labels)
         softmax = choose_softmax(self.weight, self.uses_triton, runs_both_passes=False)
         gradients = _Gradients(self, hidden, len(labels))
@@ -136,7 +139,8 @@ class VocabParallelHead(VocabParallelTable):
         size = tokens_per_chunk(tokens, self._widest_shard, self.weight.device.type, self._logits_per_chunk)
         for start in range(0, tokens, size):
             chunk = slice(start, min(start + size, tokens))
-            yield chunk, gathered[chunk], partial(self._padded_logits, gathered, chunk, [chunk] if start else arrivals)
+            ready = arrivals if start == 0 else [chunk]  # the first chunk waits for the whole gather
+            yield chunk, gathered[chunk], partial(self._padded_logits, gathered, chunk, ready)
 
     def _padded_logits(self, gathered: Tensor, chunk: slice, arrivals: Iterable[slice]) -> Tensor:
         """Returns [chunk, this rank's vocabulary], with columns of -inf up to an aligned width."""
@@ -153,6 +157,7 @@ class VocabParallelHead(VocabParallelTable):
 
 
 def tokens_per_chunk(tokens: int, width: int, device: str, budget: int | None = None) -> int:
+    """Returns the size of near-equal chunks whose logits, `width` for each token, fit in the budget."""
     budget = budget or (_CPU_LOGITS_PER_CHUNK if device == "cpu" else _GPU_LOGITS_PER_CHUNK)
     count = -(-tokens // max(1, budget // width))
     return -(-tokens // count)

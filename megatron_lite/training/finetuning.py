@@ -38,7 +38,8 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
     output_folder = _output_folder(settings)
     settings = as_eval_only(settings, may_save=False)
     source = ModelSource(settings)
-    plan, notices = _leaving_pretraining(source.load_plan()), source.notices
+    plan = _weights_only_if_pretraining(source.load_plan())
+    notices = source.notices
     require(plan.stored or source.names_sizes, "There is no model to tune. Give --load, or --model for random weights.")
     config, tokenizer = source.architecture(plan.stored), source.required_tokenizer(plan.stored)
     record, files = source.record(plan.stored, config)
@@ -51,7 +52,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
     notices += _unused_flag_notices(settings, splits)
     if scoring.metrics:
         source.review_decoding(plan.stored, settings.decoding)
-    settings = _through_whole_epochs(settings, splits["train"].per_epoch if "train" in splits else 0)
+    settings = _round_up_to_whole_steps(settings, splits["train"].per_epoch if "train" in splits else 0)
     examples = (example for samples in splits.values() for example in samples.pairs)
     model = source.for_examples(plan.stored, config, examples, settings.decoding.max_target_length)
     record = replace(record, adapter=_adapter(settings, plan))
@@ -85,7 +86,7 @@ def open_splits(
     return open_sft_splits(config, settings.instructions, reader, encoder, settings.run.seed, source.notices)
 
 
-def _leaving_pretraining(plan: LoadPlan) -> LoadPlan:
+def _weights_only_if_pretraining(plan: LoadPlan) -> LoadPlan:
     """Takes only the weights of a pretraining run, as its steps and its schedule mean nothing to these examples."""
     if not (plan.state and "sequence length" in plan.state["data"]):
         return plan
@@ -96,7 +97,7 @@ def _leaving_pretraining(plan: LoadPlan) -> LoadPlan:
     return replace(plan, resumes=False, notices=(*plan.notices, notice))
 
 
-def _through_whole_epochs(settings: FinetuneSettings, examples: int) -> FinetuneSettings:
+def _round_up_to_whole_steps(settings: FinetuneSettings, examples: int) -> FinetuneSettings:
     """Fills the last batch from the next epoch, so that no example is left out."""
     run = settings.run
     if not examples or run.train_iters is not None or run.train_samples:
@@ -165,12 +166,17 @@ def _output_folder(settings: FinetuneSettings) -> Path | None:
 
 
 def _record_inputs(path: Path, splits: Mapping[str, SftDataset], tokenizer: Tokenizer) -> None:
+    """Writes --input-record-file: every example as the model sees it."""
     rows = (
-        {"split": split}
-        | {side: tokenizer.decode(getattr(pair, side), keep_special=True) for side in ("source", "target")}
-        | {"source_ids": pair.source.tolist(), "target_ids": pair.target.tolist()}
-        | {"loss_mask": pair.loss_mask.astype(int).tolist()}
+        {
+            "split": split,
+            "source": tokenizer.decode(example.source, keep_special=True),
+            "target": tokenizer.decode(example.target, keep_special=True),
+            "source_ids": example.source.tolist(),
+            "target_ids": example.target.tolist(),
+            "loss_mask": example.loss_mask.astype(int).tolist(),
+        }
         for split, samples in splits.items()
-        for pair in samples.pairs
+        for example in samples.pairs
     )
     write_lines(path, rows)

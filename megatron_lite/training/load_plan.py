@@ -30,7 +30,7 @@ _FOREIGN_CHECKPOINT = re.compile(
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """What a run starts from. With nothing stored, the weights are random."""
+    """The stored model or checkpoint that a run starts from. With nothing stored, the weights are random."""
 
     stored: StoredModel | None = None
     name: str = ""  # as the user gave it
@@ -42,11 +42,11 @@ class LoadPlan:
     def find(
         config: CheckpointConfig, run: RunConfig, open_stored: Callable[[str, str], StoredModel] = open_model
     ) -> "LoadPlan":
-        """`open_stored` takes a name and the flag that gave it."""
+        """Applies the loading rules. `open_stored` takes a name and the flag that gave it."""
         save = config.save_folder
         if save and saved_steps(save):
             stored = open_stored(str(save), "--save")
-            notices = _on_unused_load(config.load, save, stored)
+            notices = _unused_load_notices(config.load, save, stored)
             return LoadPlan(stored, str(save), resumes=True, from_save_dir=True, notices=notices)
         if save:
             _require_free(save, config)
@@ -109,14 +109,14 @@ def as_eval_only(settings: AnyTraining, may_save: bool = True) -> AnyTraining:
 
 
 def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:
-    """Whether --load holds nothing, and is allowed to."""
+    """Returns whether --load holds nothing, and is allowed to."""
     if config.save_folder and load.resolve() == config.save_folder.resolve():
         return find_megatron_step(load) is None
     is_hub_name = not load.is_absolute() and len(load.parts) == 2 and not load.parent.exists()
     return config.pretrained_checkpoint is not None and not (is_hub_name or (load.is_dir() and os.listdir(load)))
 
 
-def _on_unused_load(load: str | None, save: Path, stored: StoredModel) -> tuple[str, ...]:
+def _unused_load_notices(load: str | None, save: Path, stored: StoredModel) -> tuple[str, ...]:
     read = [save, stored.base.folder] if stored.base else [save]
     if load is None or Path(load).expanduser().resolve() in [folder.resolve() for folder in read]:
         return ()
@@ -126,7 +126,7 @@ def _on_unused_load(load: str | None, save: Path, stored: StoredModel) -> tuple[
 
 
 def _require_free(save: Path, config: CheckpointConfig) -> None:
-    """A folder without checkpoints of ours is not therefore empty."""
+    """Refuses a --save that has no checkpoint of ours, but holds a model or another trainer's checkpoints."""
     names = sorted(os.listdir(save)) if save.is_dir() else []
     require(
         not {"index.json", "config.json", "adapter_config.json"} & set(names),

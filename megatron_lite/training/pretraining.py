@@ -27,7 +27,7 @@ _OpenData = Callable[..., Datasets]
 
 
 def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scratch: Path) -> Job:
-    """If the settings name no data, the built-in sample is made in `scratch`."""
+    """Returns the checked job. If the settings name no data, the built-in sample is made in `scratch`."""
     require_installed(settings)
     shape_options = default_family(is_encoder_decoder).model.config_class.shape_options
     names_model = bool(settings.explicit & {"model", "load", "pretrained_checkpoint", *shape_options})
@@ -37,7 +37,8 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
     require(not (is_demo and names_model), no_data)
     settings = as_eval_only(_with_sample(settings, scratch) if is_demo else settings)
     source = ModelSource(settings, is_encoder_decoder)
-    plan, notices = source.load_plan(), source.notices
+    plan = source.load_plan()
+    notices = source.notices
     if is_demo and plan.state:  # only the demo itself resumes on the sample
         sample = open_datasets(settings.data, 1, SAMPLE_VOCAB_SIZE, 0).fingerprint
         require(plan.state["data"]["data"] == sample, f"{plan.name} holds a run of yours. {no_data}")
@@ -47,7 +48,10 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
         notices.append("No model was named, so this trains the tiny preset. See --model and --load.")
     model = source.for_pretraining(plan.stored, settings.run.seq_length, settings.spans)
     tokenizer = source.tokenizer_for(plan.stored)
-    open_data = (_span_corruption if is_encoder_decoder else _next_token)(settings, model, tokenizer, notices)
+    if is_encoder_decoder:
+        open_data = _span_corruption(settings, model, tokenizer, notices)
+    else:
+        open_data = _next_token(settings, model, tokenizer, notices)
     notices += settings.unused_flag_notices(*model.unused_flag_rules())
     record, files = source.record(plan.stored, model.config)
     return plan_job(
@@ -95,7 +99,8 @@ def _span_corruption(
 ) -> _OpenData:
     if flags := settings.data.eod_flags:
         raise UserError(f"{flags[0]} is for causal language models. Span corruption reads documents joined.")
-    counts, vocab_size = settings.spans.counts(model.seq_length), model.config.vocab_size
+    counts = settings.spans.counts(model.seq_length)
+    vocab_size = model.config.vocab_size
     sentinels = sentinel_ids(tokenizer, vocab_size, counts.spans)
     notices.append(
         f"{counts.window} tokens give a source of {counts.source_length} and a target of {counts.target_length}. "

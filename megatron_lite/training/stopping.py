@@ -24,6 +24,10 @@ class StopConditions:
         return [self._watchdog.reason is not None, is_late, is_switched_off, self.is_requested]
 
     def reason_to_stop(self, step: int, stop_flags: Sequence[float]) -> str | None:
+        for reason, is_seen in zip(_REASONS, stop_flags, strict=False):
+            if is_seen:
+                return reason
         interval = self._config.exit_interval
-        planned = f"it is a multiple of --exit-interval {interval}" if interval and step % interval == 0 else None
-        return next((reason for reason, is_seen in zip(_REASONS, stop_flags, strict=False) if is_seen), planned)
+        if interval and step % interval == 0:
+            return f"it is a multiple of --exit-interval {interval}"
+        return None

@@ -1,7 +1,7 @@
 """Answers a stop signal when the training loop cannot: in a long step, an evaluation, a compilation or a hang.
 
-Weights and moments change only in a step's update, and a save needs no collective. So at any other time, a thread on
-each rank can save the last whole step.
+Weights and optimizer state change only in a step's update, and a save needs no collective. So at any other time, a
+thread on each rank can save the last whole step.
 """
 
 import os
@@ -28,7 +28,10 @@ _REASON_KEY, _LOOP, _WATCHDOG = "reason", "loop", "watchdog"
 
 
 class Watchdog:
-    """Every rank creates one. `save_and_stop` is given the reason, and the process ends when it returns."""
+    """A thread that saves and stops the run when the training loop does not.
+
+    Every rank creates one. `save_and_stop` is given the reason, and the process ends when it returns.
+    """
 
     def __init__(self, world: World, step: int, save_and_stop: Callable[[str], None]) -> None:
         self.reason: str | None = None  # to stop
@@ -62,7 +65,7 @@ class Watchdog:
             self._step = step
 
     def stop_other_ranks(self, reason: str) -> None:
-        """For a rank that cannot go on, and saves its own share."""
+        """Tells the other ranks to save and stop. It is for a rank that cannot go on, and saves its own shard."""
         self._dismiss()
         with suppress(dist.DistError):
             self._store.compare_set(_REASON_KEY, "", reason)
@@ -77,7 +80,10 @@ class Watchdog:
             self._thread.join()
 
     def _claim(self, claimant: str) -> str:
-        """Whether the loops go on from this step or the watchdogs save it. The first claim of any rank decides."""
+        """Returns whether the loops go on from this step or the watchdogs save it.
+
+        The first claim of any rank decides.
+        """
         try:
             return self._store.compare_set(str(self._step), "", claimant).decode()
         except dist.DistError:  # rank 0 has stopped already
@@ -100,7 +106,10 @@ class Watchdog:
             self._sleep()
 
     def _sleep(self) -> None:
-        """Python's own signal handlers wait for the main thread, which may be inside a collective."""
+        """Sleeps for one poll, or until a signal arrives.
+
+        It watches the pipe, as Python's own signal handlers wait for the main thread, which may be inside a collective.
+        """
         is_ready, _, _ = select.select([self._signals], [], [], _POLL_SECONDS)
         if is_ready and os.read(self._signals, 1)[0] in STOP_SIGNALS:
             self.note_signal()

@@ -23,18 +23,23 @@ ENCODER, DECODER = "encoder", "decoder"
 
 @lru_cache(maxsize=1024)
 def distance_buckets(config: T5Config, side: str, length: int, device: torch.device) -> Tensor:
-    """[2 x length - 1]: the table's row for each distance from a key to its query, from 1 - length upwards."""
-    distances, count = torch.arange(1 - length, length), config.relative_attention_num_buckets
-    count //= 2 if side == ENCODER else 1  # its upper half is for keys that come after the query
-    exact, gaps = count // 2, distances.abs()
+    """Returns [2 x length - 1]: the bias table's row for each distance from key to query, from 1 - length upwards."""
+    distances = torch.arange(1 - length, length)
+    count = config.relative_attention_num_buckets
+    if side == ENCODER:
+        count //= 2  # the upper half is for keys that come after the query
+    exact = count // 2
+    gaps = distances.abs()
     # Far buckets grow logarithmically. Where their edges fall depends on fp32's rounding of just this expression.
     far = (gaps.clamp(min=exact) / exact).log() / math.log(config.relative_attention_max_distance / exact)
     buckets = torch.where(gaps < exact, gaps, (exact + (far * (count - exact)).long()).clamp(max=count - 1))
-    return to_device((buckets + count * (distances < 0) if side == ENCODER else buckets).numpy(), device)
+    if side == ENCODER:
+        buckets = torch.where(distances < 0, buckets + count, buckets)
+    return to_device(buckets.numpy(), device)
 
 
 class PositionBias(ShardedModule):
-    """Every layer of a stack declares the same table, and so they share it, on whichever stages they are."""
+    """The relative position bias. Every layer of a stack declares the same table, so they share it on any stages."""
 
     weight: Tensor
 
@@ -47,7 +52,7 @@ class PositionBias(ShardedModule):
         self.declare("weight", Sharding((table.slice(1, heads),), group.this_rank, partial=True))
 
     def forward(self, batch: MicroBatch) -> Tensor:
-        """[heads, distances], in fp32 so that its gradient's long sums are. The decoder's hides the future."""
+        """Returns [heads, distances], in fp32 for its gradient's long sums. The decoder's also masks the future."""
         buckets = batch[f"{self.side}_buckets"]
         bias = self.weight.float().t()[:, buckets]
         if self.side == ENCODER:
@@ -70,16 +75,20 @@ class _Attention(nn.Module):
     def by_head(self, projected: list[Tensor]) -> list[Tensor]:
         return [rows.unflatten(1, (-1, self.head_size)) for rows in projected]
 
-    def mix(self, heads: list[Tensor], bias: Tensor | None, batch: MicroBatch, side: str, key_side: str) -> Tensor:
-        """Queries, keys and values, each [tokens, heads, head size] -> the same for the queries."""
+    def core_attention(
+        self, heads: list[Tensor], bias: Tensor | None, batch: MicroBatch, side: str, key_side: str
+    ) -> Tensor:
+        """Returns the attention output.
+
+        It and the queries, keys and values in `heads` are [tokens, heads, head size].
+        """
         rate = 0.0 if batch.dropout_keys is None else self.dropout
         sequences = batch.sequences[side], batch.sequences[key_side]
         if not goes_by_sample(heads[0]):
             return attend_padded(heads, bias, *sequences, rate)
         offsets = hash32(torch.arange(self.heads.start, self.heads.stop))[:, None]
-        return attend_each(
-            heads, bias, *sequences, rate, token_keys(batch, side, self.site) + offsets if rate else None
-        )
+        row_keys = token_keys(batch, side, self.site) + offsets if rate else None
+        return attend_each(heads, bias, *sequences, rate, row_keys)
 
     def project_out(self, attn_out: Tensor) -> Tensor:
         return self.output(attn_out.reshape(attn_out.shape[0], -1).to(residual_dtype(attn_out.dtype)))
@@ -93,9 +102,10 @@ class SelfAttention(_Attention):
         self.position_bias = PositionBias(side, config, self.heads, group)
 
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        heads, bias = self.by_head(self.qkv(hidden, batch.sequences[self.side].tokens)), self.position_bias(batch)
+        heads = self.by_head(self.qkv(hidden, batch.sequences[self.side].tokens))
+        bias = self.position_bias(batch)
         if batch.cache is None or self.side == ENCODER:
-            return self.project_out(self.mix(heads, bias, batch, self.side, self.side))
+            return self.project_out(self.core_attention(heads, bias, batch, self.side, self.side))
         query, key, value = (each[:, None] for each in heads)
         past = bias[None, :, None, batch.cache.generated :].flip(3).to(query.dtype)
         return self.project_out(attend(query, *batch.cache.extend(self, key, value), past, 0.0, scale=1.0))
@@ -108,13 +118,14 @@ class CrossAttention(_Attention):
         self.key_value = ColumnParallelLinear(self.projections[1:], group)
 
     def forward(self, hidden: Tensor, batch: MicroBatch, memory: Tensor | None) -> Tensor:
-        """`memory` is the encoder's output. Generation has it only for its first token."""
-        heads, cache = self.by_head(self.query(hidden, batch.sequences[DECODER].tokens)), batch.cache
+        """Attends to `memory`, the encoder's output. Generation passes it only for the first token, and caches it."""
+        heads = self.by_head(self.query(hidden, batch.sequences[DECODER].tokens))
+        cache = batch.cache
         if memory is not None:
             source = batch.sequences[ENCODER]
             heads += self.by_head(self.key_value(memory.to(hidden.dtype), source.tokens))
             if cache is None:
-                return self.project_out(self.mix(heads, None, batch, DECODER, ENCODER))
+                return self.project_out(self.core_attention(heads, None, batch, DECODER, ENCODER))
             cache.of_source[self] = torch.stack([source.padded(each) for each in heads[1:]])
         assert cache is not None
         key, value = cache.of_source[self]
@@ -123,14 +134,17 @@ class CrossAttention(_Attention):
 
 
 def goes_by_sample(query: Tensor) -> bool:
-    """The CPU's fused kernel has neither dropout nor a bias's gradient. Compiled code cannot loop over lengths."""
+    """Returns whether to attend one sample at a time.
+
+    The CPU's fused kernel has neither dropout nor a bias's gradient. Compiled code cannot loop over lengths.
+    """
     return query.is_cpu and not torch.compiler.is_compiling()
 
 
 def attend_padded(
     heads: list[Tensor], bias: Tensor | None, queries: VarlenBatch, keys: VarlenBatch, rate: float
 ) -> Tensor:
-    """One fused kernel for the whole micro-batch."""
+    """Attends over the whole micro-batch, padded, in one fused kernel."""
     query, key, value = queries.padded(heads[0]), keys.padded(heads[1]), keys.padded(heads[2])
     mask = None if bias is None else _for_all_pairs(bias, key.shape[1])[None].to(query.dtype)
     if keys.is_ragged:
@@ -140,7 +154,7 @@ def attend_padded(
 
 
 def _for_all_pairs(bias: Tensor, length: int) -> Tensor:
-    """[heads, distances] -> [heads, queries, keys]. Unlike a gather's, its gradient is a plain sum."""
+    """Expands [heads, distances] to [heads, queries, keys]. Unlike a gather's, its gradient is a plain sum."""
     if length == 1:
         return bias[:, None]
     # Repeats of a row, cut into rows one shorter, each start one place further back.
@@ -156,24 +170,25 @@ def attend_each(
     rate: float,
     row_keys: Tensor | None,
 ) -> Tensor:
-    """One sample at a time, without padding. `row_keys` is [heads, tokens], for dropout."""
+    """Attends one sample at a time, without padding. `row_keys` is [heads, tokens], for dropout."""
     query, key, value = (each.float().transpose(0, 1) for each in heads)
     outputs, done = [], 0
     samples = zip(
         query.split(queries.lengths, 1), key.split(keys.lengths, 1), value.split(keys.lengths, 1), strict=True
     )
-    for own_query, own_key, own_value in samples:
-        height, width = own_query.shape[1], own_key.shape[1]
+    for sample_query, sample_key, sample_value in samples:
+        height, width = sample_query.shape[1], sample_key.shape[1]
         if bias is None:
-            scores = own_query @ own_key.mT
+            scores = sample_query @ sample_key.mT
         else:
             # With the keys in reverse, each query's biases are a window on the distances, and need no copy.
-            middle, own_value = bias.shape[1] // 2, own_value.flip(1)
+            sample_value = sample_value.flip(1)
+            middle = bias.shape[1] // 2
             windows = bias[:, middle - width + 1 : middle + width].contiguous().unfold(1, width, 1)
-            scores = torch.baddbmm(windows, own_query, own_key.flip(1).mT)
+            scores = torch.baddbmm(windows, sample_query, sample_key.flip(1).mT)
         weights = scores.softmax(2)
         if row_keys is not None:
             weights = dropout(weights.flatten(0, 1), rate, row_keys[:, done : done + height].flatten()).view_as(scores)
-        outputs.append((weights @ own_value).transpose(0, 1))
+        outputs.append((weights @ sample_value).transpose(0, 1))
         done += height
     return torch.cat(outputs).to(heads[0].dtype)

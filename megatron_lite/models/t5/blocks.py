@@ -41,7 +41,8 @@ class Layer(_Block):
             self.cross_norm = self.new_norm(f"{name}.1.layer_norm")
             self.cross_attention = CrossAttention(f"{name}.1.EncDecAttention", config, _CROSS_SCORES, group)
         mlp = f"{name}.{2 if side == DECODER else 1}"
-        self.mlp_norm, self.mlp = self.new_norm(f"{mlp}.layer_norm"), _mlp(f"{mlp}.DenseReluDense", config, group)
+        self.mlp_norm = self.new_norm(f"{mlp}.layer_norm")
+        self.mlp = _mlp(f"{mlp}.DenseReluDense", config, group)
         self.is_last = side == DECODER and index == config.decoder_num_layers - 1
 
     def forward(self, batch: MicroBatch, hidden: Tensor, memory: Tensor | None = None) -> tuple[Tensor, ...]:

@@ -27,7 +27,11 @@ from megatron_lite.tensor_parallel.linear import residual_dtype
 
 
 class T5(Transformer):
-    """Its samples are "source" and "labels". Padded ones, on the right, add "source_lengths" and "target_lengths"."""
+    """The encoder-decoder model.
+
+    Its samples are "source" and "labels". Those that are padded, on the right, add "source_lengths" and
+    "target_lengths".
+    """
 
     config_class = T5Config
     is_encoder_decoder = True
@@ -70,8 +74,8 @@ class T5(Transformer):
             return Head(self.config, self.objective, group)
         if index == self._decoder_start - 1:
             return EncoderEnd(self.config, group)
-        side, place = self._place(index)
-        return Layer(side, place - 1, self.config, group) if place else Embedding(side, self.config, group)
+        side, offset = self._locate(index)
+        return Layer(side, offset - 1, self.config, group) if offset else Embedding(side, self.config, group)
 
     def activation_shapes(self, index: int, batch: MicroBatch, group: TensorParallelGroup) -> list[tuple[int, ...]]:
         sides = [side for side in self._inputs_of(index) if side in batch.sequences]
@@ -81,7 +85,8 @@ class T5(Transformer):
         return residual_dtype(dtype)
 
     def micro_batch(self, arrays: Mapping[str, np.ndarray], device: torch.device) -> MicroBatch:
-        source, labels, varies = arrays["source"], arrays["labels"], "source_lengths" in arrays
+        source, labels = arrays["source"], arrays["labels"]
+        varies = "source_lengths" in arrays
         source_lengths = arrays.get("source_lengths", np.full(len(source), source.shape[1]))
         lengths = arrays.get("target_lengths", np.full(len(labels), labels.shape[1]))
         # As in transformers, the decoder reads the start token, which is padding, in place of a label without loss.
@@ -89,8 +94,8 @@ class T5(Transformer):
         inputs[inputs < 0] = self.config.decoder_start_id
         sides = {ENCODER: (source, source_lengths), DECODER: (inputs, lengths)}
         batch = self._without_padding(sides, device, varies)
-        own_labels = to_device(labels[padding_mask(lengths, labels.shape[1])], device)
-        return replace(batch, tensors={**batch.tensors, "labels": own_labels})
+        unpadded_labels = to_device(labels[padding_mask(lengths, labels.shape[1])], device)
+        return replace(batch, tensors={**batch.tensors, "labels": unpadded_labels})
 
     def generation_batch(self, cache: KVCache) -> MicroBatch:
         lengths = cache.prompt_lengths
@@ -129,44 +134,52 @@ class T5(Transformer):
         )
 
     def flops_per_token(self) -> float:
-        """For each token of the source."""
+        """Returns the FLOPs of forward and backward for each token of the source."""
         config = self.config
         encoder, decoder = (sum(self._layer_work(side)[:2]) for side in (ENCODER, DECODER))
         head = 2 * self.target_length * config.hidden_size * config.vocab_size
         return 3 * (config.num_layers * encoder + config.decoder_num_layers * decoder + head) / self.seq_length
 
     def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
-        config, (side, place) = self.config, self._place(index)
-        tokens, is_decoder = self._length(side), side == DECODER
-        hidden, norms = tokens * config.hidden_size, (3 if is_decoder else 2) * (2 if fused else 3)
+        config = self.config
+        side, offset = self._locate(index)
+        tokens = self._length(side)
+        is_decoder = side == DECODER
+        sublayers = 3 if is_decoder else 2
+        hidden = tokens * config.hidden_size
+        norms = sublayers * (2 if fused else 3)
         output = sum(map(self._length, self._inputs_of(index + 1))) * config.hidden_size
         if index == self._head:
             return BlockUsage(
                 Footprint(sp_sharded=norms * hidden / 3), tp_comm=hidden, logits=(tokens, config.vocab_size)
             )
-        if place == 0 or index == self._decoder_start - 1:
-            return BlockUsage(Footprint(sp_sharded=hidden), tp_comm=hidden * (place == 0), output=output)
-        ffn, inward = tokens * config.ffn_hidden_size, 1 + config.gated_mlp
-        projected = config.attention_width * (4 * tokens + 2 * (tokens + self.seq_length) * is_decoder)
+        if offset == 0 or index == self._decoder_start - 1:
+            return BlockUsage(Footprint(sp_sharded=hidden), tp_comm=hidden if offset == 0 else 0, output=output)
+        ffn = tokens * config.ffn_hidden_size
+        up_projections = 2 if config.gated_mlp else 1
+        projected = config.attention_width * self._projected_rows(side)
         # A fused kernel keeps the bias for all pairs. The CPU keeps the probabilities, with and without dropout.
-        pairs = config.num_attention_heads * tokens * (tokens + self.seq_length * (is_decoder and not fused))
+        keys = tokens + self.seq_length if is_decoder and not fused else tokens
+        pairs = config.num_attention_heads * tokens * keys
         attention = projected + pairs * (1 if fused or not config.attention_dropout else 3)
-        mlp, memory = (inward + (1 if fused else 2)) * ffn, self.seq_length * config.hidden_size * is_decoder
+        mlp = (up_projections + (1 if fused else 2)) * ffn
+        memory = self.seq_length * config.hidden_size if is_decoder else 0
         matmuls, scores, _ = self._layer_work(side)
-        mlp_share = 2 * (inward + 1) * ffn * config.hidden_size / (matmuls + scores)
+        mlp_fraction = 2 * (up_projections + 1) * ffn * config.hidden_size / (matmuls + scores)
         kept, recomputed = {
             None: (Footprint(attention + mlp, norms * hidden), 0.0),
-            "selective": (Footprint(projected + inward * ffn, norms * hidden / 2), 0.0),
-            "attention": (Footprint(mlp, norms * hidden), 1 - mlp_share),
-            "mlp": (Footprint(attention, norms * hidden), mlp_share),
+            "selective": (Footprint(projected + up_projections * ffn, norms * hidden / 2), 0.0),
+            "attention": (Footprint(mlp, norms * hidden), 1 - mlp_fraction),
+            "mlp": (Footprint(attention, norms * hidden), mlp_fraction),
             "full": (Footprint(sp_sharded=hidden), 1.0),
         }[recompute]
         for_weights = Footprint(
-            tp_sharded=projected + (inward + 1) * ffn, replicated=(4 + 2 * is_decoder) * hidden + memory
+            tp_sharded=projected + (up_projections + 1) * ffn, replicated=2 * sublayers * hidden + memory
         )
-        return BlockUsage(kept, for_weights, recomputed, (2 + is_decoder) * hidden + memory / 2, output=output)
+        return BlockUsage(kept, for_weights, recomputed, sublayers * hidden + memory / 2, output=output)
 
-    def _place(self, index: int) -> tuple[str, int]:
+    def _locate(self, index: int) -> tuple[str, int]:
+        """Returns a block's stack and its offset in it, at which 0 is the embedding."""
         return (ENCODER, index) if index < self._decoder_start else (DECODER, index - self._decoder_start)
 
     def _inputs_of(self, index: int) -> tuple[str, ...]:
@@ -177,20 +190,27 @@ class T5(Transformer):
     def _length(self, side: str) -> int:
         return self.seq_length if side == ENCODER else self.target_length
 
+    def _projected_rows(self, side: str) -> int:
+        """Returns the rows that pass a layer's q, k, v and o projections, summed over them."""
+        tokens = self._length(side)
+        cross_attention = 2 * (tokens + self.seq_length) if side == DECODER else 0
+        return 4 * tokens + cross_attention
+
     def _layer_work(self, side: str) -> tuple[float, float, float]:
-        """The arguments of `Cost.of_layer`."""
-        config, tokens = self.config, self._length(side)
-        projected_rows, pairs = 4 * tokens, tokens * tokens
+        """Returns the arguments of `Cost.of_layer` for one layer of a stack."""
+        config = self.config
+        tokens = self._length(side)
+        pairs = tokens * tokens
         if side == DECODER:
-            projected_rows, pairs = projected_rows + 2 * (tokens + self.seq_length), pairs + tokens * self.seq_length
-        mlp = (2 + config.gated_mlp) * config.ffn_hidden_size * tokens
-        matmuls = 2 * config.hidden_size * (projected_rows * config.attention_width + mlp)
+            pairs += tokens * self.seq_length
+        mlp = (3 if config.gated_mlp else 2) * config.ffn_hidden_size * tokens
+        matmuls = 2 * config.hidden_size * (self._projected_rows(side) * config.attention_width + mlp)
         return matmuls, 4 * pairs * config.attention_width, 8 * tokens * config.hidden_size + mlp
 
     def _without_padding(
         self, sides: Mapping[str, tuple[np.ndarray, np.ndarray]], device: torch.device, varies: bool, cached: int = 0
     ) -> MicroBatch:
-        """`sides` has each one's padded tokens and their lengths."""
+        """Builds a micro-batch of the real tokens alone. `sides` has each stack's padded tokens and their lengths."""
         tensors, sequences = {}, {}
         for side, (tokens, lengths) in sides.items():
             sequences[side] = VarlenBatch.of(lengths.tolist(), device, varies)

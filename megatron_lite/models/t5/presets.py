@@ -30,8 +30,8 @@ _GATED_T5 = {
 T5_PRESETS: dict[str, dict[str, Any]] = {
     **{f"t5-{size}": shape | {"tie_embeddings": True, "scale_outputs": True} for size, shape in _FIRST_T5.items()},
     **{
-        f"{kind}-{size}": shape | {"gated_mlp": True, "activation": "gelu_new", "vocab_size": vocabulary}
-        for kind, vocabulary in (("t5-v1.1", 32128), ("flan-t5", 32128), ("mt5", 250112))
+        f"{variant}-{size}": shape | {"gated_mlp": True, "activation": "gelu_new", "vocab_size": vocabulary}
+        for variant, vocabulary in (("t5-v1.1", 32128), ("flan-t5", 32128), ("mt5", 250112))
         for size, shape in _GATED_T5.items()
     },
 }
