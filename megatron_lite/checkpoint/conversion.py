@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -26,7 +25,7 @@ from megatron_lite.layers.lora import DOWN
 from megatron_lite.models.registry import family_named, huggingface_form
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
 from megatron_lite.utils.errors import UserError, require
-from megatron_lite.utils.files import sync_folder
+from megatron_lite.utils.files import draft_folder, sync_folder
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 
@@ -166,8 +165,7 @@ def _appearing_whole(destination: Path) -> Iterator[Path]:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         home = destination if destination.exists() else destination.parent  # it may be a mount point
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as scratch:
-            (folder := Path(scratch, "model")).mkdir()
+        with draft_folder(home) as folder:
             yield folder
             if home == destination:
                 for file in sorted(
