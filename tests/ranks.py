@@ -11,7 +11,6 @@ from unittest import mock
 import numpy as np
 import torch
 
-from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.config.commands import PRETRAINING_GROUPS
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.resolve import Command, Environment
@@ -111,8 +110,8 @@ def on_layout(flags, function):
 def build_engine(flags, world):
     """From --load, or else from the architecture flags and the seed."""
     settings = read_flags(flags)
-    stored = open_model(settings.checkpoint.load) if settings.checkpoint.load else None
     source, length = ModelSource(settings), settings.run.seq_length
+    stored = source.open(settings.checkpoint.load) if settings.checkpoint.load else None
     model_class = source.family(stored).model
     model = model_class(source.architecture(stored), length, length if model_class.is_encoder_decoder else 0)
     adapt = partial(add_adapters, LoraConfig.from_values(settings.lora)) if settings.lora else None

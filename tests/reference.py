@@ -60,7 +60,6 @@ MODELS = {
         {"num_experts": 7, "moe_intermediate_size": 8, **_EXPERTS, "num_experts_per_tok": 1},
     ),
 }
-BUSY_EXPERT = 3
 
 
 _T5_SHAPE = {
@@ -164,7 +163,7 @@ class References:
             if name == "one busy expert" and "embed" in key:  # all tokens then share a direction
                 parameter.data[:, 0] = 10.0
             if name == "one busy expert" and key.endswith("mlp.gate.weight"):
-                parameter.data.mul_(0.1)[BUSY_EXPERT, 0] = 0.7
+                parameter.data.mul_(0.1)[int(key.split(".")[2]), 0] = 0.7  # in layer N it is expert N
         folder = self._root / name.replace(" ", "-")
         model.save_pretrained(folder)
         return folder

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.adapters import changed_options
-from megatron_lite.checkpoint.files import safetensors_chunks, sync_folder, write_file
+from megatron_lite.checkpoint.files import safetensors_chunks, write_file
 from megatron_lite.checkpoint.generation_config import eos_ids
 from megatron_lite.checkpoint.native import write_index, write_shard
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
@@ -26,6 +25,7 @@ from megatron_lite.layers.lora import DOWN
 from megatron_lite.models.registry import family_named, huggingface_form
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
 from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import draft_folder, sync_folder
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 
@@ -168,8 +168,7 @@ def _appearing_whole(destination: Path) -> Iterator[Path]:
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         home = destination if destination.exists() else destination.parent  # it may be a mount point
-        with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=home) as scratch:
-            (folder := Path(scratch, "model")).mkdir()
+        with draft_folder(home) as folder:
             yield folder
             if home == destination:
                 for file in sorted(

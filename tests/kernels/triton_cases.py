@@ -4,6 +4,7 @@ It is a program of its own, as Triton chooses between its interpreter and its co
 """
 
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -55,13 +56,14 @@ def check_adamw(device, dtype, count):
 def check_experts(device, dtype, hidden, width):
     """Expert 1 is idle, expert 2 has more than one tile of rows, and some choices are padding."""
     choices = torch.tensor([[0, 2], [2, 5], [3, 2], [5, 5], [4, 2]], device=device).repeat(35, 1)
-    by_expert = Permutation.of(choices, 5)
+    exact = Permutation.of(choices, 5, rows=int((choices < 5).sum()))
+    with_spare_rows = replace(exact, choices=choices.flatten().argsort(stable=True))
     tokens, grad = torch.randn(2, len(choices), hidden, device=device).to(dtype)
     weights = torch.rand(choices.shape, device=device)
     gate_up = (torch.randn(5, 2 * width, hidden, device=device) / hidden**0.5).to(dtype)
     down = (torch.randn(5, hidden, width, device=device) / width**0.5).to(dtype)
     results = []
-    for uses_triton in (True, False):
+    for uses_triton, by_expert in ((True, with_spare_rows), (False, exact)):
         experts = LocalExperts(gate_up, down, uses_triton)
         output, kept = experts.forward(tokens, weights, by_expert)
         dgrad, weights_grad, operands = experts.backward(grad, tokens, kept)
@@ -76,6 +78,7 @@ def check_experts(device, dtype, hidden, width):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # which fills unwritten memory with NaN
     for each in DTYPES:
         for size in (64, 4096, 9003):
             check_cross_entropy(sys.argv[1], each, size)

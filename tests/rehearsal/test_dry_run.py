@@ -1,6 +1,7 @@
 """--dry-run, as users type it."""
 
 import json
+import math
 import re
 
 import pytest
@@ -20,7 +21,7 @@ def _no_earlier_graphs():
 
 
 def rows_of(report):
-    """The peak GiB, TFLOP, waits, and GB by TP, CP, PP, DP, copies and host, for each pipeline rank shown."""
+    """The peak GiB, TFLOP, waits, and GB by TP, CP, EP, PP, DP, replicas and host, for each pipeline rank shown."""
     rows = (line.replace(",", "").split() for line in report.splitlines() if re.fullmatch(r"[ \d.,]+", line))
     return {int(rank): [float(figure) for figure in figures] for rank, *figures in rows}
 
@@ -36,7 +37,7 @@ def test_a_70b_job_on_256_gpus_agrees_with_the_planner_and_with_arithmetic(tmp_p
     rows = rows_of(report)
     assert list(rows) == [0, 1, 3] and "would start and fit" in report and not list(tmp_path.iterdir())
     assert max(row[0] for row in rows.values()) == pytest.approx(planned_gib(report), rel=0.1)
-    _, tflop, waits, tp, cp, pp, dp, *_ = rows[1]
+    _, tflop, waits, tp, cp, _, pp, dp, *_ = rows[1]
     tokens, hidden, weights = 32 * 8192, 8192, 20 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672) / 8
     attention = 20 * 7 * tokens * 8192 * hidden / 8  # seven matmuls, each over the causal half
     assert (tflop, waits, cp) == (pytest.approx((6 * tokens * weights + attention) / 1e12, rel=1e-3), 1, 0)
@@ -104,3 +105,16 @@ def test_a_launcher_gives_the_world_and_one_of_its_processes_reports(tmp_path):
     process = start(flags, torchrun(2))
     report = finish(process)
     assert process.returncode == 0 and report.count("DP 2 = 2 on cuda; ZeRO 2") == 1, report
+
+
+def test_experts_agree_with_the_planner_and_with_arithmetic(capsys):
+    model = "--model olmoe-1b-7b --num-layers 4 --seq-length 4096 --micro-batch-size 2"
+    run("pretrain-llama", f"--dry-run --mock-data --train-iters 1 {model} --gpus 16 --ep 8 --global-batch-size 64")
+    report = capsys.readouterr().out
+    peak, tflop, waits, _, _, ep, *_ = rows_of(report)[0]
+    assert peak == pytest.approx(planned_gib(report), rel=0.1) and waits == 1 + 2 * 4
+    tokens, hidden = 4 * 4096, 2048
+    weights = 4 * hidden * (4 * hidden + 8 * 3 * 1024 + 64) + 50304 * hidden
+    assert tflop == pytest.approx((6 * tokens * weights + 4 * 7 * tokens * 4096 * hidden) / 1e12, rel=1e-3)
+    other_ranks_visited = 7 * (1 - math.comb(56, 8) / math.comb(64, 8))
+    assert ep == pytest.approx(4 * 4 * tokens * other_ranks_visited * 2 * hidden / 1e9, rel=2e-2)

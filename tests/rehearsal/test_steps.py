@@ -24,11 +24,11 @@ EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --s
 ONE_LAYER = f"{EIGHT_B} --num-layers 1"
 
 
-def assert_sound(steps, graphs=1, dtype="bfloat16"):
+def assert_sound(steps, graphs=1, dtype="bfloat16", waits=1):
     """A tensor on the wrong device, a matmul of mixed dtypes and a graph break have raised by now."""
     assert [step.new_graphs for step in steps] == [graphs] + [0] * (len(steps) - 1), "it compiles too often"
     for step in steps:
-        assert step.counts.waits == {"a copy to the host": 1}, "the host waits more than once"
+        assert step.counts.waits == {"a copy to the host": waits}, "the host waits more than once"
         assert set(step.counts.matmul_flops) == {dtype}, "a matmul has the wrong dtype"
         assert step.counts.misaligned_flops <= 1e-3 * step.counts.flops, "a large matmul is misaligned"
 
@@ -54,6 +54,26 @@ def varying_pairs(has_encoder):
 )
 def test_a_full_sized_step_is_sound(flags, rank):
     assert_sound(rehearse(flags, rank=rank))
+
+
+@pytest.mark.parametrize(
+    ("flags", "waits"),
+    [
+        ("--model olmoe-1b-7b --tp 2 --dp 2 --zero-stage 3 --moe-router-load-balancing-type seq_aux_loss", 1),
+        ("--model qwen3-30b-a3b --ep 8 --pipeline-schedule zbv --moe-router-enable-expert-bias", 1 + 2 * 2),
+        ("--model mixtral-8x7b --ep 4 --tp 2 --cp 2 --dp 2 --recompute-granularity selective", 1 + 2 * 2),
+        ("--model mixtral-8x7b --ep 8 --checkpoint-activations --moe-z-loss-coeff 1e-3", 1 + 2 * 2 * 2),
+    ],
+)
+def test_experts_wait_only_under_ep_and_once_in_a_layers_forward_pass(flags, waits):
+    steps = rehearse(f"{flags} --num-layers 2 --seq-length 4096")
+    assert_sound(steps, waits=waits)
+    assert steps[-1].counts.launches["grouped_wgrad"] <= 2 * 2 * 2 * 2, "it loops over the experts"
+
+
+def test_experts_compile_once_for_all_lengths():
+    flags = "--model qwen1.5-moe-a2.7b --num-layers 1 --num-experts 64 --micro-batch-size 3"
+    assert_sound(rehearse(f"{flags} --moe-router-load-balancing-type seq_aux_loss", varying_pairs(False), steps=4))
 
 
 def test_deepspeed_takes_the_gpus_branches():

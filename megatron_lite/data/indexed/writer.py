@@ -1,6 +1,5 @@
 """Writing a pair of token files so that it appears whole or not at all."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,7 +12,8 @@ from numpy.typing import ArrayLike
 from megatron_lite.data._native import DatasetBuilder
 from megatron_lite.data.indexed.dataset import HEADER
 from megatron_lite.data.indexed.meta import DatasetMeta, meta_path, write_meta
-from megatron_lite.utils.errors import UserError
+from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import try_lock
 
 _NARROW_BELOW = 65_500  # Megatron's threshold for uint16, a little below 2^16
 
@@ -33,7 +33,7 @@ class DatasetWriter:
         self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             self._bin, self._idx = (self._open(extension, stack) for extension in ("bin", "idx"))
-            self._lock()
+            require(try_lock(self._idx), f"Another run is writing {self.prefix}.bin. Wait, or choose another name.")
             self._closing = stack.pop_all()
         return self
 
@@ -46,11 +46,11 @@ class DatasetWriter:
                 self.folder.rmdir()
 
     def holds(self, documents: int, tokens: int) -> bool:
-        """Whether an earlier run left at least this much."""
+        """Returns whether an earlier run left at least this many documents and tokens."""
         return all(os.fstat(file).st_size >= size for file, size in self._sizes(documents, tokens))
 
     def start(self, documents: int = 0, tokens: int = 0) -> DatasetBuilder:
-        """Keeps this much of what an earlier run left."""
+        """Returns a builder that appends after this many of the documents and tokens that an earlier run left."""
         for file, size in self._sizes(documents, tokens):
             os.ftruncate(file, size)
         self.builder = DatasetBuilder(self._bin, self._idx, self._narrow, self._vocab_size, documents, tokens)
@@ -69,7 +69,10 @@ class DatasetWriter:
             write_meta(self._draft, meta)
 
     def publish(self) -> None:
-        """Several renames are not one step. In this order no index ever stands beside another run's tokens."""
+        """Moves the files into place.
+
+        The renames are not one step, so their order keeps an index from ever standing beside another run's tokens.
+        """
         self.keep_unfinished = True  # for the moment, the folder holds the only index
         Path(f"{self.prefix}.idx").unlink(missing_ok=True)
         meta_path(self.prefix).unlink(missing_ok=True)
@@ -83,13 +86,6 @@ class DatasetWriter:
         descriptor = os.open(f"{self._draft}.{extension}", os.O_RDWR | os.O_CREAT, 0o666)
         stack.callback(os.close, descriptor)
         return descriptor
-
-    def _lock(self) -> None:
-        with suppress(OSError):  # some cluster file systems have no locks
-            try:
-                fcntl.flock(self._idx, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another run is writing {self.prefix}.bin. Wait, or choose another name.") from None
 
     def _sizes(self, documents: int, tokens: int) -> list[tuple[int, int]]:
         lengths_end = HEADER.size + 4 * documents if documents else 0
