@@ -75,7 +75,7 @@ def rewrite_index(folder, change):
         (lambda index: index["files"].update({"../step-00000001/index.json": {}}), "not in its own folder"),
         (lambda index: index["companions"].append("../../secret"), "not among its own files"),
         (lambda index: index["tensors"]["weight"]["lm_head.weight"]["pieces"].pop(), "do not cover it exactly once"),
-        (lambda index: index["tensors"]["exp_avg"].pop("lm_head.weight"), "lacks 1 of the model's tensors"),
+        (lambda index: index["tensors"]["exp_avg"].pop("lm_head.weight"), "no optimizer state for lm_head.weight"),
         (lambda index: index.update(version=99), "version 99"),
     ],
 )
@@ -94,15 +94,16 @@ def test_overlapping_pieces_do_not_pass_for_a_cover():
 def _train_with_a_full_disk_on_rank_one(flags, world):
     import shlex
 
-    from megatron_lite.api.functions import train
     from megatron_lite.cli.pretrain_llama import plan
+    from megatron_lite.config.resolve import Environment
+    from megatron_lite.training.trainer import run_job
 
     def no_room(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if world.rank == 1:
         saver.write_shard = no_room  # this process ends with the job
-    train(plan(shlex.split(flags), None, world.group.size), world)
+    run_job(plan(shlex.split(flags), None, Environment(world.group.size)), world)
 
 
 @pytest.mark.parametrize("mode", ["--async-save", "--no-async-save"])
