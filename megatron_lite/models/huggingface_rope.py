@@ -1,31 +1,46 @@
 """The rotary settings of a config.json, in the forms of transformers 4 and 5."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 ROPE_KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters", "rope_interleaved", "partial_rotary_factor"),
     "original_max_position_embeddings",
 )
 _TURN_KEYS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
-
-
-_ROTARY_KEYS = (
-    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
-    *("attention_factor", "mscale", "mscale_all_dim", "truncate", *_TURN_KEYS["llama3"], *_TURN_KEYS["yarn"]),
+_NUMBER_KEYS = (
+    *("rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
+    *("attention_factor", "mscale", "mscale_all_dim", *_TURN_KEYS["llama3"], *_TURN_KEYS["yarn"]),
 )
+_ROTARY_KEYS = ("rope_type", "type", "truncate", *_NUMBER_KEYS)
 
 
 def _rotary(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    return config.get("rope_scaling") or config.get("rope_parameters") or {}
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = config.get(key) or {}
+    require(isinstance(rope, Mapping), f"{key} is {rope!r}, but must be an object.")
+    return rope
+
+
+def _with_numbers(settings: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Returns the settings with a number or None under each of `keys`. Text that spells a number is converted."""
+    converted = dict(settings)
+    for key in keys:
+        if (value := settings.get(key)) is not None and type(value) not in (int, float):
+            try:
+                converted[key] = float(str(value))
+            except ValueError:
+                raise UserError(f"{key} is {value!r}, but must be a number.") from None
+    return converted
 
 
 def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    rope = _rotary(config)
+    rope = _with_numbers(_rotary(config), _NUMBER_KEYS)
+    config = _with_numbers(config, [key for key in ROPE_KEYS if key in _NUMBER_KEYS])
     require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
     require(
         rope.get("rope_type") or rope.get("type") or rope.get("factor") in (None, 1),
@@ -60,7 +75,7 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_rope(config: DecoderConfig) -> dict[str, Any]:
-    """transformers 4 reads the first two keys, and 5 converts them."""
+    """Returns rope_theta and rope_scaling for a config.json. transformers 4 reads them, and 5 converts them."""
     if config.rope_scaling == "none":
         return {"rope_theta": config.rope_theta, "rope_scaling": None}
     scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_scaling_factor}
