@@ -20,7 +20,7 @@ from megatron_lite.checkpoint.stored_tensors import (
     load_pickled,
     reading,
 )
-from megatron_lite.checkpoint.tokenizer_files import TOKENIZER_FILES, json_bytes
+from megatron_lite.checkpoint.tokenizer_files import TOKENIZER_FILES, json_bytes, with_settings_of
 from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_keys import KEPT_KEYS, check_keys
 from megatron_lite.models.registry import FAMILIES
@@ -86,7 +86,10 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
         with naming_file(path):
             eos_ids(settings)
     paths = (path for pattern in TOKENIZER_FILES for path in sorted(folder.glob(pattern)) if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    if "vocab.json" in files and "tokenizer.json" not in files:  # config.json may say how it splits a text
+        return with_settings_of(files, folder)
+    return files
 
 
 def read_tensors(files: Sequence[Path], spare: tuple[str, ...] = ()) -> tuple[dict[str, StoredTensor], str]:

@@ -18,7 +18,7 @@ from megatron_lite.checkpoint.huggingface_reader import (
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, PeftConfig
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
-from megatron_lite.checkpoint.tokenizer_files import has_tokenizer
+from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, tokenizer_folders, with_settings_of
 from megatron_lite.layers.lora import DOWN, UP
 from megatron_lite.models.registry import family_named
 from megatron_lite.sharding.parameters import WEIGHT
@@ -30,7 +30,7 @@ _SPARE_TENSORS = (".modules_to_save.weight", ".original_module.weight")  # copie
 
 
 def holds_adapters(folder: Path) -> bool:
-    """A merged model may have been published with the adapters' settings left beside it."""
+    """Returns whether the folder holds adapters, and not a merged model with their settings left beside it."""
     has_adapters = any((folder / name).exists() for name in ADAPTER_WEIGHTS)
     return (folder / ADAPTER_CONFIG).exists() and (has_adapters or not has_weights(folder))
 
@@ -38,7 +38,7 @@ def holds_adapters(folder: Path) -> bool:
 def open_peft(
     folder: Path, base_name: str | None, open_base: Callable[[str], StoredModel], needs_weights: bool
 ) -> StoredModel:
-    """`base_name` takes the place of the model that the adapters name."""
+    """Returns the adapted model. `base_name` takes the place of the model that the adapters name."""
     settings = read_json(folder / ADAPTER_CONFIG)
     with naming_file(folder / ADAPTER_CONFIG):
         config = PeftConfig.from_stored(settings)
@@ -56,13 +56,7 @@ def open_peft(
         record = replace(record, config={**read_record(folder / BASE_CONFIG)[0].config, **tied})
     elif (folder / "config.json").exists():
         notices += _on_unused_config(folder / "config.json", base)
-    tokenizer_files = read_tokenizer_files(folder)
-    inherited = {
-        n: each
-        for n, each in base.tokenizer_files.items()
-        if n == GENERATION_FILE or not has_tokenizer(tokenizer_files)
-    }
-    tokenizer_files = inherited | tokenizer_files if has_tokenizer(tokenizer_files) else tokenizer_files | inherited
+    tokenizer_files = _tokenizer_files(folder, base)
     stored = StoredModel(folder, record, base.tensors, tokenizer_files, base=base, notices=(*base.notices, *notices))
     if not (needs_weights or base.weights.tensors):
         return stored
@@ -76,6 +70,15 @@ def open_peft(
     return _merged(stored, base, tensors, config)
 
 
+def _tokenizer_files(folder: Path, base: StoredModel) -> dict[str, bytes]:
+    """Returns the adapters' tokenizer and generation files, completed with their model's."""
+    own = read_tokenizer_files(folder)
+    if has_tokenizer(own):
+        return {name: content for name, content in base.tokenizer_files.items() if name == GENERATION_FILE} | own
+    files = {**base.tokenizer_files, **own}
+    return with_settings_of(files, *tokenizer_folders(base), folder) if own.keys() - {GENERATION_FILE} else files
+
+
 def _on_unused_config(path: Path, base: StoredModel) -> list[str]:
     try:
         changes = ", ".join(changed_options(base.record, read_record(path)[0]))
@@ -87,7 +90,7 @@ def _on_unused_config(path: Path, base: StoredModel) -> list[str]:
 def _merged(
     stored: StoredModel, base: StoredModel, tensors: Mapping[str, StoredTensor], config: PeftConfig
 ) -> StoredModel:
-    """Beside the adapters, the file has whole tensors: modules_to_save, biases and a resized embedding."""
+    """Returns the model with the adapters and the whole tensors: modules_to_save, biases and a resized embedding."""
     folder, family, options = stored.folder, family_named(stored.record.family), dict(stored.record.config)
     modules = {match[1] for name in tensors if (match := _ADAPTER_TENSOR.fullmatch(name))}
     whole = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_TENSOR.fullmatch(name)}

@@ -1,7 +1,7 @@
 """Writes a model's tokenizer and generation settings so that transformers 4 and 5 use the ids of training."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from megatron_lite.checkpoint.generation_config import GENERATION_FILE, SPECIAL_
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.tokenizer_files import generation_settings, has_tokenizer, json_bytes, stop_ids
 from megatron_lite.data.tokenizers import tokenizer_json
-from megatron_lite.data.tokenizers.files import TokenizerSettings
+from megatron_lite.data.tokenizers.files import QWEN_CLASS
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_tokenizer, standalone_pipeline
 from megatron_lite.data.tokenizers.tokenizer_json import Pipeline
 from megatron_lite.utils.errors import UserError
@@ -24,11 +24,12 @@ _ABSORBED_KEYS = (
     *("tokenizer_file", "vocab_file", "merges_file", "special_tokens_map_file"),
     *("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"),
 )
+_LISTED_TOKENS = 4
 _QWEN_SPLIT = r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|"  # part of the pattern, which tells it from Llama 3's
 
 
 def write_tokenizer_files(folder: Path, stored: StoredModel, config: Mapping[str, Any]) -> list[str]:
-    """`config` is the model's config.json. Returns notices."""
+    """Writes the tokenizer and generation_config.json of the model whose config.json is `config`. Returns notices."""
     for name, content in stored.tokenizer_files.items():
         write_file(folder / name, [content])
     tokenizer, notices = None, []
@@ -52,7 +53,7 @@ def write_tokenizer_files(folder: Path, stored: StoredModel, config: Mapping[str
 
 
 def _rewrite_tokenizer(folder: Path, tokenizer: Tokenizer, config: Mapping[str, Any]) -> list[str]:
-    settings, pipeline = TokenizerSettings(folder), standalone_pipeline(tokenizer)
+    settings, pipeline = tokenizer.settings, standalone_pipeline(tokenizer)
     before, after = tokenizer_json.surrounding_ids(pipeline)
     if config.get("is_encoder_decoder") and not after and tokenizer.eos_id is not None:  # a T5's source ends with it
         tokenizer_json.surround(pipeline, before, after := [tokenizer.eos_id])
@@ -65,6 +66,7 @@ def _rewrite_tokenizer(folder: Path, tokenizer: Tokenizer, config: Mapping[str, 
     # transformers finds every token that the settings name in a text. In training, only these were.
     found = {token["content"] for token in pipeline.get("added_tokens") or ()}
     found |= {roles["bos_token"], roles["eos_token"]}
+    chat_only = _chat_only_tokens(tokenizer, found)  # before the files that the tokenizer reads are rewritten
     dropped = [key for key, token in settings.special_tokens().items() if token not in found]
     values = {key: value for key, value in settings.values.items() if key not in _ABSORBED_KEYS}
     values |= {key: token if token in found else None for key, token in roles.items()}
@@ -78,7 +80,7 @@ def _rewrite_tokenizer(folder: Path, tokenizer: Tokenizer, config: Mapping[str, 
         values["extra_special_tokens"] = extra
     pre_tokenizer, is_qwen = pipeline.get("pre_tokenizer") or {}, _is_qwen(pipeline)
     values |= {
-        "tokenizer_class": "Qwen2Tokenizer" if is_qwen and settings.class_name == "Qwen2Tokenizer" else _PLAIN_CLASS,
+        "tokenizer_class": QWEN_CLASS if is_qwen and settings.class_name == QWEN_CLASS else _PLAIN_CLASS,
         "add_bos_token": tokenizer.bos_id in before,
         "add_eos_token": tokenizer.eos_id in after,
         "model_input_names": ["input_ids", "attention_mask"],  # or it makes token_type_ids, which generate refuses
@@ -96,12 +98,26 @@ def _rewrite_tokenizer(folder: Path, tokenizer: Tokenizer, config: Mapping[str, 
     notices = []
     if dropped:
         notices.append(f"The tokenizer has no {' or '.join(dropped)} any more, as training took it for plain text.")
+    if chat_only:
+        more = f" and {len(chat_only) - _LISTED_TOKENS:,} more" if len(chat_only) > _LISTED_TOKENS else ""
+        notices.append(
+            f"Outside chats, training took {', '.join(map(repr, chat_only[:_LISTED_TOKENS]))}{more} for plain text. "
+            "The export takes them for special tokens in any text, so a text that spells one gets other ids."
+        )
     if config["model_type"] == "qwen2" and not is_qwen:
         notices.append(
             "For a qwen2 model, AutoTokenizer of transformers 5 splits text in Qwen's way, which gives other ids than "
             f"this tokenizer. Open it with {_PLAIN_CLASS}.from_pretrained."
         )
     return notices
+
+
+def _chat_only_tokens(tokenizer: Tokenizer, exported: Collection[str | None]) -> list[str]:
+    """Returns the `exported` special tokens that training finds only in chats, which tokenizer.json cannot express."""
+    tokens = [token for token in tokenizer.vocabulary if token in exported]
+    tokens.sort(key=tokenizer.vocabulary.__getitem__)
+    in_text, in_chats = tokenizer.encode_batch(tokens, add_special_tokens=False), tokenizer.encode_chat(tokens)
+    return [token for token, plain, chat in zip(tokens, in_text, in_chats, strict=True) if plain != chat]
 
 
 def _is_qwen(pipeline: Pipeline) -> bool:
@@ -112,7 +128,7 @@ def _is_qwen(pipeline: Pipeline) -> bool:
 
 
 def _update(path: Path, values: Mapping[str, Any], content: bytes) -> None:
-    """A file that says the same already stays as it is, unless transformers could not decode it."""
+    """Writes `content`, unless the file holds these `values` already in UTF-8, which transformers needs."""
     try:
         is_current = json.loads(path.read_text("utf-8")) == values
     except (FileNotFoundError, ValueError):

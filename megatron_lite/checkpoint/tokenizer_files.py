@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.generation_config import GENERATION_FILE, TOKEN_KEYS, eos_ids
@@ -23,8 +24,21 @@ def has_tokenizer(tokenizer_files: Mapping[str, bytes]) -> bool:
     return any(name in tokenizer_files for name in _MAIN_FILES)
 
 
+def tokenizer_folders(stored: StoredModel) -> list[Path]:
+    """Returns the folder of the model's tokenizer, and then those of adapters that have at most settings for it."""
+    if stored.base and not any((stored.folder / name).exists() for name in _MAIN_FILES):
+        return [*tokenizer_folders(stored.base), stored.folder]
+    return [stored.folder]
+
+
+def with_settings_of(tokenizer_files: Mapping[str, bytes], *folders: Path) -> dict[str, bytes]:
+    """Returns the files with the tokenizer's settings replaced by those that the `folders` give together."""
+    others = {name: content for name, content in tokenizer_files.items() if not _is_settings_file(name)}
+    return others | TokenizerSettings(*folders).portable_files()
+
+
 def own_tokenizer(stored: StoredModel) -> Tokenizer | None:
-    """The one that the model came with, if it can be read and fits."""
+    """Returns the tokenizer that the model came with, if it can be read and fits."""
     with suppress(UserError):
         return require_own_tokenizer(stored)
     return None
@@ -58,7 +72,7 @@ def generation_settings(tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
 
 
 def stop_ids(record: ModelRecord, tokenizer_files: Mapping[str, bytes], tokenizer: Tokenizer | None) -> frozenset[int]:
-    """The tokens that end an answer. A chat model's settings can name several."""
+    """Returns the tokens that end an answer. A chat model's settings can name several."""
     own = [] if tokenizer is None or tokenizer.eos_id is None else [tokenizer.eos_id]
     return frozenset([*own, *eos_ids(record.huggingface), *eos_ids(generation_settings(tokenizer_files))])
 
@@ -94,9 +108,11 @@ def json_bytes(content: Mapping[str, object]) -> bytes:
 
 def _stored_tokenizer(stored: StoredModel) -> Tokenizer:
     require(has_tokenizer(stored.tokenizer_files), "It has no tokenizer's files.")
-    if stored.base and not any((stored.folder / name).exists() for name in _MAIN_FILES):
-        return _stored_tokenizer(stored.base)
-    return load_tokenizer(stored.folder)
+    return load_tokenizer(*tokenizer_folders(stored))
+
+
+def _is_settings_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in SETTINGS_FILES)
 
 
 def _readable_tokenizer(stored: StoredModel) -> Tokenizer | None:
@@ -106,19 +122,18 @@ def _readable_tokenizer(stored: StoredModel) -> Tokenizer | None:
 
 
 def _is_carried(tokenizer: Tokenizer, tokenizer_files: Mapping[str, bytes]) -> bool:
-    """Whether these files, read again, give just this tokenizer."""
+    """Returns whether these files, read again, give just this tokenizer."""
     files = _files_of(tokenizer)
     main, first = (next((name for name in _MAIN_FILES if name in each), None) for each in (files, tokenizer_files))
-    settings = {name for name in tokenizer_files if any(fnmatch(name, pattern) for pattern in SETTINGS_FILES)}
+    settings = {name for name in tokenizer_files if _is_settings_file(name)}
     return main == first and settings <= set(files) and files.items() <= tokenizer_files.items()
 
 
 def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Under the names by which transformers finds them."""
+    """Returns the content of the tokenizer's files, under the names by which transformers finds them."""
     main, *others = tokenizer.files
-    settings = TokenizerSettings(main.parent).files
-    files = {path.relative_to(main.parent).as_posix(): path.read_bytes() for path in settings}
-    if merges := [path for path in others if path not in settings]:
+    files = tokenizer.settings.portable_files()
+    if merges := [path for path in others if path not in tokenizer.settings.files]:
         return files | {"vocab.json": main.read_bytes(), "merges.txt": merges[0].read_bytes()}
     if main.suffix.lower() == ".json":
         return files | {"tokenizer.json": main.read_bytes()}
@@ -127,8 +142,8 @@ def _files_of(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def _inherited_files(own: Tokenizer, new: Tokenizer) -> dict[str, bytes]:
-    """What a tokenizer with the same vocabulary lacks, and can take from the model's own without changing its ids."""
-    old_settings, new_settings = (TokenizerSettings(each.files[0].parent) for each in (own, new))
+    """Returns the files of the model's `own` tokenizer that the `new` one lacks, and that do not change its ids."""
+    old_settings, new_settings = own.settings, new.settings
     is_alike = own.vocab_size == new.vocab_size and own.encode_batch(["a"]) == new.encode_batch(["a"])
     if is_alike and not new_settings.files and new.eos_id in (None, own.eos_id):
         return {name: data for name, data in _files_of(own).items() if name not in (*_MAIN_FILES, "merges.txt")}
@@ -138,7 +153,7 @@ def _inherited_files(own: Tokenizer, new: Tokenizer) -> dict[str, bytes]:
 
 
 def _with_special_ids(settings: Mapping[str, Any], tokenizer: Tokenizer, same: set[int]) -> dict[str, Any]:
-    """Of the old ids, those stay that mean the `same` token as before."""
+    """Returns the settings with the tokenizer's special ids, and the old ones that still mean the `same` token."""
     stops = [token for token in eos_ids(settings) if token in same]
     if tokenizer.eos_id is not None and tokenizer.eos_id not in stops:
         stops.insert(0, tokenizer.eos_id)

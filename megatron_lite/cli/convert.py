@@ -10,12 +10,14 @@ from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, own_tokenizer
+from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, own_tokenizer, tokenizer_folders
 from megatron_lite.config.commands import CONVERT
 from megatron_lite.config.tools import ConvertConfig
+from megatron_lite.data.tokenizers.files import GPT2_CLASS, QWEN_CLASS
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.mesh import Group
-from megatron_lite.generation.transformers_check import comparison_length, encodes_alike, logit_error
+from megatron_lite.generation.transformers_check import comparison_length, encoding_fault, logit_error
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.machine import require_extra
@@ -63,7 +65,11 @@ def main(argv: Sequence[str]) -> None:
     for notice in notices:
         print(f"note: {notice}")
     if config.verify:
-        _verify(config, stored, open_model(str(destination)), errors)
+        result = open_model(str(destination))
+        compared = _verify_ids(config, source, result, models.tokenizer)
+        _verify(config, stored, result, errors)
+        if compared:
+            print(f"The ids of a few texts are AutoTokenizer's for {' and '.join(compared)}.")
 
 
 def _transformers_opens(stored: StoredModel) -> bool:
@@ -79,10 +85,6 @@ def _verify(config: ConvertConfig, source: StoredModel, result: StoredModel, err
         errors["the source"] = _checked_error(result, source, torch.float32)
     elif config.to == "hf":
         errors["the export"] = _checked_error(source, result, DTYPES[config.precision or source.record.dtype])
-        require(
-            own_tokenizer(result) is None or encodes_alike(result.folder),
-            f"Verification failed: AutoTokenizer gives other ids or another EOS for {result.folder} than training.",
-        )
     else:  # rounding the adapters is not rounding their sum with the weights
         errors["the export"] = _checked_error(
             source if config.precision in (None, "fp32") else result, result, torch.float32
@@ -91,6 +93,29 @@ def _verify(config: ConvertConfig, source: StoredModel, result: StoredModel, err
         f"Verified: over {comparison_length(source):,} tokens, the logits differ from transformers' for "
         f"{' and '.join(errors)} by at most {max(errors.values()):.1e} of the largest logit."
     )
+
+
+def _verify_ids(config: ConvertConfig, source: StoredModel, result: StoredModel, given: Tokenizer | None) -> list[str]:
+    """Compares token ids with AutoTokenizer's, and returns which of the source and the export were found to agree."""
+    compared, own = [], own_tokenizer(source)
+    if own and not given and _transformers_opens(source):
+        folder = tokenizer_folders(source)[0]
+        stored = load_tokenizer(folder)  # AutoTokenizer cannot apply the settings of adapters to it
+        if fault := encoding_fault(stored, folder):
+            # Only its class says how a vocab.json splits a text. The other files have libraries of their own.
+            if stored.files[0].name == "vocab.json" and stored.settings.class_name in (GPT2_CLASS, QWEN_CLASS):
+                splits_alike = encoding_fault(stored, folder, add_special_tokens=False) is None
+                require(splits_alike, f"Verification failed: {fault}")
+            print(f"note: {fault} Training follows {stored.files[0].name} itself, which transformers may rebuild.")
+        else:
+            compared.append("the source")
+    if config.to != "native" and (exported := own_tokenizer(result)):
+        fault = encoding_fault(exported, result.folder)
+        if trained := given or own:  # a T5's export adds the EOS that training appends by itself
+            fault = fault or encoding_fault(trained, result.folder, add_special_tokens=False)
+        require(fault is None, f"Verification failed: {fault}")
+        compared.append("the export")
+    return compared
 
 
 def _checked_error(ours: StoredModel, theirs: StoredModel, dtype: torch.dtype) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from megatron_lite.checkpoint.peft_config import BASE_CONFIG
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.models.registry import family_named
 from megatron_lite.sharding.main_grad import MainGrad
@@ -24,15 +24,15 @@ _TEXTS = (" The 1,024 ferries  weren't late.\n\n\tCafé <unk> 東京 🙂 ", "Ni
 
 
 def comparison_length(stored: StoredModel) -> int:
-    """Long enough for every window and every stretched context to show."""
+    """Returns a sequence length at which every window and every stretched context affects the logits."""
     threshold = max(stored.record.config.get(name) or 0 for name in _THRESHOLDS)
     return threshold + max(2 * _ROWS, threshold // 8)
 
 
 def logit_error(stored: StoredModel, huggingface: Path, dtype: torch.dtype, base: Path | None = None) -> float:
-    """The largest difference between the two sides' logits, over the largest logit. Weights are rounded to `dtype`.
+    """Returns the largest difference between our logits and transformers', divided by the largest logit.
 
-    With a `base`, `huggingface` holds PEFT adapters for that model.
+    Our weights are rounded to `dtype`. With a `base`, `huggingface` holds PEFT adapters for that model.
     """
     shape, seeded = (1, comparison_length(stored)), torch.Generator().manual_seed(0)
     tokens = torch.randint(stored.record.config["vocab_size"], shape, generator=seeded)
@@ -50,12 +50,18 @@ def logit_error(stored: StoredModel, huggingface: Path, dtype: torch.dtype, base
     return ((ours - theirs).abs().max() / theirs.abs().max()).item()
 
 
-def encodes_alike(huggingface: Path) -> bool:
-    """Whether AutoTokenizer gives our ids and EOS for this folder."""
+def encoding_fault(ours: Tokenizer, huggingface: Path, add_special_tokens: bool = True) -> str | None:
+    """Returns how AutoTokenizer for this folder differs from `ours` on a few texts, or None if it does not."""
     import transformers
 
-    ours, theirs = load_tokenizer(huggingface), transformers.AutoTokenizer.from_pretrained(huggingface)
-    return (theirs(list(_TEXTS)).input_ids, theirs.eos_token_id) == (ours.encode_batch(_TEXTS), ours.eos_id)
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained(huggingface, trust_remote_code=False)
+        ids = theirs(list(_TEXTS), add_special_tokens=add_special_tokens).input_ids
+    except Exception as error:  # transformers raises many kinds
+        return f"AutoTokenizer cannot open {huggingface} ({type(error).__name__})."
+    if ids != ours.encode_batch(_TEXTS, add_special_tokens) or theirs.eos_token_id != ours.eos_id:
+        return f"AutoTokenizer gives other ids or another EOS for {huggingface} than training."
+    return None
 
 
 def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_size: int) -> Any:
@@ -97,7 +103,7 @@ def _end_logits(model: Any, tokens: Tensor) -> Tensor:
 def logits(
     stored: StoredModel, tokens: Tensor, dtype: torch.dtype = torch.float32, rows: Tensor | None = None
 ) -> Tensor:
-    """[batch, sequence] -> [tokens, vocabulary], in fp32 and with one block in memory at a time.
+    """Returns fp32 logits [tokens, vocabulary] of `tokens` [batch, sequence], with one block in memory at a time.
 
     A model with an encoder gets the tokens as its source and as its target. One without can give only some `rows`.
     """

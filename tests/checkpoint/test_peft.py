@@ -16,7 +16,7 @@ from tests.checkpoint.test_conversion import TOKENS
 from tests.checkpoint.test_settings import update
 from tests.commands import refusal, run
 from tests.reference import load_model
-from tests.tuning import finetune, records, with_tokenizer, write
+from tests.tuning import TEMPLATE, finetune, records, with_tokenizer, write
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -110,3 +110,24 @@ def test_an_export_carries_the_rotary_settings_and_the_revision(references, tmp_
     export_peft(replace(stored, record=pinned), tmp_path / "pinned", "fp32", 0)
     settings = json.loads((tmp_path / "pinned/adapter_config.json").read_text())
     assert (settings["base_model_name_or_path"], settings["revision"]) == ("some/model", "v2")
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_settings_beside_adapters_win_over_their_models(references, tmp_path, capsys, as_file):
+    base, adapters = with_tokenizer(references.folder("untied"), tmp_path / "base"), tmp_path / "adapters"
+    (base / "chat_template.jinja").write_text(TEMPLATE)
+    update(base / "special_tokens_map.json", eos_token="</s>")
+    save_adapters(base, adapters)
+    template = "w9 " + TEMPLATE
+    update(adapters / "tokenizer_config.json", eos_token="<pad>", **({} if as_file else {"chat_template": template}))
+    update(adapters / "generation_config.json", eos_token_id=[0, 7])
+    if as_file:
+        (adapters / "chat_template.jinja").write_text(template)
+    messages = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
+    data = write(tmp_path / "chats.jsonl", [{"messages": messages}])
+    run("inspect-examples", f"--load {adapters} --train-data {data} --example 0")
+    assert "'w9 <s> <user> w1 <pad> <assistant>'" in capsys.readouterr().out
+    run("convert", f"--load {adapters} --save {tmp_path}/hf --to hf --verify")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert (exported.chat_template, exported.bos_token, exported.eos_token) == (template, "<s>", "<pad>")
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "hf").eos_token_id[:2] == [0, 7]

@@ -1,5 +1,6 @@
 """Finding a tokenizer's files, and reading the settings that lie beside them."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -23,6 +24,17 @@ _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
 _TOKEN_SWITCHES = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # These can change the ids in transformers. Other keys that are not read here concern padding, cutting or decoding.
 _NOT_APPLIED = ("auto_map", "do_lower_case", "fix_mistral_regex", "sp_model_kwargs")
+GPT2_CLASS = "GPT2Tokenizer"
+QWEN_CLASS = "Qwen2Tokenizer"
+END_OF_TEXT = "<|endoftext|>"
+# The tokens that a class of transformers has when the settings do not mention them.
+_CLASS_TOKENS = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "T5Tokenizer": {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"},
+    "GemmaTokenizer": {f"{role}_token": f"<{role}>" for role in ("bos", "eos", "unk", "pad", "mask")},
+    GPT2_CLASS: dict.fromkeys(("bos_token", "eos_token", "unk_token"), END_OF_TEXT),
+    QWEN_CLASS: dict.fromkeys(("eos_token", "unk_token", "pad_token"), END_OF_TEXT),
+}
 
 
 @dataclass(frozen=True)
@@ -41,12 +53,25 @@ class AddedToken:
 class TokenizerSettings:
     """What the files beside a tokenizer's main file say about it. All of them are optional."""
 
-    def __init__(self, folder: Path) -> None:
-        self.files = [path for name in SETTINGS_FILES for path in sorted(folder.glob(name)) if path.is_file()]
-        self._folder = folder
-        config, older = _read_json(folder / "tokenizer_config.json"), _read_json(folder / "special_tokens_map.json")
-        # transformers takes the list of added tokens for a sign that the older file is out of date.
-        self.values = older | config if "added_tokens_decoder" in config else config | older
+    def __init__(self, folder: Path, *overrides: Path) -> None:
+        """`overrides` are folders of adapters. Their settings win key by key, and the last folder's over all."""
+        self._folders = (folder, *overrides)
+        self.files = [path for each in self._folders for path in _settings_files(each)]
+        self.values = {key: value for each in self._folders for key, value in _read_values(each).items()}
+        self._implied_class = None if self.class_name else _implied_class(folder)
+        if self._implied_class:
+            self.values["tokenizer_class"] = self._implied_class
+
+    def portable_files(self) -> dict[str, bytes]:
+        """Returns files, by name, that give these settings in one folder and without a config.json."""
+        folder = self._folders[0]
+        if not self._implied_class and self.files == _settings_files(folder):
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in self.files}
+        values = {key: value for key, value in self.values.items() if key != "chat_template"}
+        files = {template_file(name): text.encode() for name, text in self.chat_templates().items()}
+        if (added := self._last_file("added_tokens.json")).exists():
+            files[added.name] = added.read_bytes()
+        return files | {"tokenizer_config.json": json.dumps(values, indent=2).encode() + b"\n"}
 
     @property
     def class_name(self) -> str:
@@ -58,41 +83,37 @@ class TokenizerSettings:
         return None if value is None else bool(value)
 
     def special_id(self, role: str, vocabulary: Mapping[str, int], default: int | None) -> int | None:
-        """The id of the "bos" or the "eos" token; `default` if the settings do not mention it."""
+        """Returns the id of the "bos" or "eos" token, or `default` if neither the settings nor the class name it."""
         if f"{role}_token" not in self.values:
-            return default
+            spelling = self.class_tokens().get(f"{role}_token")
+            return vocabulary.get(spelling, default) if spelling else default
         return vocabulary.get(self.special_tokens().get(f"{role}_token", ""))
 
     def model_ids(self, role: str) -> list[int]:
-        """The "bos" or "eos" ids that the settings of a model in the same folder name."""
-        named = (_read_json(self._folder / name).get(f"{role}_token_id") for name in _MODEL_FILES)
+        """Returns the "bos" or "eos" ids that the settings of a model in the same folder name."""
+        named = (_read_json(self._last_file(name)).get(f"{role}_token_id") for name in _MODEL_FILES)
         flat = (token for each in named for token in (each if isinstance(each, list) else [each]))
         return [token for token in flat if isinstance(token, int)]
 
+    def class_tokens(self) -> dict[str, str]:
+        """Returns the spellings that transformers' class gives to the special tokens that the settings leave out."""
+        return {key: token for key, token in _CLASS_TOKENS.get(self.class_name, {}).items() if key not in self.values}
+
     def special_tokens(self) -> dict[str, str]:
-        """Their spellings, by keys such as "eos_token"."""
+        """Returns the spellings of the special tokens that the settings name, by keys such as "eos_token"."""
         named = {key: value for key, value in self.values.items() if key.endswith("_token")}
         if isinstance(extra := self.values.get("extra_special_tokens"), dict):
             named |= extra
         return {key: spelling for key, value in named.items() if (spelling := _spelling(value))}
 
     def listed_special_tokens(self) -> list[str]:
-        """The spellings of those that have no key of their own."""
+        """Returns the spellings of the special tokens that have no key of their own."""
         lists = [self.values[key] for key in _TOKEN_LISTS if isinstance(self.values.get(key), list)]
         return list(dict.fromkeys(spelling for each in lists for token in each if (spelling := _spelling(token))))
 
     def chat_templates(self) -> dict[str, str]:
-        """By name. The usual one is "default", and transformers takes "tool_use" for chats with tools."""
-        files = {path.stem: path for path in sorted(self._folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
-        if (default := self._folder / "chat_template.jinja").is_file():
-            files["default"] = default
-        if files:
-            return {name: read_text(path) for name, path in files.items()}
-        listed = self.values.get("chat_template")
-        if isinstance(listed, list):
-            listed = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
-        named = listed if isinstance(listed, dict) else {"default": listed}
-        return {name: template for name, template in named.items() if isinstance(template, str)}
+        """Returns the templates by name: "default", and others such as "tool_use" for chats with tools."""
+        return next(filter(None, map(_read_templates, reversed(self._folders))), {})
 
     def sentinel_count(self) -> int:
         count = self.values.get("extra_ids")
@@ -102,12 +123,12 @@ class TokenizerSettings:
         return self.switch(f"add_{role}_token")
 
     def added_tokens(self, vocabulary: Mapping[str, int], already_added: Mapping[str, int]) -> list[AddedToken]:
-        """The tokens that the settings add to the main file's `vocabulary`, or whose matching they change."""
+        """Returns the tokens that the settings add to the main file's `vocabulary`, or whose matching they change."""
         roles, listed = self.special_tokens(), self.listed_special_tokens()
         named = [*(roles[key] for key in _ROLES if key in roles), *roles.values(), *listed]
         tokens = {token.content: token for token in self._described_tokens()}
         taken = {*already_added.values(), *(token.id for token in tokens.values())}
-        for content, number in _read_json(path := self._folder / "added_tokens.json").items():
+        for content, number in _read_json(path := self._last_file("added_tokens.json")).items():
             require(type(number) is int, f"{path} gives {content!r} the id {number!r}, which is no whole number.")
             if number not in taken and content not in tokens and content not in already_added:
                 tokens[content] = AddedToken(number, content, normalized=content not in named, special=False)
@@ -122,7 +143,7 @@ class TokenizerSettings:
         return sorted(tokens.values(), key=lambda token: token.id)
 
     def notices(self, vocabulary: Mapping[str, int], adds_bos: bool) -> list[str]:
-        """What transformers would take from these settings, and is not taken here."""
+        """Returns a notice for each setting that transformers applies and this library does not."""
         notices = [
             f"The tokenizer's {key} is {spelling!r}, to which none of its files gives an id, so it is plain text."
             for key, spelling in self.special_tokens().items()
@@ -149,11 +170,16 @@ class TokenizerSettings:
         return tokens
 
     def _naming(self, key: str) -> str:
-        return f"{key} in {self._folder / 'tokenizer_config.json'}"
+        folder = next((each for each in reversed(self._folders) if key in _read_values(each)), self._folders[0])
+        return f"{key} in {folder / 'tokenizer_config.json'}"
+
+    def _last_file(self, name: str) -> Path:
+        paths = [folder / name for folder in self._folders]
+        return next((path for path in reversed(paths) if path.exists()), paths[0])
 
 
 def template_file(name: str) -> str:
-    """Where transformers looks for the chat template of this name."""
+    """Returns the file in which transformers looks for the chat template of this name."""
     require(not set(name) & set("/\\\0"), f"The chat template named {name!r} cannot be saved under that name.")
     return "chat_template.jinja" if name == "default" else f"{NAMED_TEMPLATES}/{name}.jinja"
 
@@ -180,6 +206,38 @@ def _suits(file_name: str, tokenizer_type: str | None) -> bool:
     if tokenizer_type in SENTENCEPIECE_TYPES:
         return file_name.endswith(".model")
     return tokenizer_type != GPT2_TYPE or file_name == "vocab.json"
+
+
+def _settings_files(folder: Path) -> list[Path]:
+    return [path for name in SETTINGS_FILES for path in sorted(folder.glob(name)) if path.is_file()]
+
+
+def _read_values(folder: Path) -> dict[str, Any]:
+    config, older = _read_json(folder / "tokenizer_config.json"), _read_json(folder / "special_tokens_map.json")
+    # transformers takes the list of added tokens for a sign that the older file is out of date.
+    return older | config if "added_tokens_decoder" in config else config | older
+
+
+def _read_templates(folder: Path) -> dict[str, str]:
+    files = {path.stem: path for path in sorted(folder.glob(f"{NAMED_TEMPLATES}/*.jinja"))}
+    if (default := folder / "chat_template.jinja").is_file():
+        files["default"] = default
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    listed = _read_values(folder).get("chat_template")
+    if isinstance(listed, list):
+        listed = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
+    named = listed if isinstance(listed, dict) else {"default": listed}
+    return {name: template for name, template in named.items() if isinstance(template, str)}
+
+
+def _implied_class(folder: Path) -> str | None:
+    """Returns the class that config.json implies for a vocab.json, which does not itself say how to split a text."""
+    if (folder / "tokenizer.json").exists() or not (folder / "vocab.json").exists():
+        return None
+    config = _read_json(folder / "config.json")
+    is_qwen = str(config.get("model_type")).startswith(("qwen2", "qwen3"))
+    return config.get("tokenizer_class") or (QWEN_CLASS if is_qwen else None)
 
 
 def _spelling(token: object) -> str | None:

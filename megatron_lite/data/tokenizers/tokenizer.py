@@ -14,7 +14,7 @@ import tokenizers
 
 from megatron_lite.config.data import GPT2_TYPE, SENTENCEPIECE_TYPES, TokenizerConfig
 from megatron_lite.data.tokenizers import tokenizer_json
-from megatron_lite.data.tokenizers.files import AddedToken, TokenizerSettings, find_main_file
+from megatron_lite.data.tokenizers.files import QWEN_CLASS, AddedToken, TokenizerSettings, find_main_file
 from megatron_lite.data.tokenizers.tokenizer_json import Pipeline
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import read_json
@@ -37,37 +37,46 @@ class Tokenizer(Protocol):
     bos_id: int | None
     eos_id: int | None
     files: list[Path]  # all that a checkpoint needs to carry
+    settings: TokenizerSettings
     notices: list[str]  # about settings that conflict, or are not applied
 
     def encode_batch(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-        """The ids of each text, with the special tokens that the tokenizer adds, neither cut nor padded."""
+        """Returns the ids of each text, with the special tokens that the tokenizer adds, neither cut nor padded."""
 
     def encode_bulk(self, texts: Sequence[str], add_special_tokens: bool = True) -> Sequence[Ids]:
-        """The same ids, as arrays if the library has them: its lists can cost more than the encoding."""
+        """Returns the ids of `encode_batch`, as arrays if the library has them, since its lists are slow to build."""
 
     def encode_chat(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of what a chat template rendered: the special tokens that it spells are kept, and none is added."""
+        """Returns the ids of rendered chats. The special tokens that they spell are kept, and none is added."""
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
-        """The text, without ids that the tokenizer does not have."""
+        """Returns the text of the ids, leaving out any that the tokenizer does not have."""
 
 
-def load_tokenizer(name_or_path: str | Path) -> Tokenizer:
-    """From a hub name, a folder, a tokenizer.json or a SentencePiece model."""
-    return load_configured_tokenizer(TokenizerConfig(tokenizer=str(name_or_path)))
+def load_tokenizer(name_or_path: str | Path, *overrides: Path) -> Tokenizer:
+    """Loads a hub name, a folder, a tokenizer.json or a SentencePiece model.
+
+    `overrides` are folders whose settings win over those beside the tokenizer.
+    """
+    return load_configured_tokenizer(TokenizerConfig(tokenizer=str(name_or_path)), *overrides)
 
 
-def load_configured_tokenizer(config: TokenizerConfig) -> Tokenizer:
+def load_configured_tokenizer(config: TokenizerConfig, *overrides: Path) -> Tokenizer:
     assert config.tokenizer is not None
     path = find_main_file(config.tokenizer, config.tokenizer_type)
     name = os.path.abspath(path) if os.path.exists(os.path.expanduser(config.tokenizer)) else config.tokenizer
+    settings = TokenizerSettings(path.parent, *overrides)
     if config.merge_file or config.tokenizer_type == GPT2_TYPE or path.name == "vocab.json":
         merges = Path(config.merge_file).expanduser() if config.merge_file else path.with_name("merges.txt")
         require(merges.is_file(), f"The vocabulary {path} needs its merges, but {merges} is missing. See --merge-file.")
-        return _HuggingFaceTokenizer(name, path, merges)
+        require(
+            config.tokenizer_type != GPT2_TYPE or settings.class_name != QWEN_CLASS,
+            f"{path} is of a {QWEN_CLASS}, which splits text in another way than {GPT2_TYPE}. Drop --tokenizer-type.",
+        )
+        return _HuggingFaceTokenizer(name, path, settings, merges)
     if path.suffix.lower() == ".json" and config.tokenizer_type not in SENTENCEPIECE_TYPES:
-        return _HuggingFaceTokenizer(name, path)
-    return _SentencePieceTokenizer(name, path)
+        return _HuggingFaceTokenizer(name, path, settings)
+    return _SentencePieceTokenizer(name, path, settings)
 
 
 def encode_on_calling_thread() -> None:
@@ -85,12 +94,12 @@ def speed_hint(tokenizer: Tokenizer) -> str | None:
 
 
 class _HuggingFaceTokenizer:
-    def __init__(self, name: str, path: Path, merges: Path | None = None) -> None:
-        self._arguments = name, path, merges
-        settings = TokenizerSettings(path.parent)
+    def __init__(self, name: str, path: Path, settings: TokenizerSettings, merges: Path | None = None) -> None:
+        self._arguments = name, path, settings, merges
+        self.settings = settings
         self._splits_special_tokens = bool(settings.switch("split_special_tokens"))
         try:
-            self._backend = self._compile(self._complete(_read_pipeline(path, merges), settings))
+            self._backend = self._compile(self.pipeline())
         except Exception as error:  # version 0 of the library raises no narrower kind
             kind = "GPT-2 vocabulary" if merges else "tokenizer.json"
             reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).removesuffix(".")
@@ -101,9 +110,10 @@ class _HuggingFaceTokenizer:
         self.files = [path, *([merges] if merges else []), *settings.files]
 
     def pipeline(self) -> Pipeline:
-        """A tokenizer.json that gives these ids without any settings. It is too large to keep."""
-        _, path, merges = self._arguments
-        return self._complete(_read_pipeline(path, merges), TokenizerSettings(path.parent))
+        """Returns a tokenizer.json that gives these ids without any settings. It is too large to keep in memory."""
+        _, path, settings, merges = self._arguments
+        stored = tokenizer_json.byte_level_pipeline(path, merges, settings) if merges else read_json(path)
+        return self._complete(stored, settings)
 
     def encode_chat(self, texts: Sequence[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._encode(self._chat_backend, texts, add_special_tokens=False)]
@@ -128,7 +138,7 @@ class _HuggingFaceTokenizer:
 
     @cached_property
     def _chat_backend(self) -> Any:
-        """A BOS or an EOS that no file declares, as in a bare vocab.json, is a token only in chats."""
+        """Returns the encoder for chats, which also finds a BOS or EOS that no file declares as a special token."""
         if not self._undeclared:
             return self._backend
         tokenizer_json.add_tokens(pipeline := self.pipeline(), self._undeclared)
@@ -178,9 +188,9 @@ class _HuggingFaceTokenizer:
 
 
 class _SentencePieceTokenizer:
-    def __init__(self, name: str, path: Path) -> None:
-        self._arguments = name, path
-        settings = TokenizerSettings(path.parent)
+    def __init__(self, name: str, path: Path, settings: TokenizerSettings) -> None:
+        self._arguments = name, path, settings
+        self.settings = settings
         self._backend = backend = _open_pieces(path, has_prefix=settings.switch("add_prefix_space") is not False)
         # The text after an added token begins with a space of its own only in transformers' older way.
         self._after_token = backend if settings.switch("legacy") is not False else _open_pieces(path, has_prefix=False)
@@ -216,7 +226,7 @@ class _SentencePieceTokenizer:
         self._in_text = _finder([token for token in whole if token.content in added and token.id not in own])
 
     def pipeline(self) -> Pipeline:
-        """A tokenizer.json that gives the ids of `encode_chat`, with the BOS and EOS of `encode_batch`."""
+        """Returns a tokenizer.json that gives the ids of `encode_chat`, with the BOS and EOS of `encode_batch`."""
         from megatron_lite.data.tokenizers.sentencepiece_json import convert_pieces  # only an export needs protobuf
 
         pipeline = convert_pieces(
@@ -269,13 +279,9 @@ class _SentencePieceTokenizer:
 
 
 def standalone_pipeline(tokenizer: Tokenizer) -> Pipeline:
-    """The content of a tokenizer.json that gives this tokenizer's ids, with no settings beside it."""
+    """Returns the content of a tokenizer.json that gives this tokenizer's ids, with no settings beside it."""
     assert isinstance(tokenizer, _HuggingFaceTokenizer | _SentencePieceTokenizer)
     return tokenizer.pipeline()
-
-
-def _read_pipeline(path: Path, merges: Path | None) -> Pipeline:
-    return tokenizer_json.gpt2_pipeline(path, merges) if merges else read_json(path)
 
 
 def _open_pieces(path: Path, has_prefix: bool) -> Any:
@@ -296,7 +302,7 @@ def _open_pieces(path: Path, has_prefix: bool) -> Any:
 
 
 def _finder(tokens: Sequence[AddedToken]) -> re.Pattern[str] | None:
-    """Matches the first of these tokens in a text, and of those that start there, the longest."""
+    """Returns a pattern that finds these tokens in a text, and prefers the longest of those that start together."""
     patterns = [
         rf"(?<!\w){re.escape(token.content)}(?!\w)" if token.single_word else re.escape(token.content)
         for token in sorted(tokens, key=lambda token: -len(token.content))
@@ -305,6 +311,6 @@ def _finder(tokens: Sequence[AddedToken]) -> re.Pattern[str] | None:
 
 
 def _only_one_of(spellings: Sequence[str], vocabulary: Mapping[str, int]) -> list[int]:
-    """With two of the spellings in the vocabulary, a guess could be wrong."""
+    """Returns the id of the one spelling that the vocabulary has, or no id if it has several or none."""
     found = [vocabulary[token] for token in spellings if token in vocabulary]
     return found if len(found) == 1 else []

@@ -8,17 +8,48 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from megatron_lite.data.tokenizers.files import AddedToken, TokenizerSettings
+from megatron_lite.data.tokenizers.files import END_OF_TEXT, GPT2_CLASS, QWEN_CLASS, AddedToken, TokenizerSettings
+from megatron_lite.utils.errors import require
 from megatron_lite.utils.files import read_json, read_text
 
 Pipeline = dict[str, Any]
 
+# The classes that split a text as GPT-2 does, or have no way of their own.
+_GPT2_CLASSES = ("", GPT2_CLASS, "PreTrainedTokenizer", "TokenizersBackend")
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)",
+    r"[^\r\n\p{L}\p{N}]?\p{L}+",
+    r"\p{N}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    r"\s*[\r\n]+",
+    r"\s+(?!\S)",
+    r"\s+",
+)
 
-def gpt2_pipeline(vocabulary: Path, merges: Path) -> Pipeline:
+
+def byte_level_pipeline(vocabulary: Path, merges: Path, settings: TokenizerSettings) -> Pipeline:
+    """Returns the pipeline of a vocab.json and its merges, which splits a text as their tokenizer_class does."""
+    require(
+        settings.class_name in (*_GPT2_CLASSES, QWEN_CLASS),
+        f"the tokenizer_class {settings.class_name} needs a tokenizer.json, which save_pretrained writes",
+    )
     pairs = [line for line in read_text(merges).split("\n") if line and not line.startswith("#version")]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
     model = {"type": "BPE", "vocab": read_json(vocabulary), "merges": pairs}
-    return {"version": "1.0", "pre_tokenizer": byte_level, "model": model, "decoder": dict(byte_level)}
+    pipeline = {"version": "1.0", "pre_tokenizer": byte_level, "model": model, "decoder": dict(byte_level)}
+    if settings.class_name == QWEN_CLASS:
+        _split_as_qwen(pipeline, settings)
+    return pipeline
+
+
+def _split_as_qwen(pipeline: Pipeline, settings: TokenizerSettings) -> None:
+    split = {"type": "Split", "pattern": {"Regex": "|".join(_QWEN_WORDS)}, "behavior": "Isolated", "invert": False}
+    has_prefix = bool(settings.switch("add_prefix_space"))
+    byte_level = pipeline["pre_tokenizer"] | {"use_regex": False, "add_prefix_space": has_prefix}
+    pipeline["normalizer"] = {"type": "NFC"}
+    pipeline["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, byte_level]}
+    if settings.class_tokens() and (number := vocabulary_of(pipeline).get(END_OF_TEXT)) is not None:
+        add_tokens(pipeline, [AddedToken(number, END_OF_TEXT)])
 
 
 def vocabulary_of(pipeline: Pipeline) -> dict[str, int]:
@@ -28,7 +59,7 @@ def vocabulary_of(pipeline: Pipeline) -> dict[str, int]:
 
 
 def steps(component: Pipeline | None) -> Iterator[Pipeline]:
-    """The parts of a normalizer, a pre-tokenizer, a post-processor or a decoder, which may be a sequence."""
+    """Yields the parts of a normalizer, a pre-tokenizer, a post-processor or a decoder, which may be a sequence."""
     if component and component["type"] == "Sequence":
         for key in ("normalizers", "pretokenizers", "processors", "decoders"):
             for part in component.get(key, ()):
@@ -57,7 +88,7 @@ def add_tokens(pipeline: Pipeline, tokens: Sequence[AddedToken]) -> list[str]:
 
 
 def surrounding_ids(pipeline: Pipeline) -> tuple[list[int], list[int]]:
-    """The special tokens that the post-processor puts before a text, and those after it."""
+    """Returns the special tokens that the post-processor puts before a text, and those after it."""
     before: list[int] = []
     after: list[int] = []
     for step in steps(pipeline.get("post_processor")):
@@ -94,7 +125,7 @@ def surround(pipeline: Pipeline, before: Sequence[int], after: Sequence[int]) ->
 
 
 def add_bos_and_eos(pipeline: Pipeline, settings: TokenizerSettings, bos: int | None, eos: int | None) -> list[str]:
-    """Adds those that the settings ask for and the post-processor does not add. Returns notices."""
+    """Adds the BOS and EOS that the settings ask for and the post-processor does not add. Returns notices."""
     sides, notices = dict(zip(("bos", "eos"), surrounding_ids(pipeline), strict=True)), []
     for role, token in (("bos", bos), ("eos", eos)):
         if settings.adds(role) and token is not None and not sides[role]:
