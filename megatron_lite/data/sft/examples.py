@@ -1,5 +1,6 @@
 """Fine-tuning's examples as text, from records of any format."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ from megatron_lite.data.readers.reader import RecordReader
 from megatron_lite.data.readers.record import BadRecord, Record, list_keys, require_unicode
 from megatron_lite.data.sft.chat.conversation import ALPACA_KEYS, CONTEXT_KEYS, alpaca_turns, decoded, read_conversation
 from megatron_lite.data.sft.chat.template import Chat, ChatTemplate
-from megatron_lite.data.tokenizers.files import TokenizerSettings
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.utils.errors import require
 
@@ -44,7 +44,7 @@ class ExampleReader:
     def read(
         self, names: Sequence[str], flag: str, target_field: str | None, limit: int | None, notices: list[str]
     ) -> list[TextExample | Chat]:
-        """Without a `target_field` the examples are prompts alone."""
+        """Returns the examples of the named files. Without a `target_field` they are prompts alone."""
         config, pair_length = self._config, 1 if target_field is None else 2
         if config.messages_field:
             keys, keys_flag, alternatives = [config.messages_field], "--messages-field", []
@@ -69,15 +69,26 @@ class ExampleReader:
     def template(self) -> ChatTemplate:
         require(self._why_no_chats is None, str(self._why_no_chats))
         origin = "--chat-template" if self._given_template else self._tokenizer.name
-        return ChatTemplate(self._template_sources, self._settings.special_tokens(), origin)
+        return ChatTemplate(self._template_sources, self._special_tokens(), origin)
 
-    @cached_property
-    def _settings(self) -> TokenizerSettings:
-        return TokenizerSettings(self._tokenizer.files[0].parent)
+    def _special_tokens(self) -> dict[str, str]:
+        """Returns the spellings of the template's token variables. BOS and EOS default to the tokenizer's own."""
+        tokenizer = self._tokenizer
+        spellings = {number: token for token, number in tokenizer.vocabulary.items()}
+        own = {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        tokens = {key: spellings[number] for key, number in own.items() if number is not None}
+        tokens |= tokenizer.settings.special_tokens()
+        for key in tokenizer.settings.class_tokens():
+            require(
+                key in tokens or not any(re.search(rf"\b{key}\b", text) for text in self._template_sources.values()),
+                f"The chat template uses {key}, which the settings of {tokenizer.name} do not name. Set it in "
+                "tokenizer_config.json.",
+            )
+        return tokens
 
     @cached_property
     def _template_sources(self) -> Mapping[str, str]:
-        return {"default": self._given_template} if self._given_template else self._settings.chat_templates()
+        return {"default": self._given_template} if self._given_template else self._tokenizer.settings.chat_templates()
 
     @cached_property
     def _why_no_chats(self) -> str | None:
@@ -119,12 +130,13 @@ class ExampleReader:
             return self._chat(record, _messages(record, source_field), completion or [], bool(target_field), used)
         source = record.text(source_field, "--source-field")
         target = "" if target_field is None else record.text(target_field, "--target-field")
-        unread = {*_MESSAGES_KEYS, "input", "system", "history"} - {source_field, target_field}
-        self._count_unread(record, [key for key in record.fields if key in unread])
+        # A file of prompts may well hold the answers too.
+        used = [source_field, target_field] if target_field else [source_field, "target", "completion"]
+        self._count_unread(record, [key for key in record.fields if key not in used])
         return TextExample(source, target)
 
     def _instruction(self, record: Record, has_answer: bool) -> TextExample | Chat:
-        """Alpaca's record is a chat for a model that takes chats, and plain text for any other."""
+        """Returns an Alpaca record as a chat for a model that takes chats, and as plain text for any other."""
         question = record.text("instruction", "--source-field")
         if record.fields.get("input") not in (None, ""):
             question += "\n\n" + record.text("input", "--source-field")
@@ -147,7 +159,9 @@ class ExampleReader:
         return chat
 
     def _count_unread(self, record: Record, keys: Sequence[str]) -> None:
-        self._omissions.update(f"have the key {key[:40]!r}, which is not read" for key in keys if record.fields[key])
+        # A table has a null or an empty cell where a record lacks the key. False and 0 are values.
+        filled = (key for key in keys if record.fields[key] not in (None, "", [], {}))
+        self._omissions.update(f"have the key {key[:40]!r}, which is not read" for key in filled)
 
 
 def _is_chat(value: Any) -> bool:

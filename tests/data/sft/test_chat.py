@@ -15,6 +15,7 @@ from megatron_lite.data.sft.examples import ExampleReader
 from megatron_lite.data.sft.splits import open_sft_splits
 from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
 from megatron_lite.utils.errors import UserError
+from tests.checkpoint.test_exported_tokenizer import write_bpe
 from tests.commands import refusal, run
 from tests.data.corpora import write_pieces
 from tests.tuning import TEMPLATE, finetune, ids, read, with_tokenizer, write
@@ -280,3 +281,73 @@ def test_a_sentencepiece_model_keeps_the_special_tokens_of_a_template(tmp_path):
     tokens, labels = batch_of(model, chat("a test", "the end"), tmp_path)
     assert labels == [*pieces.encode("the end"), pieces.eos_id()]
     assert tokens == [pieces.bos_id(), *pieces.encode("a test"), pieces.eos_id(), *labels[:-1]]
+
+
+def notices_of(references, tmp_path, template, *rows):
+    notices = []
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "m", template)
+    samples_of(folder, write(tmp_path / "in.jsonl", rows), notices)
+    return [notice.partition(" records ")[2] for notice in notices]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (WITH_TOOLS, None),
+        ("{{ tools | tojson }}" + TEMPLATE, "tool calls"),
+        (WITH_TOOLS.replace("{{ key }} {{ value }}", ""), "tool calls"),
+        (WITH_TOOLS.replace("{{ tool.function.name }}", ""), "tools"),
+    ],
+    ids=["all kept", "calls", "arguments", "tools"],
+)
+def test_a_name_elsewhere_in_the_text_does_not_hide_what_is_left_out(references, tmp_path, template, expected):
+    record = {"messages": [QUESTION, ANSWER | {"content": "w5 w6", "tool_calls": [CALL]}], "tools": TOOLS}
+    wanted = [f"hold {expected} that the chat template leaves out."] if expected else []
+    assert notices_of(references, tmp_path, template, record) == wanted
+
+
+@pytest.mark.parametrize("shows_names", [False, True])
+def test_the_name_of_a_message_is_shown_or_counted(references, tmp_path, shows_names):
+    template = WITH_TOOLS.replace("{{ '' +", "{{ message.name }} {{ '' +") if shows_names else WITH_TOOLS
+    notices = notices_of(references, tmp_path, template, {"messages": [QUESTION | {"name": "w1"}, ANSWER]})
+    assert notices == ([] if shows_names else ["hold the key 'name' that the chat template leaves out."])
+
+
+@pytest.mark.parametrize("record", [{"messages": chat("w1", "w2")}, {"prompt": "w1", "completion": "w2"}])
+def test_every_unread_key_that_holds_a_value_is_counted(references, tmp_path, record):
+    notices = notices_of(references, tmp_path, TEMPLATE, record | {"label": False, "score": 0, "a": None, "b": ""})
+    assert notices == [f"have the key {key!r}, which is not read." for key in ("label", "score")]
+
+
+@pytest.mark.parametrize(("weights", "expected"), [((0, 1), "w3 </s> w5 </s>"), ((1, 0), "w2 </s> w5 </s>")])
+def test_adjacent_answers_in_generation_blocks_keep_their_own_weights(references, tmp_path, weights, expected):
+    template = (
+        "{% for message in messages %}{% if message.role == 'user' %}<user> {{ message.content }} <assistant>{% else %}"
+        "{% generation %} {{ message.content }}{{ eos_token }}{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    answers = [ANSWER | {"content": text, "weight": weight} for text, weight in zip(("w2", "w3"), weights, strict=True)]
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "m", template)
+    assert batch_of(folder, [QUESTION, *answers, *chat("w4", "w5")], tmp_path)[1] == ids(expected)
+
+
+@pytest.mark.parametrize("kind", ["LlamaTokenizer", "GPT2Tokenizer"])
+def test_a_template_gets_the_bos_and_eos_that_the_settings_do_not_name(tmp_path, kind):
+    if kind == "LlamaTokenizer":
+        write_pieces(tmp_path, model_type="bpe", vocab_size=60)
+    else:
+        write_bpe(tmp_path, as_pair=True)
+    template = "{{ bos_token }}{% for message in messages %}{{ message.content }}{{ eos_token }}{% endfor %}"
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "tokenizer_class": kind}))
+    messages, reference = chat("a test", "the end"), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    reader = ExampleReader(SftDataConfig(), load_tokenizer(tmp_path), has_encoder=False)
+    (example,) = reader.read([str(write(tmp_path / "in.jsonl", [{"messages": messages}]))], "", "target", None, [])
+    assert example.text == reference.apply_chat_template(messages, tokenize=False)
+    assert batch_of(tmp_path, messages, tmp_path)[0][0] == reference.bos_token_id
+
+
+def test_a_template_that_uses_another_unnamed_token_of_the_class_is_refused(tmp_path):
+    write_pieces(tmp_path, model_type="bpe", vocab_size=60)
+    settings = {"chat_template": "{{ unk_token }}" + TEMPLATE, "tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="uses unk_token"):
+        batch_of(tmp_path, chat("a", "b"), tmp_path)

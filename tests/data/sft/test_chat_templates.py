@@ -55,10 +55,10 @@ def both_tokenizers(tmp_path_factory):
     bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = tokenizers.decoders.ByteLevel()
     alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
-    engine = tokenizers.engines.BpeTrainer(
+    trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=1500, special_tokens=["<bos>", "<eos>", *tags], initial_alphabet=alphabet, show_progress=False
     )
-    bpe.train_from_iterator([*sources, *["SAID GIVEN SAID\n\n"] * 500], engine)
+    bpe.train_from_iterator([*sources, *["SAID GIVEN SAID\n\n"] * 500], trainer)
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, bos_token="<bos>", eos_token="<eos>")
     theirs.save_pretrained(folder)
     return load_tokenizer(folder), theirs

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from megatron_lite.data.sft.chat.conversation import Conversation, Message, content_text, decoded
@@ -11,7 +13,7 @@ _REASONING_TAG = re.compile(r"</?think>")
 
 
 def forms_of(messages: Sequence[Message]) -> Iterator[list[Message]]:
-    """The messages as they are, and then with content as text or as parts, and arguments as objects or as JSON."""
+    """Yields the messages as they are, then with content as text or parts, and arguments as objects or JSON."""
     offered = []
     for convert_content in (dict, _with_text, _with_parts):
         for convert_arguments in (lambda arguments: arguments, decoded, _as_json):
@@ -22,7 +24,7 @@ def forms_of(messages: Sequence[Message]) -> Iterator[list[Message]]:
 
 
 def is_garbled(messages: Sequence[Message], text: str) -> bool:
-    """Whether the template printed a list of parts as Python does, or put arguments that were JSON in quotes."""
+    """Returns whether the template printed a list of parts as Python does, or quoted arguments that were JSON."""
     for message in messages:
         if isinstance(parts := message.get("content"), list):
             printed = (str(parts), _as_json(parts), *map(str, parts)) if parts else ()
@@ -35,8 +37,56 @@ def is_garbled(messages: Sequence[Message], text: str) -> bool:
     return False
 
 
+def with_unique_names(conversation: Conversation) -> Conversation:
+    """Returns the conversation with a unique suffix on the name of each speaker, tool, tool call and argument.
+
+    A tool's name occurs in its definition, its calls and its results, so finding it does not show which was rendered.
+    """
+    numbers = count()
+
+    def unique(name: str) -> str:
+        return f"{name}_90417_{next(numbers)}_0"
+
+    def renamed(item: Any) -> Any:
+        has_name = isinstance(item, dict) and isinstance(item.get("name"), str) and item["name"]
+        return item | {"name": unique(item["name"])} if has_name else item
+
+    def renamed_function(item: Any) -> Any:
+        is_wrapped = isinstance(item, dict) and "function" in item
+        return item | {"function": renamed(item["function"])} if is_wrapped else renamed(item)
+
+    def renamed_arguments(arguments: Any) -> Any:
+        if not isinstance(values := decoded(arguments), dict):
+            return arguments
+        values = {unique(name): value for name, value in values.items()}
+        return _as_json(values) if isinstance(arguments, str) else values
+
+    messages = [_with_arguments(renamed(message), renamed_arguments) for message in conversation.messages]
+    messages = [
+        message | {"tool_calls": list(map(renamed_function, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+    variables = dict(conversation.variables)
+    if isinstance(variables.get("tools"), list):
+        variables["tools"] = list(map(renamed_function, variables["tools"]))
+    return replace(conversation, messages=messages, variables=variables)
+
+
+def has_names(conversation: Conversation) -> bool:
+    """Returns whether the conversation names a speaker or a tool."""
+    names_any = any("name" in message or "tool_calls" in message for message in conversation.messages)
+    return names_any or bool(conversation.variables.get("tools"))
+
+
+def leaves_out_speakers(conversation: Conversation, text: str) -> bool:
+    """Returns whether the text lacks the `name` of any message."""
+    return not all(_occurs(str(message.get("name", "")), text) for message in conversation.messages)
+
+
 def left_out(conversation: Conversation, text: str) -> set[str]:
-    """Names what the conversation holds and the text lacks."""
+    """Returns the kinds of content that the conversation holds and the text lacks."""
     wanted: list[tuple[str, str]] = []
     for message in conversation.messages:
         content = message.get("content", "")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,14 @@ from pathlib import Path
 from jinja2 import TemplateError
 
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS, BadRecord
-from megatron_lite.data.sft.chat.content_forms import forms_of, is_garbled, left_out
+from megatron_lite.data.sft.chat.content_forms import (
+    forms_of,
+    has_names,
+    is_garbled,
+    leaves_out_speakers,
+    left_out,
+    with_unique_names,
+)
 from megatron_lite.data.sft.chat.conversation import REASONING_KEYS, Conversation, Message, content_text
 from megatron_lite.data.sft.chat.rendering import Rendering, Span, TemplateRefusal, TracedTemplate
 from megatron_lite.data.sft.chat.turns import find_turns
@@ -18,7 +26,7 @@ from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import read_json, read_text
 from megatron_lite.utils.hub import resolve_folder
 
-_CHECKED_KEYS = {"role", "content", "tool_calls", *REASONING_KEYS}  # those that `left_out` looks for in the text
+_CHECKED_KEYS = {"role", "content", "name", "tool_calls", *REASONING_KEYS}  # their values are looked for in the text
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +57,10 @@ class ChatTemplate:
         )
         turns = find_turns(kept.messages, answers, rendering, partial(self._render, kept))
         if rendering.generation_spans:
-            trained = "\n".join(turns.text[span.start : span.stop] for span in turns.trained)
-            said = Conversation([kept.messages[number] for number in answers])
-            unmarked = left_out(said, trained) - left_out(said, turns.text)
+            probe, probed = self._probe(kept, rendering)
+            marked = "\n".join(probed.text[span.start : span.stop] for span in probed.generation_spans)
+            said = Conversation([probe.messages[number] for number in answers])
+            unmarked = left_out(said, marked) - left_out(said, probed.text)
             omissions |= {f"hold {what} outside the chat template's generation blocks" for what in unmarked}
         if len(kept.messages) < len(messages):
             omissions.add("have messages after the last trained answer, which are left out")
@@ -64,7 +73,7 @@ class ChatTemplate:
         return Chat(turns.text, turns.trained, turns.last_start, target, is_empty, frozenset(omissions))
 
     def prompt(self, conversation: Conversation) -> Chat:
-        """The text from which the model generates the next answer, or the last one anew."""
+        """Returns the text from which the model generates the next answer, or the last one anew."""
         messages = conversation.messages
         if messages[-1]["role"] == "assistant":
             conversation = replace(conversation, messages=messages[:-1])
@@ -74,7 +83,7 @@ class ChatTemplate:
     def _render_in_best_form(
         self, conversation: Conversation, add_generation_prompt: bool = False
     ) -> tuple[Conversation, Rendering, set[str]]:
-        """Takes the first form of the content from which the template leaves out the least."""
+        """Returns the form of the content that the template keeps the most of, its rendering, and what is left out."""
         results, faults = [], []
         for messages in forms_of(conversation.messages):
             try:
@@ -83,19 +92,32 @@ class ChatTemplate:
                 faults.append(fault)
                 continue
             if not is_garbled(messages, rendering.text):
-                results.append(
-                    (replace(conversation, messages=messages), rendering, left_out(conversation, rendering.text))
-                )
-                if not results[-1][2]:
+                form = replace(conversation, messages=messages)
+                probe, probed = self._probe(form, rendering, add_generation_prompt)
+                missing = left_out(probe, probed.text)
+                results.append((form, rendering, missing, leaves_out_speakers(probe, probed.text)))
+                if not missing:
                     break
         if not results:
             refusals = [fault for fault in faults if isinstance(fault.__cause__, TemplateRefusal)]
             raise next(iter(refusals + faults), BadRecord(f"the chat template of {self._origin} garbles its content."))
-        best, rendering, missing = min(results, key=lambda result: len(result[2]))
+        best, rendering, missing, lacks_speakers = min(results, key=lambda result: len(result[2]))
         keys = {key for message in best.messages for key in message} - _CHECKED_KEYS
         keys |= set(conversation.variables) - {"tools", "documents"}
         missing |= {f"the key {key!r}" for key in keys if key not in self._sources[self._name_for(conversation)]}
+        if lacks_speakers:
+            missing.add("the key 'name'")
         return best, rendering, {f"hold {what} that the chat template leaves out" for what in missing}
+
+    def _probe(
+        self, conversation: Conversation, rendering: Rendering, add_generation_prompt: bool = False
+    ) -> tuple[Conversation, Rendering]:
+        """Returns the conversation with unique names and its rendering, in which to look for what is left out."""
+        if has_names(conversation):
+            probe = with_unique_names(conversation)
+            with suppress(BadRecord):  # a template may check the names, and then the real text must do
+                return probe, self._render(probe, probe.messages, add_generation_prompt)
+        return conversation, rendering
 
     def _render(
         self, conversation: Conversation, messages: Sequence[Message], add_generation_prompt: bool
@@ -115,7 +137,7 @@ class ChatTemplate:
 
 
 def read_chat_template(given: str) -> str:
-    """The Jinja text that --chat-template gives: itself, that of a file, or that of a model."""
+    """Returns the Jinja text of --chat-template, which is a template, a file that holds one, or a model."""
     if "{{" in given or "{%" in given:
         return given
     path = Path(given).expanduser()

@@ -49,7 +49,7 @@ def find_turns(messages: Sequence[Message], answers: Sequence[int], rendering: R
         return Turns(text, [span for number in answers for span in turns[number]], last[0].start)
 
     def turn_of(block: Span) -> int:
-        return max((number for number, spans in turns.items() if spans[0].start <= block.stop), default=min(turns))
+        return max((number for number, spans in turns.items() if spans[0].start < block.stop), default=min(turns))
 
     return Turns(text, [block for block in rendering.generation_spans if turn_of(block) in answers], last[0].start)
 
