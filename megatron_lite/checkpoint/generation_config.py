@@ -48,7 +48,7 @@ _OPTIONS = {"max_length": "max_target_length", "max_new_tokens": "max_target_len
 
 
 def eos_ids(settings: Mapping[str, Any]) -> list[int]:
-    """Of a generation_config.json or a config.json."""
+    """Returns the stop tokens that a generation_config.json or a config.json names."""
     named = settings.get("eos_token_id")
     ids = [token for token in (named if isinstance(named, list) else [named]) if token is not None]
     require(all(type(token) is int for token in ids), f"eos_token_id is {named!r}, but must be an id or a list of ids.")

@@ -33,7 +33,7 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """The keys that are honoured, with PEFT's defaults."""
+    """Holds the keys of adapter_config.json that are honoured, with PEFT's defaults."""
 
     base_model_name_or_path: str = ""
     revision: str = ""
@@ -87,7 +87,7 @@ class PeftConfig:
 
 
 def to_peft(config: LoraConfig, base: str, targets: Collection[str], has_encoder: bool) -> dict[str, Any]:
-    """`base` is an absolute path, or a hub name with or without a revision."""
+    """Returns an adapter_config.json. `base` is an absolute path, or a hub name with or without a revision."""
     name, revision = (base, None) if os.path.isabs(base) else split_revision(base)
     return {
         "peft_type": "LORA",
@@ -106,7 +106,7 @@ def _by_pattern(values: Mapping[str, Any], module: str, default: Any) -> Any:
 
 
 def _is_named(names: str | Collection[str], module: str) -> bool:
-    """One string is a regular expression for the whole name, and a list holds endings."""
+    """Returns whether `names`, a regular expression for the whole name or a list of endings, match the module."""
     if isinstance(names, str):
         return re.fullmatch(names, module) is not None
     return any(f".{module}".endswith(f".{name}") for name in names)

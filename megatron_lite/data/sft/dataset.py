@@ -28,14 +28,14 @@ class SftExample:
 
     @property
     def loss_mask(self) -> np.ndarray:
-        """Which of `tokens` are trained. Nothing comes before the first, so it never is."""
+        """Returns which of `tokens` are trained. Nothing comes before the first, so it never is."""
         positions = np.arange(len(self.source) + len(self.target))
         return positions >= len(self.source) if self.has_loss is None else self.has_loss & (positions > 0)
 
 
 @dataclass(frozen=True)
 class SftDataset:
-    """With a seed, every epoch has an order of its own. Without, the pairs stay in theirs."""
+    """Serves fine-tuning examples in batches, shuffled anew in each epoch if there is a seed."""
 
     pairs: Sequence[SftExample]
     has_encoder: bool
@@ -87,7 +87,7 @@ class SftDataset:
         )
 
     def cut_notices(self, split: str) -> list[str]:
-        """How many tokens each length limit costs, and the limit that would keep them all."""
+        """Returns notices of how many tokens each length limit cuts, and which limit would keep them all."""
         sides = {
             "source": [(len(pair.source), pair.source_tokens_cut) for pair in self.pairs if pair.source_tokens_cut],
             "target": [(len(pair.target), pair.target_tokens_cut) for pair in self.pairs if pair.target_tokens_cut],

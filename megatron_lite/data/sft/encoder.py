@@ -15,7 +15,10 @@ _EXAMPLES_AT_A_TIME = 1024
 
 
 class SftEncoder:
-    """A target ends with EOS. So does an encoder's source; a causal model's has BOS if its tokenizer adds that."""
+    """Turns examples into token ids, and cuts them to length.
+
+    A target ends with EOS, and so does an encoder's source. A causal model's source has BOS if its tokenizer adds that.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,7 @@ class SftEncoder:
         return pairs
 
     def _parts(self, example: TextExample) -> tuple[str, str]:
-        """What may be cut, and what may not."""
+        """Returns the part of the source that may be cut, and the suffix that must stay."""
         return self._config.source_prefix + example.source, example.prompt_suffix + self._config.source_suffix
 
     def _pair(self, example: TextExample, body: list[int], target: list[int]) -> SftExample:
@@ -77,7 +80,7 @@ class SftEncoder:
         )
 
     def _chat(self, chat: Chat) -> SftExample:
-        """The last answer is the target. A long source loses its start, and so keeps the question.
+        """Encodes a chat with its last answer as the target. A long source loses its start, and keeps the question.
 
         A long answer loses its end, and with it the token that ends its turn: the model must not learn to stop there.
         """
@@ -100,7 +103,7 @@ class SftEncoder:
         return SftExample(source, target, source_excess, target_excess, chat.target, has_loss=np.array(has_loss)[kept])
 
     def _tokens_at(self, text: str, ids: list[int], offsets: Collection[int]) -> dict[int, range]:
-        """For each offset into the text, the token that lies across it, or an empty range between two tokens."""
+        """Returns for each offset into the text the token that lies across it, or an empty range between tokens."""
         tokens, known_offset, known_token = {0: range(0), len(text): range(len(ids), len(ids))}, 0, 0
         for offset in sorted(set(offsets) - set(tokens)):
             # Going on from the last boundary keeps the cost linear.
@@ -114,7 +117,7 @@ class SftEncoder:
         return tokens
 
     def _token_after(self, ending: list[int], ids: list[int], start: int) -> range:
-        """Where the text of `ending` stops in `ids`, which spell it from `start` on with other tokens."""
+        """Returns where the text of `ending` stops in `ids`, which spell it from `start` on with other tokens."""
         if not ending:
             return range(start, start)
         wanted = self.tokenizer.decode(ending, keep_special=True)

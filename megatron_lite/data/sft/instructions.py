@@ -30,7 +30,7 @@ class InstructionTasks:
         )
 
     def examples(self, split: str, seed: int) -> list[TextExample]:
-        """`split` is train, dev or test. One that has no list of tasks is empty."""
+        """Returns the examples of the train, dev or test split, or none if it has no list of tasks."""
         config, examples = self._config, []
         cap = {"train": config.max_num_instances_per_task, "dev": config.max_num_instances_per_eval_task}.get(split)
         for task, dataset, is_capped in self._datasets(self._lists / f"{split}_tasks.json"):

@@ -23,7 +23,7 @@ def open_sft_splits(
     seed: int,
     notices: list[str],
 ) -> dict[str, SftDataset]:
-    """The splits that have examples."""
+    """Returns the splits that have examples."""
     names_files = config.train_data or config.valid_data or config.test_data
     require(not (names_files and tasks.data_dir), "--data-dir and files of records both name the data. Give one.")
     folders = InstructionTasks(tasks, config, notices) if tasks.data_dir else None

@@ -17,7 +17,10 @@ _PIECE = ModelProto.SentencePiece
 
 
 def convert_pieces(serialized: bytes, added: Sequence[AddedToken], prefixes_every_part: bool) -> Pipeline:
-    """Unless it `prefixes_every_part` between `added` tokens, only the start of a text gets the model's prefix."""
+    """Returns the tokenizer.json of a serialized SentencePiece model.
+
+    Unless it `prefixes_every_part` between `added` tokens, only the start of a text gets the model's prefix.
+    """
     proto = ModelProto.FromString(serialized)
     trainer, rules = proto.trainer_spec, proto.normalizer_spec
     require(trainer.model_type in (TrainerSpec.BPE, TrainerSpec.UNIGRAM), "its model is neither a BPE nor a unigram")
@@ -79,7 +82,7 @@ def _escaped(text: str) -> str:
 
 
 def _cuts_in_reserved_pieces(proto: Any) -> list[str]:
-    """To sentencepiece, text never spells <unk> or <0x0A>. A cut where no other piece goes on has the same effect."""
+    """Returns patterns that split text such as <unk> or <0x0A>, which sentencepiece never takes for that piece."""
     is_text = [piece.type in (_PIECE.NORMAL, _PIECE.USER_DEFINED) for piece in proto.pieces]
     text = "\0".join(piece.piece for piece in compress(proto.pieces, is_text))
     cuts = []
@@ -90,7 +93,7 @@ def _cuts_in_reserved_pieces(proto: Any) -> list[str]:
 
 
 def _bpe(proto: Any, spellings: Sequence[str]) -> Pipeline:
-    """sentencepiece joins whichever neighbours make the best piece, and of equals the leftmost."""
+    """Returns a BPE model that merges as sentencepiece does: the best piece first, and of equals the leftmost."""
     pieces = zip(proto.pieces, spellings, strict=True)
     scores = {name: piece.score for piece, name in pieces if piece.type == _PIECE.NORMAL and piece.piece == name}
     cuts = ((name[:place], name[place:]) for name in scores for place in range(1, len(name)))

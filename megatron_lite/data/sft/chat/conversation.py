@@ -31,7 +31,7 @@ class Conversation:
 
 
 def read_conversation(fields: Mapping[str, Any], prompt: Sequence[Any], turns: Sequence[Any]) -> Conversation:
-    """The assistant's messages among `turns` are trained on, and those of the `prompt` before them are not."""
+    """Returns `prompt` and `turns` as one conversation, in which only the answers among `turns` are trained."""
     messages, answers = [], []
     for number, stored in enumerate([*prompt, *turns]):
         try:
@@ -64,7 +64,7 @@ def content_text(message: Message) -> str:
 
 
 def decoded(value: Any) -> Any:
-    """The list or object that a string spells in JSON, as tables hold them. Any other value stays as it is."""
+    """Returns the list or object that a string spells in JSON, as tables hold them, and any other value as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     try:
@@ -83,7 +83,7 @@ def _typed(fields: Mapping[str, Any], key: str, kind: type) -> Any:
 
 
 def _read_message(stored: Any) -> tuple[Message, bool]:
-    """The message in transformers' form, and whether its weight allows loss."""
+    """Returns the message in transformers' form, and whether its weight allows loss."""
     if not isinstance(stored, dict):
         raise BadRecord(f"is {reprlib.repr(stored)}, not an object with 'role' and 'content'.")
     message = {key: value for key, value in stored.items() if value is not None}

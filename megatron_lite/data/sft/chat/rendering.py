@@ -41,7 +41,7 @@ class Rendering:
 
     @property
     def ending(self) -> str:
-        """The text after the last message's."""
+        """Returns the text after the last message's."""
         return self.text[max((spans[-1].stop for spans in self.message_spans.values()), default=len(self.text)) :]
 
 
@@ -87,7 +87,7 @@ class _Trace:
         self.assign(*items)
 
     def assign(self, *values: object) -> None:
-        """A loop over indices is at the first message that its body names."""
+        """Ties the current iteration to the first message that it assigns, which a loop over indices needs."""
         for value in values:
             if self.loops and self.loops[-1] is None:
                 self.loops[-1] = self.message_numbers.get(id(value))

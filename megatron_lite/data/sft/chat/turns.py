@@ -23,7 +23,7 @@ class Turns:
 
 
 def find_turns(messages: Sequence[Message], answers: Sequence[int], rendering: Rendering, render: Render) -> Turns:
-    """The last message must be among the `answers`, which are the numbers of those to train on.
+    """Returns the spans to train on for the messages numbered in `answers`, which must include the last.
 
     A turn is what the template wrote for its message, less the generation prompt, which the model is given. Where a
     template has {% generation %} blocks, they say what is trained.
@@ -65,7 +65,7 @@ def _generation_prompt(before: Sequence[Message], render: Render) -> str:
 
 
 def _turn_by_prefixes(messages: Sequence[Message], number: int, text: str, render: Render) -> Span:
-    """For a template that copies the messages or builds its text in a variable, which hides them from the trace."""
+    """Finds a turn by rendering shorter chats, for a template that hides its messages from the trace."""
     prompt, through = render(messages[:number], True).text, render(messages[: number + 1], False).text
     start, stop = _shared_length(prompt, text), len(through)
     content = content_text(messages[number]).strip()
@@ -83,7 +83,7 @@ def _turn_by_prefixes(messages: Sequence[Message], number: int, text: str, rende
 
 
 def _shared_length(first: str, second: str) -> int:
-    """The length of the start that two texts share, in whole words and tags."""
+    """Returns the length of the start that two texts share, in whole words and tags."""
     if first.startswith(second):
         return len(second)
     for ours, theirs in zip(_WORD_OR_TAG.finditer(first), _WORD_OR_TAG.finditer(second), strict=False):
