@@ -23,7 +23,7 @@ class Turns:
 
 
 def find_turns(messages: Sequence[Message], answers: Sequence[int], rendering: Rendering, render: Render) -> Turns:
-    """The last message must be among the `answers`, which are the numbers of those to train on.
+    """Returns the spans to train on for the messages numbered in `answers`, which must include the last.
 
     A turn is what the template wrote for its message, less the generation prompt, which the model is given. Where a
     template has {% generation %} blocks, they say what is trained.
@@ -49,7 +49,7 @@ def find_turns(messages: Sequence[Message], answers: Sequence[int], rendering: R
         return Turns(text, [span for number in answers for span in turns[number]], last[0].start)
 
     def turn_of(block: Span) -> int:
-        return max((number for number, spans in turns.items() if spans[0].start <= block.stop), default=min(turns))
+        return max((number for number, spans in turns.items() if spans[0].start < block.stop), default=min(turns))
 
     return Turns(text, [block for block in rendering.generation_spans if turn_of(block) in answers], last[0].start)
 
@@ -65,7 +65,7 @@ def _generation_prompt(before: Sequence[Message], render: Render) -> str:
 
 
 def _turn_by_prefixes(messages: Sequence[Message], number: int, text: str, render: Render) -> Span:
-    """For a template that copies the messages or builds its text in a variable, which hides them from the trace."""
+    """Finds a turn by rendering shorter chats, for a template that hides its messages from the trace."""
     prompt, through = render(messages[:number], True).text, render(messages[: number + 1], False).text
     start, stop = _shared_length(prompt, text), len(through)
     content = content_text(messages[number]).strip()
@@ -83,7 +83,7 @@ def _turn_by_prefixes(messages: Sequence[Message], number: int, text: str, rende
 
 
 def _shared_length(first: str, second: str) -> int:
-    """The length of the start that two texts share, in whole words and tags."""
+    """Returns the length of the start that two texts share, in whole words and tags."""
     if first.startswith(second):
         return len(second)
     for ours, theirs in zip(_WORD_OR_TAG.finditer(first), _WORD_OR_TAG.finditer(second), strict=False):
