@@ -37,7 +37,7 @@ class ConvertConfig(OptionGroup):
     )
     dtype: str | None = option(None, "Default: the source's.", choices=(*_PRECISIONS.values(), *_PRECISIONS))
     max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
-    verify: bool = option(False, "Compare logits with transformers, which holds the model in memory in fp32.")
+    verify: bool = option(False, "Compare logits and ids with transformers, which holds the model in memory in fp32.")
 
     @property
     def precision(self) -> str | None:

@@ -51,6 +51,7 @@ def test_windows_in_some_layers_survive_an_export(references, tmp_path, kind):
         ("untied", {"rope_parameters": None, "rope_theta": "n/a"}, "rope_theta is 'n/a'"),
         ("untied", {"rope_scaling": {"rope_type": "linear", "factor": [2]}}, "factor is [2]"),
         ("untied", {"rope_scaling": "linear"}, "rope_scaling is 'linear'"),
+        ("untied", {"sliding_window": 3}, "sliding_window is 3"),
         ("qwen2", {"use_sliding_window": False}, "no sliding_window"),
         ("mistral", {"layer_types": MIXED[:2]}, "each of the 3 layers"),
         ("mistral", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
@@ -66,7 +67,7 @@ def test_keys_that_change_the_result_are_refused_by_name(references, tmp_path, m
     ("model", "change", "noted"),
     [
         ("untied", {"is_llama_config": True, "pretraining_tp": 2, "_name_or_path": "x", "unsloth_fixed": True}, None),
-        ("untied", {"sliding_window": 3, "scale_emb": 12}, "sliding_window, scale_emb"),
+        ("untied", {"sliding_window": 64, "scale_emb": 12}, "sliding_window, scale_emb"),
         ("untied", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("flan", {"n_positions": 512, "output_past": True, "d_ff": 41, "num_heads": 1, "num_attention_heads": 4}, None),
