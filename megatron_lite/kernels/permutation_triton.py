@@ -16,7 +16,7 @@ def sum_rows_kernel(
     total = tl.zeros((BLOCK,), tl.float32)
     for choice in range(CHOICES):
         row = tl.load(slots + token * CHOICES + choice)
-        total += tl.load(rows + row * WIDTH + columns, (row >= 0) & (columns < WIDTH), 0).to(tl.float32)
+        total += tl.load(rows + row * WIDTH + columns, columns < tl.where(row < 0, 0, WIDTH), 0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 

@@ -64,7 +64,10 @@ def test_a_run_can_upcycle_as_it_loads_and_then_resumes(references, tmp_path):
 
 @pytest.mark.parametrize("model", ["mixtral", "qwen2 moe"])
 def test_adapters_open_in_peft(references, model, tmp_path):
-    base, pairs = with_tokenizer(references.folder(model), tmp_path), write(tmp_path / "pairs.jsonl", records(8))
+    base, pairs = (
+        with_tokenizer(references.folder(model), tmp_path / "base"),
+        write(tmp_path / "pairs.jsonl", records(8)),
+    )
     flags = f"--load {base} --train-data {pairs} --device cpu --lora-rank 2 --train-iters 2 --global-batch-size 4"
     run("finetune", f"{flags} --lr 1e-2 --moe-aux-loss-coeff 0.1 --save {tmp_path}/run")
     run("convert", f"--load {tmp_path}/run --save {tmp_path}/peft --to peft --verify")

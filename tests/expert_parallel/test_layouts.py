@@ -49,8 +49,8 @@ def test_routing_and_balancing_equal_megatrons_on_the_whole_batch(references, mo
     ours.assert_close(references.train(model, routing=routing, padded=True))
 
 
-@pytest.mark.parametrize("layout", ["--pipeline-schedule zero-bubble", "--ep 2 --tp 2 --checkpoint-activations"])
-def test_compiled_experts_equal_transformers(references, layout):
+def test_compiled_experts_equal_transformers(references):
+    layout = "--ep 2 --tp 2 --pipeline-schedule zero-bubble --recompute-granularity mlp"
     flags = f"--load {references.folder('olmoe')} {SEQUENCE.flags()} --micro-batch-size 6 --compile {layout}"
     train_under_nccl_rules(flags, padded=True).assert_close(references.train("olmoe", routing=SEQUENCE, padded=True))
 

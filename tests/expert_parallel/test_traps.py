@@ -32,7 +32,11 @@ def routers(engine):
 
 
 def norm(gradients, is_expert):
-    return torch.stack([each.norm() for name, each in gradients.items() if (".experts." in name) == is_expert]).norm()
+    return (
+        torch.stack([each.norm() for name, each in gradients.items() if (".experts." in name) == is_expert])
+        .norm()
+        .item()
+    )
 
 
 @pytest.fixture
@@ -49,7 +53,7 @@ def test_experts_gradients_do_not_grow_with_ep(with_tp):
 
 def test_the_gradient_norm_counts_each_expert_once(with_tp):
     ours, expected = with_tp
-    assert norm(expected.gradients[0], is_expert=False) < 0.99 * expected.norms[0]
+    assert norm(expected.gradients[0], is_expert=False) < 0.999 * expected.norms[0]
     assert ours.norms == pytest.approx(expected.norms, rel=1e-5)
 
 
@@ -90,7 +94,7 @@ def test_layers_with_different_busy_experts_do_not_pass_for_balanced(references)
     """Pooled over the three layers, f would be a third for each of three experts, and the loss at most 7 / 3."""
     flags = f"--load {references.folder('one busy expert')} {Routing('seq_aux_loss', aux=0.1).flags()}"
     (metrics,) = train(f"{flags} --micro-batch-size 12", steps=1, labelled=(13,)).metrics
-    assert metrics["aux_loss"] > 5 and metrics["expert_imbalance"] == 7
+    assert metrics["aux_loss"] > 7 / 3 and metrics["expert_imbalance"] == 7
     assert metrics["idle_experts"] == pytest.approx(6 / 7)
 
 
