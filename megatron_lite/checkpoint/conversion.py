@@ -87,7 +87,10 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
     base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
     adapters, config = stored.tensors[WEIGHT], _huggingface_config(record)
     tensors = [LogicalTensor(name, tensor.shape) for name, tensor in adapters.tensors.items()]
-    targets = {name.partition(DOWN)[0].rpartition(".")[2] for name in adapters.tensors if DOWN in name}
+    modules = {name.partition(DOWN)[0] for name in adapters.tensors if DOWN in name}
+    # In a model with experts, PEFT would take a short name such as up_proj to mean theirs too.
+    short_names = record.lora.lora_targets or {module.rpartition(".")[2] for module in modules}
+    targets = modules if record.config.get("num_experts") else short_names
     files = {ADAPTER_CONFIG: to_peft(record.lora, base_name, targets, has_encoder="is_encoder_decoder" in config)}
     changes = changed_options(base.record, record)
     if (context := record.config.get("max_position_embeddings")) != base.record.config.get("max_position_embeddings"):

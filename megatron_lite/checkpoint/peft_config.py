@@ -97,7 +97,7 @@ def to_peft(config: LoraConfig, base: str, targets: Collection[str], has_encoder
         "r": config.lora_rank,
         "lora_alpha": config.lora_alpha,
         "lora_dropout": config.lora_dropout,
-        "target_modules": sorted(config.lora_targets or targets),
+        "target_modules": sorted(targets),
     }
 
 

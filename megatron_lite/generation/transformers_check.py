@@ -72,7 +72,12 @@ def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_si
     settings = folder / BASE_CONFIG if base and (folder / BASE_CONFIG).exists() else base or folder
     config = transformers.AutoConfig.from_pretrained(settings, trust_remote_code=False)
     model, report = kind.from_pretrained(
-        base or folder, config=config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        base or folder,
+        config=config,
+        dtype=torch.float32,
+        experts_implementation="eager",  # its grouped matmul refuses some widths
+        output_loading_info=True,
+        trust_remote_code=False,
     )
     require(not any(report.values()), f"transformers does not load {base or folder} cleanly: {report}")
     if base is None or base == folder:  # transformers itself applies adapters that lie beside the weights

@@ -80,7 +80,10 @@ def test_other_keys_give_the_logits_of_transformers(references, tmp_path, capsys
     assert noted in output if noted else "note:" not in output
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "ministral", "qwen2", "qwen3", "t5", "mt5"])
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "mistral", "ministral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "t5", "mt5"],
+)
 def test_every_key_that_transformers_writes_is_known(tmp_path, kind):
     config = transformers.AutoConfig.for_model(kind)
     config.to_json_file(tmp_path / "config.json", use_diff=False)

@@ -10,9 +10,10 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_lite.api.functions import train
 from megatron_lite.checkpoint.run_folder import saved_steps
 from megatron_lite.cli.pretrain_llama import plan
+from megatron_lite.config.resolve import Environment
+from megatron_lite.training.trainer import run_job
 from tests.commands import ROOT, column, read_metrics, refusal, run
 from tests.ranks import allow_deepspeed_fp16, on_ranks
 
@@ -61,7 +62,7 @@ def test_the_forks_files_convert_exactly(references, tmp_path, ranks):
 
 def _run_flags(words, world):
     with allow_deepspeed_fp16():
-        train(plan(words, None, world.group.size), world)
+        run_job(plan(words, None, Environment(world.group.size)), world)
 
 
 def test_the_whole_script_trains_and_resumes_under_either_engine(corpus, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from megatron_lite.cli import verify
 from megatron_lite.cli.pretrain_llama import plan
-from megatron_lite.config.commands import GENERATE, PRETRAIN_LLAMA
+from megatron_lite.config.commands import GENERATE, PRETRAIN_LLAMA, VERIFY
 from megatron_lite.config.resolve import Environment
 from megatron_lite.context_parallel.ring import RingAttention
 from megatron_lite.utils.errors import UserError
@@ -25,14 +25,14 @@ def test_the_best_plan_is_a_command_that_training_accepts(tmp_path, capsys):
     run("plan", f"{SEVEN_B} --gpus 8 --pp 2 --mock-data --timeline {tmp_path}/plan.svg")
     lines = capsys.readouterr().out.splitlines()
     rows = [line.split() for line in lines[5:-2]]
-    seconds = [float(row[9]) for row in rows]
-    assert seconds == sorted(seconds) and all(row[1] == "2" and float(row[17]) <= 0.9 * 79 for row in rows)
+    seconds = [float(row[10]) for row in rows]
+    assert seconds == sorted(seconds) and all(row[1] == "2" and float(row[18]) <= 0.9 * 79 for row in rows)
     layout = plan(
-        [*shlex.split(lines[-1].partition("pretrain_llama.py")[2]), "--device", "cpu"], None, 8
+        [*shlex.split(lines[-1].partition("pretrain_llama.py")[2]), "--device", "cpu"], None, Environment(8)
     ).settings.layout
-    assert [layout.tp, layout.pp, layout.cp, layout.replicas, layout.zero_stage, layout.schedule] == [
-        *map(int, rows[0][:5]),
-        rows[0][5],
+    assert [layout.tp, layout.pp, layout.cp, layout.replicas, layout.ep, layout.zero_stage, layout.schedule] == [
+        *map(int, rows[0][:6]),
+        rows[0][6],
     ]
     assert len(ElementTree.parse(tmp_path / "plan.svg").getroot()) > 16
 
@@ -51,9 +51,9 @@ def test_cards_are_known_by_the_drivers_names():
 
 def _verify(is_faulty, world):
     if is_faulty:
-        BucketPlan.identical_copies = 1  # replicated gradients are now doubled; this process ends with the job
+        BucketPlan.identical_replicas = 1  # replicated gradients are now doubled; this process ends with the job
     flags = "--model qwen2.5-1.5b --tp 2 --no-sequence-parallel --cp 2 --bf16 --device cpu --save /nowhere --lr 1"
-    verify._prepare(flags.split(), world.group.size).function(world)
+    verify._task(VERIFY.resolve(flags.split(), Environment(world.group.size))).function(world)
 
 
 def test_verify_passes_a_right_layout_and_catches_a_wrong_one():

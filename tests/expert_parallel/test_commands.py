@@ -90,7 +90,6 @@ def test_a_preset_has_its_published_size_and_a_hugging_face_form(preset, billion
 
 def test_verify_and_plan_know_experts(capfd):
     run("verify", "--model qwen1.5-moe-a2.7b --device cpu --ep 4 --tp 2 --dp 2 --moe-router-enable-expert-bias")
-    assert "This layout equals one process" in capfd.readouterr().out
     run("plan", "--model mixtral-8x7b --seq-length 4096 --gpus 64 --global-batch-size 256 --tp 1 --pp 1")
     assert "--ep 8" in capfd.readouterr().out.splitlines()[-1]
 

@@ -37,8 +37,9 @@ def test_a_signal_is_answered_inside_an_endless_evaluation(tmp_path, number):
 
 
 def _hang_in_step_three(flags, world):
-    from megatron_lite.api.functions import train
     from megatron_lite.cli.pretrain_llama import plan
+    from megatron_lite.config.resolve import Environment
+    from megatron_lite.training.trainer import run_job
 
     compute = TrainEngine.compute_gradients
 
@@ -49,7 +50,7 @@ def _hang_in_step_three(flags, world):
         return compute(engine, *arguments)
 
     TrainEngine.compute_gradients = hanging  # this process ends with the job
-    train(plan(flags.split(), None, world.group.size), world)
+    run_job(plan(flags.split(), None, Environment(world.group.size)), world)
 
 
 def test_a_signal_to_one_rank_of_a_hung_job_saves_the_last_whole_step(tmp_path):
