@@ -106,7 +106,7 @@ def measure(contender: str, work: Work, link: Link | None = None) -> Measurement
         if is_ours(contender):
             rows, sent = _run_ours(contender, work, link)
         else:
-            ranks = 1 if contender.startswith("transformers") else work.ranks
+            ranks = 1 if contender.partition(":")[0] == "transformers" else work.ranks
             rows, sent = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0], []
     seconds = [row["step_time_s"] for row in rows[work.warm_up :]]
     step_bytes = (sent[-1] - sent[work.warm_up - 1]) / work.steps if sent else None
@@ -181,11 +181,8 @@ def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]
     transformers.logging.disable_progress_bar()
     name, _, option = contender.partition(":")
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.group.size))
-    config = transformers.AutoConfig.from_pretrained(work.model, use_cache=False)
-    model = peers.model_class(config).from_pretrained(work.model, config=config, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(world.device, copy=True)  # lets go of the mapped file
-    model.to(world.device).train()
+    model = peers.load_model(name, option, work.model, world.device)
+    config = model.config
     step = peers.BUILDERS[name](
         peers.Setup(model, world.device, work.micro_batch, work.global_batch, work.seq_length, option)
     )

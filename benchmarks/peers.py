@@ -3,6 +3,7 @@
 A builder returns `step(tokens, labels)`, which takes the global batch and returns this rank's term of its mean loss.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -56,6 +57,22 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
+def load_model(peer: str, option: str, folder: str, device: torch.device) -> Any:
+    """Opens the model in fp32. transformers' own expert parallelism splits it as it loads."""
+    import transformers
+    from transformers.distributed import DistributedConfig
+
+    config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
+    load = partial(model_class(config).from_pretrained, folder, config=config, dtype=torch.float32)
+    if peer == "transformers-ep":
+        split = DistributedConfig(fsdp_size=dist.get_world_size(), ep_size=dist.get_world_size())
+        return load(distributed_config=split, experts_implementation=option or None).train()
+    model = load()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(device, copy=True)  # lets go of the mapped file
+    return model.to(device).train()
+
+
 def huggingface_config(config: Architecture) -> Any:
     import transformers
 
@@ -66,7 +83,8 @@ def huggingface_config(config: Architecture) -> Any:
 
 def new_optimizer(module: nn.Module) -> torch.optim.Optimizer:
     groups = [
-        {"params": [p for p in module.parameters() if (p.ndim > 1) == decays], "weight_decay": WEIGHT_DECAY * decays}
+        {"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": WEIGHT_DECAY * decays}
+        for parameters in _by_mesh(module)
         for decays in (True, False)
     ]
     return torch.optim.AdamW([group for group in groups if group["params"]], LR, fused=True)
@@ -76,7 +94,30 @@ def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def _replicated(setup: Setup, model: Any, syncing: Callable[[bool], Any]) -> Step:
+def _clip(model: nn.Module) -> None:
+    nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
+
+
+def _by_mesh(model: nn.Module) -> list[list[Any]]:
+    """Groups the parameters, as PyTorch's norms and fused optimizers take those of one device mesh at a time."""
+    meshes = defaultdict(list)
+    for parameter in model.parameters():
+        meshes[getattr(parameter, "device_mesh", None)].append(parameter)
+    return list(meshes.values())
+
+
+def _clip_over_meshes(model: nn.Module) -> None:
+    norms: list[Any] = [
+        nn.utils.get_total_norm([each.grad for each in group], foreach=True) for group in _by_mesh(model)
+    ]
+    total = torch.stack([norm.full_tensor() for norm in norms]).norm()
+    for group in _by_mesh(model):
+        nn.utils.clip_grads_with_norm_(group, CLIP, total, foreach=True)
+
+
+def _replicated(
+    setup: Setup, model: Any, syncing: Callable[[bool], Any], clip: Callable[[nn.Module], None] = _clip
+) -> Step:
     optimizer = new_optimizer(model)
     replicas, replica = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
 
@@ -88,7 +129,7 @@ def _replicated(setup: Setup, model: Any, syncing: Callable[[bool], Any]) -> Ste
                     share = (targets >= 0).sum() * replicas / (labels >= 0).sum()
                     losses.append(setup.loss(model, inputs, targets) * share)
                 losses[-1].backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP, foreach=True)
+        clip(model)
         optimizer.step()
         optimizer.zero_grad()
         return torch.stack(losses).detach().sum() / replicas
@@ -124,6 +165,19 @@ def fsdp2(setup: Setup) -> Step:
     return _replicated(setup, model, syncing)
 
 
+def transformers_ep(setup: Setup) -> Step:
+    """FSDP2 for the dense weights, in the form above. The option is transformers' `experts_implementation`."""
+    model = setup.model
+    model.set_reshard_after_forward(False)
+
+    def syncing(is_last: bool) -> Any:
+        model.set_requires_gradient_sync(is_last)
+        model.set_reshard_after_backward(is_last)
+        return nullcontext()
+
+    return _replicated(setup, model, syncing, _clip_over_meshes)
+
+
 def _fsdp2_zero_3(setup: Setup) -> Step:
     """Layers are resharded after forward, and gradients are reduced in every micro-batch."""
     from torch.distributed.fsdp import fully_shard
@@ -145,6 +199,7 @@ def _fsdp2_zero_3(setup: Setup) -> Step:
 
 
 def deepspeed_zero(setup: Setup) -> Step:
+    """The option is the ZeRO stage. A model's experts are dealt to all ranks by AutoEP."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # 40 s to build, and only inference calls it
@@ -155,7 +210,14 @@ def deepspeed_zero(setup: Setup) -> Step:
         "zero_optimization": {"stage": int(setup.option)},
         "bf16": {"enabled": setup.device.type == "cuda"},
     }
-    engine = deepspeed.initialize(model=setup.model, optimizer=new_optimizer(setup.model), config=config)[0]
+    optimizer: Any = None
+    if hasattr(setup.model.config, "num_experts_per_tok"):
+        preset = setup.model.config.model_type
+        config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size(), "preset_model": preset}
+        optimizer = lambda parameters: new_optimizer(setup.model)  # noqa: E731 (called once the experts are replaced)
+    engine = deepspeed.initialize(model=setup.model, optimizer=optimizer or new_optimizer(setup.model), config=config)[
+        0
+    ]
 
     def step(tokens: Tensor, labels: Tensor) -> Tensor:
         losses = []
@@ -264,6 +326,7 @@ def pipelining(setup: Setup) -> Step:
 
 BUILDERS: dict[str, Callable[[Setup], Step]] = {
     "transformers": single,
+    "transformers-ep": transformers_ep,
     "ddp": ddp,
     "fsdp2": fsdp2,
     "deepspeed": deepspeed_zero,

@@ -5,6 +5,7 @@ import importlib.util
 import statistics
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -13,16 +14,18 @@ from benchmarks.link import Link, enter_link
 from benchmarks.peers import huggingface_config, model_class
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.commands import VERIFY
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.training.model_source import named_model
 from megatron_lite.utils.errors import UserError, exiting_on_mistakes, require
 
 _ON_LOOPBACK = " (loopback)"
+_DENSE = "dense"  # ours, on a dense model of the same active size
 
 
 def main() -> None:
     given = _parse_arguments()
     contenders = given.contenders or _usual_contenders(given.ranks)
-    for contender in contenders:
+    for contender in set(contenders) - {_DENSE}:
         check_contender(contender)
     link = enter_link(given.link) if given.link else None
     model = named_model(VERIFY.resolve(["--model", *given.model.split(), "--seq-length", str(given.seq_length)]))
@@ -33,6 +36,9 @@ def main() -> None:
     ceilings = []
     with tempfile.TemporaryDirectory() as folder:
         write_model(model.config, folder)
+        if _DENSE in entries:
+            write_model(_dense_form(model.config), f"{folder}/dense")
+            entries[_DENSE] = (f"--dp {given.ranks} --load {folder}/dense", link)
         work = Work(folder, **{name: getattr(given, name) for name in Work.__annotations__ if name != "model"})
         for number in range(1, given.rounds + 1):
             if not link:
@@ -55,8 +61,8 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "contenders",
         nargs="*",
-        help="After --: a peer such as deepspeed:1, or our flags in quotes. VAR=value words before the flags set the "
-        "environment, and PYTHONPATH=FOLDER runs another checkout.",
+        help="After --: a peer such as deepspeed:1, our flags in quotes, or dense for our dense model of the same "
+        "active size. VAR=value words before the flags set the environment, and PYTHONPATH=FOLDER runs another checkout.",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", help="A preset and any size flags. Default: llama-56m, on GPU qwen2.5-1.5b.")
@@ -157,6 +163,12 @@ def _usual_contenders(ranks: int) -> Sequence[str]:
         return ["--dp 1", "transformers:compiled"]
     optional = ["deepspeed:1"] if importlib.util.find_spec("deepspeed") else []
     return [f"--dp {ranks}", "ddp", "fsdp2", *optional]
+
+
+def _dense_form(config: DecoderConfig) -> DecoderConfig:
+    require(config.num_experts, f"The contender {_DENSE} needs a --model with experts.")
+    width = config.moe_router_topk * config.expert_width + config.moe_shared_expert_intermediate_size
+    return replace(config, num_experts=0, ffn_hidden_size=width, qk_norm_across_heads=False)
 
 
 def write_model(config: Architecture, folder: str) -> None:

@@ -62,6 +62,13 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
     if not on_gpu:
         return parts
     parts["verify"].append(verify("TP 2 x PP 2, compiled", "--tp 2 --pp 2", ranks=4))
+    experts = "--model olmoe-1b-7b --seq-length 4096 --micro-batch-size 4"
+    parts["experts"] = [
+        verify("Experts, one rank", f"{experts} --dp 1", ranks=1),
+        verify("Experts, EP 2", f"{experts} --ep 2 {_NO_LONG_WAIT}"),
+        # One card holds the state of only some of its layers.
+        profile("Kernels of OLMoE's shape", f"{experts} --num-layers 6 --dp 1 --global-batch-size 64"),
+    ]
     parts["hybrid"] = [
         verify("DP 4, sharded over 2", f"--dp 4 --zero-stage 3 --zero-shard-size 2 {_NO_LONG_WAIT}", ranks=4)
     ]
