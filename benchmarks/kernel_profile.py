@@ -24,7 +24,7 @@ _CATEGORIES = (
     ("NCCL", r"nccl"),
     ("other", r"^triton_(poi|red|per|for)_"),  # Inductor names these after their neighbours too
     ("attention", r"flash|fmha|sdpa|attention|cudnn"),
-    ("matmul", r"gemm|gemv|nvjet|cutlass|cublas|^triton_tem_|^aten::(matmul|linear|b?mm|addmm|baddbmm)"),
+    ("matmul", r"gemm|gemv|^grouped_|nvjet|cutlass|cublas|^triton_tem_|^aten::(matmul|linear|b?mm|addmm|baddbmm)"),
 )
 
 

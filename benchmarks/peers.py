@@ -81,13 +81,13 @@ def huggingface_config(config: Architecture) -> Any:
     return transformers.AutoConfig.for_model(stored.pop("model_type"), **stored)
 
 
-def new_optimizer(module: nn.Module) -> torch.optim.Optimizer:
+def new_optimizer(module: nn.Module, regroup: Callable[[list[Any]], Any] = list) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if (p.ndim > 1) == decays], "weight_decay": WEIGHT_DECAY * decays}
         for parameters in _by_mesh(module)
         for decays in (True, False)
     ]
-    return torch.optim.AdamW([group for group in groups if group["params"]], LR, fused=True)
+    return torch.optim.AdamW(regroup([group for group in groups if group["params"]]), LR, fused=True)
 
 
 def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -210,14 +210,16 @@ def deepspeed_zero(setup: Setup) -> Step:
         "zero_optimization": {"stage": int(setup.option)},
         "bf16": {"enabled": setup.device.type == "cuda"},
     }
-    optimizer: Any = None
-    if hasattr(setup.model.config, "num_experts_per_tok"):
+    has_experts = hasattr(setup.model.config, "num_experts_per_tok")
+    if has_experts:
         preset = setup.model.config.model_type
         config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size(), "preset_model": preset}
-        optimizer = lambda parameters: new_optimizer(setup.model)  # noqa: E731 (called once the experts are replaced)
-    engine = deepspeed.initialize(model=setup.model, optimizer=optimizer or new_optimizer(setup.model), config=config)[
-        0
-    ]
+
+    def optimizer_after_autoep(parameters: Any) -> torch.optim.Optimizer:
+        return new_optimizer(setup.model, deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer)
+
+    optimizer = optimizer_after_autoep if has_experts else new_optimizer(setup.model)
+    engine = deepspeed.initialize(model=setup.model, optimizer=optimizer, config=config)[0]
 
     def step(tokens: Tensor, labels: Tensor) -> Tensor:
         losses = []

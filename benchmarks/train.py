@@ -62,7 +62,8 @@ def _parse_arguments() -> argparse.Namespace:
         "contenders",
         nargs="*",
         help="After --: a peer such as deepspeed:1, our flags in quotes, or dense for our dense model of the same "
-        "active size. VAR=value words before the flags set the environment, and PYTHONPATH=FOLDER runs another checkout.",
+        "active size. VAR=value words before the flags set the environment, and PYTHONPATH=FOLDER runs another "
+        "checkout.",
     )
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--model", help="A preset and any size flags. Default: llama-56m, on GPU qwen2.5-1.5b.")

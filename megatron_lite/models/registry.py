@@ -32,7 +32,10 @@ def register_family(family: FamilyClass) -> FamilyClass:
 
 
 def family_named(name: str) -> Family:
-    require(name in FAMILIES, f"The model is of the kind '{name}'. Only the program that defines it can open it.")
+    require(
+        name in FAMILIES,
+        f"The model is of the kind '{name}'. Only the program that defines it, or registers that family, can open it.",
+    )
     return FAMILIES[name]
 
 

@@ -39,7 +39,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         "data": data.describe(samples),
         "run": [
             f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples{length}, "
-            f"in micro-batches of {run.micro_batch_size}"
+            f"in micro-batches of {run.micro_batch_size}; {job.settings.optimizer.optimizer}"
         ],
         "note": job.notices,
     }

@@ -1,5 +1,6 @@
 """A training job: everything decided and checked before any rank starts work."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -27,7 +28,7 @@ from megatron_lite.optim.registry import OPTIMIZERS, optimizer_named, uses_apex
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze, frozen_tensors
 from megatron_lite.sharding.initialization import RandomWeights
-from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_buffers
+from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_buffers, declared_parameters
 from megatron_lite.training.callbacks.callback import Callback
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.expert_load import LOAD_METRICS
@@ -203,6 +204,7 @@ def plan_job(
     settings = _with_intervals_in_steps(settings, data.train.per_epoch, sizes.full)
     optimizer_class = optimizer_named(settings.optimizer.optimizer)
     notices = [*load_plan.notices, *notices, *settings.training_notices(), *_on_optimizer(settings), *data.notices]
+    notices += _on_reused_names(model)
     _check_evaluation(settings, data, scorer, notices)
     identity: dict[str, Any] = {"data": data.fingerprint, "seed": run.seed}
     if not isinstance(data.train, SizedSamples):
@@ -226,6 +228,15 @@ def plan_job(
         scorer=scorer,
     )
     return _resumed(job, load_plan.state) if load_plan.state and state.step < steps else job
+
+
+def _on_reused_names(model: Model) -> list[str]:
+    """Equal names tie two weights, which within one block is more often a slip than meant."""
+    for block in model.unsplit():
+        uses = Counter(sharding.name for _, _, sharding in declared_parameters(block))
+        if reused := [name for name, count in uses.items() if count > 1]:
+            return [f"Several parts of one block are named {reused[0]}, so they share that weight."]
+    return []
 
 
 def _on_optimizer(settings: TrainingSettings) -> list[str]:

@@ -218,6 +218,17 @@ def test_a_registered_family_works_in_the_commands(tmp_path, capfd):
         run("convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf")
 
 
+class NamedTwice(ml.Decoder):
+    def build_norm(self, name, group):
+        return super().build_norm(name.replace("post_attention", "input"), group)
+
+
+def test_a_name_that_one_block_uses_twice_is_noted(capsys):
+    model = NamedTwice(Parallel().stored_config(Parallel.presets["parallel-tiny"]), LENGTH)
+    ml.train(model, Texts(), train_iters=1, **TINY)
+    assert "are named model.layers.0.input_layernorm.weight, so they share" in capsys.readouterr().out
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         yield from Texts()
