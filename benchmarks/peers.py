@@ -216,7 +216,10 @@ def deepspeed_zero(setup: Setup) -> Step:
         config["expert_parallel"] = {"enabled": True, "autoep_size": dist.get_world_size(), "preset_model": preset}
 
     def optimizer_after_autoep(parameters: Any) -> torch.optim.Optimizer:
-        return new_optimizer(setup.model, deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer)
+        split = deepspeed.moe.utils.split_params_into_different_moe_groups_for_optimizer
+        return new_optimizer(
+            setup.model, lambda groups: split([each | {"name": str(n)} for n, each in enumerate(groups)])
+        )
 
     optimizer = optimizer_after_autoep if has_experts else new_optimizer(setup.model)
     engine = deepspeed.initialize(model=setup.model, optimizer=optimizer, config=config)[0]
