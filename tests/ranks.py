@@ -158,6 +158,7 @@ def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
     with allow_deepspeed_fp16():
         engine, settings = build_engine(flags, world)
     history = []
+    engine.measure_first_load(step_batches(engine, settings, 0, **sample_options))
     for step in range(steps):
         result = engine.compute_gradients(step_batches(engine, settings, step, **sample_options), loss_scale=loss_scale)
         history.append(

@@ -16,6 +16,7 @@ from megatron_lite.api.samples import CheckedSamples
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.run_folder import step_folder
 from megatron_lite.checkpoint.stored_model import ModelRecord
+from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.config.commands import MODEL_GROUPS, TRAINING_GROUPS
 from megatron_lite.config.data import TokenizerConfig
 from megatron_lite.config.resolve import Command, Environment
@@ -127,7 +128,8 @@ def read_weights(name: str) -> dict[str, Tensor]:
     """Returns every weight of whatever --load takes, whole and in fp32, by its logical name."""
     stored = open_model(str(name), "read_weights")
     require_intact(stored, Group())
-    return {tensor: stored.weights.read(tensor) for tensor in stored.weights.tensors}
+    with keeping_files_open():
+        return {tensor: stored.weights.read(tensor) for tensor in stored.weights.tensors}
 
 
 def _resolve(

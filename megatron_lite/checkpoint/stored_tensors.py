@@ -1,9 +1,11 @@
 """Reads any slice of a logical tensor from the boxes that files hold. One reader serves every format."""
 
 import hashlib
+import math
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from megatron_lite.sharding.parameters import LogicalTensor, Slice
 from megatron_lite.utils.errors import UserError, require
 
 ROWS_AT_A_TIME = 4096  # for going through a table without holding all of it
+_MOST_OPEN_FILES, _MOST_MAPPED_ELEMENTS = 64, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class StoredTensors:
             if shared := piece.box.overlap(part.box):
                 rows, *rest = shared.within(piece.box)
                 index = (*piece.stacked_at, slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
-                with open_stored(piece.file, piece.key) as stored:
+                with open_stored(piece.file, piece.key, shared.shape[0] * math.prod(piece.box.shape[1:])) as stored:
                     values = stored[index]
                 require(values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says.")
                 out[shared.within(part.box)].copy_(values)  # outside, or a device's error would pass for the file's
@@ -85,15 +88,44 @@ class StoredTensors:
             )
 
 
+class _OpenFiles:
+    """Keeps files open for small reads, as each opening parses a header that may list thousands of experts.
+
+    An open file's pages stay in memory, so all are closed once much has been read.
+    """
+
+    def __init__(self) -> None:
+        self._files: dict[Path, Any] = {}
+        self._elements = 0
+
+    def get(self, file: Path, elements: int) -> Any:
+        if self._elements + elements > _MOST_MAPPED_ELEMENTS or len(self._files) > _MOST_OPEN_FILES:
+            self._files, self._elements = {}, 0
+        self._elements += elements
+        if file not in self._files:
+            self._files[file] = safe_open(file, "pt") if file.suffix == ".safetensors" else load_pickled(file)
+        return self._files[file]
+
+
+_open_files: ContextVar[_OpenFiles | None] = ContextVar("open_files", default=None)
+
+
 @contextmanager
-def open_stored(file: Path, key: str) -> Iterator[Any]:
-    """Something to index like a tensor. The file is mapped only meanwhile, so its pages do not pile up in memory."""
+def keeping_files_open() -> Iterator[None]:
+    """Encloses the reading of a whole model. Afterwards no file is open, so a checkpoint can be deleted."""
+    token = _open_files.set(_OpenFiles())
+    try:
+        yield
+    finally:
+        _open_files.reset(token)
+
+
+@contextmanager
+def open_stored(file: Path, key: str, elements: int = 0) -> Iterator[Any]:
+    """Yields something to index like a tensor, of which about that many elements will be touched."""
     with reading(file):
-        if file.suffix == ".safetensors":
-            with safe_open(file, "pt") as opened:
-                yield opened.get_slice(key)
-        else:
-            yield load_pickled(file)[key]
+        opened = (_open_files.get() or _OpenFiles()).get(file, elements)
+        yield opened.get_slice(key) if file.suffix == ".safetensors" else opened[key]
 
 
 def load_pickled(file: Path) -> Any:

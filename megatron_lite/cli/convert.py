@@ -10,6 +10,7 @@ from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, own_tokenizer, tokenizer_folders
 from megatron_lite.config.commands import CONVERT
 from megatron_lite.config.tools import ConvertConfig
@@ -61,7 +62,8 @@ def main(argv: Sequence[str]) -> None:
     if checks_source and config.to != "native":
         errors["the source"] = _checked_error(source, source, torch.float32)
     precision = config.precision or ("fp32" if config.to == "peft" else stored.record.dtype)
-    notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
+    with keeping_files_open():
+        notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
     tokenizer_note = "" if has_tokenizer(tokenizer_files) else " It has no tokenizer; --tokenizer adds one."
     print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
     for notice in notices:

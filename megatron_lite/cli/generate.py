@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.commands import GENERATE
 from megatron_lite.config.optimizer import OptimizerConfig
@@ -46,7 +47,7 @@ from megatron_lite.utils.files import write_lines
 _BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
 _FOR_TRAINING = (
-    *("recompute_granularity", "recompute_num_layers", "recompute_method", "checkpoint_activations", "compile"),
+    *("recompute_granularity", "recompute_num_layers", "recompute_method", "checkpoint_activations"),
     *("deepspeed", "deepspeed_config", "grad_reduce_in_bf16", "hidden_dropout", "attention_dropout"),
 )
 
@@ -91,6 +92,7 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
     examples = _examples(config, settings.prompts, reader, notices)
     notices += settings.unused_flag_notices(
         UnusedFlagRule(True, _FOR_TRAINING, "on generation"),
+        UnusedFlagRule(not stored.record.config.get("num_experts"), ["compile"], "on a dense model's generation"),
         UnusedFlagRule(config.prompt, _FOR_FILES, "without --input"),
         UnusedFlagRule(not decoding.samples, ["seed"], "without sampling"),
         UnusedFlagRule(not any(isinstance(each, Chat) for each in examples), ["chat_template"], "without --chat"),
@@ -138,7 +140,8 @@ def _generate(job: _GenerationJob, world: World) -> None:
     settings, config = job.settings, job.settings.generate
     engine = TrainEngine(job.model, world, settings.layout, settings.compute, OptimizerConfig(), adapt=freeze)
     require_intact(job.stored, world.group)
-    engine.zero.load(FROZEN, job.stored.weights)
+    with keeping_files_open():
+        engine.zero.load(FROZEN, job.stored.weights)
     replicas = engine.mesh.dp_cp
     numbers = range(len(job.prompts))
     per_round = _BATCHES_PER_ROUND * config.micro_batch_size * replicas.size * settings.layout.pp

@@ -79,6 +79,11 @@ class DecoderConfig(ExpertOptions, Architecture):
         is_unstretched = scaling != "none" and self.rope_scaling_factor == 1
         return [
             *super().unused_flag_rules(),
+            UnusedFlagRule(
+                self.moe_ffn_hidden_size and len(self.expert_layers) == self.num_layers,
+                ["ffn_hidden_size"],
+                "as every layer has experts, of --moe-ffn-hidden-size",
+            ),
             UnusedFlagRule(scaling in ("none", "linear"), details, f"with --rope-scaling {scaling}"),
             UnusedFlagRule(is_unstretched, ["rope_scaling", "rope_scaling_factor"], "while the scaling factor is 1"),
             UnusedFlagRule(scaling != "yarn", ["rope_attention_factor"], f"with --rope-scaling {scaling}"),

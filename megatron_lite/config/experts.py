@@ -86,6 +86,11 @@ class ExpertOptions(OptionGroup):
             UnusedFlagRule(
                 balancing == "none" and self.moe_aux_loss_coeff, ["moe_aux_loss_coeff"], "with the type none"
             ),
+            UnusedFlagRule(
+                balancing != "none" and not self.moe_aux_loss_coeff,
+                ["moe_router_load_balancing_type"],
+                "while --moe-aux-loss-coeff is 0",
+            ),
             UnusedFlagRule(is_rate_unused, ["moe_router_bias_update_rate"], "without --moe-router-enable-expert-bias"),
         ]
 

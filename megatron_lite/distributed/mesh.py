@@ -128,7 +128,8 @@ class Mesh:
         stage = ranks_along(by_data, rank, "dp", "cp", "tp")
         dense = Mesh(
             world,
-            tp=world.join_group(ranks_along(by_data, rank, "tp"), "tp"),
+            # ZeRO may shard experts over the very same ranks, and TP must not queue behind that.
+            tp=world.join_group(ranks_along(by_data, rank, "tp"), "tp", purpose="tp" if has_experts else ""),
             # A ring's hops must not queue behind ZeRO's transfers among the same ranks.
             cp=world.join_group(ranks_along(by_data, rank, "cp"), "cp", purpose="ring"),
             dp=world.without_communicator(ranks_along(by_data, rank, "dp")),

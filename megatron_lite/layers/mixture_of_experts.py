@@ -15,10 +15,10 @@ from megatron_lite.utils.errors import UserError
 class MixtureOfExperts(nn.Module):
     """A router, its experts, and perhaps a shared expert, which every token uses and TP splits like any MLP."""
 
-    def __init__(self, name: str, config: DecoderConfig, group: TensorParallelGroup) -> None:
+    def __init__(self, name: str, config: DecoderConfig, group: TensorParallelGroup, routes_padding: bool) -> None:
         super().__init__()
         hidden, stds = config.hidden_size, (config.init_method_std, config.output_init_std)
-        self.router = Router(f"{name}.gate", config, group)
+        self.router = Router(f"{name}.gate", config, group, routes_padding)
         self.experts = ParallelExperts(f"{name}.experts", config.num_experts, hidden, config.expert_width, stds, group)
         self.shared = self.shared_gate = None
         if width := config.moe_shared_expert_intermediate_size:

@@ -43,9 +43,10 @@ class Router(ShardedModule):
     bias: Tensor  # it changes which experts are chosen, but not their weights
     last_load: Tensor  # each expert's part of all choices in the last step's global batch
 
-    def __init__(self, name: str, config: DecoderConfig, group: TensorParallelGroup) -> None:
+    def __init__(self, name: str, config: DecoderConfig, group: TensorParallelGroup, routes_padding: bool) -> None:
         super().__init__()
         self.config, self.group, self.experts = config, group, config.num_experts
+        self.routes_padding = routes_padding  # it is never counted
         self.aux_loss_type, self.layers = config.aux_loss_type, len(config.expert_layers)
         self.logits = Fp32OutputLinear(
             Projection(name, config.hidden_size, self.experts, config.init_method_std), group
@@ -58,7 +59,7 @@ class Router(ShardedModule):
     def forward(self, hidden: Tensor, batch: MicroBatch) -> Routing:
         config, logits = self.config, self.logits(hidden)
         scores = logits.sigmoid() if config.moe_router_score_function == "sigmoid" else logits.softmax(1)
-        choices = self._choose(scores.detach())
+        choices = self._choose(logits.detach(), scores.detach())
         weights = scores.gather(1, choices)
         if config.renormalizes:
             weights = weights / (weights.sum(1, keepdim=True) + _TINY)
@@ -71,19 +72,21 @@ class Router(ShardedModule):
             sums[AUX_LOSS] = self._aux_loss(scores, choices, is_real, batch) / self.layers
         if config.moe_z_loss_coeff:
             sums[Z_LOSS] = (logits.logsumexp(1, keepdim=True).square() * is_real).sum() / self.layers
-        return Routing(weights, choices.masked_fill(~is_real, self.experts), sums)
+        return Routing(weights, choices if self.routes_padding else choices.masked_fill(~is_real, self.experts), sums)
 
-    def update(self, counts: Tensor) -> None:
-        """Takes the integer counts of a step's global batch, once that step's update is made."""
+    def update(self, counts: Tensor, moves_bias: bool = True) -> None:
+        """Takes the integer counts of a step's global batch."""
         total = counts.sum()
         self.last_load.copy_(torch.where(total > 0, counts / total, self.last_load))
-        if "bias" in self.saved_buffers and self.saved_buffers["bias"].state_name == WEIGHT:
+        if moves_bias and "bias" in self.saved_buffers and self.saved_buffers["bias"].state_name == WEIGHT:
             self.bias.add_((total - self.experts * counts).sign(), alpha=self.config.moe_router_bias_update_rate)
 
-    def _choose(self, scores: Tensor) -> Tensor:
+    def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
         config = self.config
         if config.moe_router_enable_expert_bias:
             scores = scores + self.bias
+        elif config.moe_router_num_groups and config.moe_router_score_function == "softmax" and config.renormalizes:
+            scores = logits  # as in Megatron, whose softmax then follows the choice
         if config.moe_router_num_groups and config.moe_router_group_topk:
             grouped = scores.view(scores.shape[0], config.moe_router_num_groups, -1)
             best = max(1, config.moe_router_topk // config.moe_router_group_topk)

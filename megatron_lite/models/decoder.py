@@ -1,5 +1,6 @@
 """The decoder-only transformer of Llama and its relatives. A variant overrides the methods that build its parts."""
 
+import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -45,6 +46,7 @@ class Decoder(Transformer):
     def __init__(self, config: DecoderConfig, seq_length: int, target_length: int = 0) -> None:
         super().__init__(config, seq_length + target_length)
         self.has_experts = config.num_experts > 0
+        self.needs_last_load = self.has_experts and config.aux_loss_type == "global_aux_loss"
 
     def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
         if index == 0:
@@ -76,7 +78,8 @@ class Decoder(Transformer):
         return gated_mlp(name, self.config, self.config.ffn_hidden_size, group)
 
     def build_experts(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
-        return MixtureOfExperts(name, self.config, group)
+        # An objective may read the hidden states of any token.
+        return MixtureOfExperts(name, self.config, group, routes_padding=bool(self.objective.terms))
 
     def loss_terms(self) -> Mapping[str, Metric]:
         own = router_terms(self.config) if self.has_experts else {}
@@ -170,6 +173,13 @@ class Decoder(Transformer):
             sizes["moe_shared_expert_intermediate_size"] = min(shared, sizes["ffn_hidden_size"])
         config = replace(self.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
         return type(self)(config, length)
+
+    def without_choices(self) -> Self:
+        model = copy.copy(self)
+        if self.has_experts:
+            ungrouped = replace(self.config, moe_router_num_groups=None, moe_router_group_topk=None)
+            model.config = replace(ungrouped, moe_router_topk=self.config.num_experts)
+        return model
 
     def blocks(self) -> list[BlockInfo]:
         config, tokens = self.config, self.seq_length

@@ -28,6 +28,7 @@ class Model(ABC):
     seq_length: int  # the most tokens in a sample; of an encoder and a decoder, in its source
     has_dropout = False
     has_experts = False
+    needs_last_load = False  # whether its routers' loss rests on the experts' load in the last step
     supports_context_parallel = False
 
     @abstractmethod
@@ -69,6 +70,10 @@ class Model(ABC):
 
     def check_layout(self, layout: LayoutConfig) -> None:  # noqa: B027 (optional)
         """Raises `UserError` if the model cannot be split like that."""
+
+    def without_choices(self) -> "Model":
+        """Returns the model with every token sent to every expert, so that no rounding can flip a choice."""
+        return self
 
     def unsplit(self) -> nn.ModuleList:
         """Builds all blocks for one rank, without memory."""

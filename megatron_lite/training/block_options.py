@@ -16,7 +16,6 @@ from megatron_lite.pipeline.partition import Partition, recompute_mode
 from megatron_lite.pipeline.stage import Activations, Block
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
-from megatron_lite.utils.errors import require
 
 _ATTENTION_OPS = [
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
@@ -52,10 +51,6 @@ def prepare_block(
     if not partition.blocks[index].is_layer:
         return module
     mode = recompute_mode(index, partition, compute)
-    require(
-        not (compute.mlp_chunk_size and _has_experts(module)),
-        "--mlp-chunk-size does not work with experts. Use --recompute-granularity mlp.",
-    )
     for name, child in list(module.named_children()):
         if compute.mlp_chunk_size and name == "mlp":
             setattr(module, name, _InChunks(child, group.local_tokens(compute.mlp_chunk_size)))

@@ -141,6 +141,14 @@ class TrainEngine:
             stop_flags=flags,
         )
 
+    def measure_first_load(self, batches: Sequence[HostBatch]) -> None:
+        """Counts the experts' tokens in a pass of its own, where a balancing loss needs a last step and has none."""
+        if self.model.needs_last_load:
+            sums = NamedSums(self._declared_terms)
+            self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
+            self._expert_load.measure(sums.tokens_per_expert)
+            self._expert_load.update_routers(moves_bias=False)
+
     def update(self, result: StepResult, lr: float) -> None:
         clipping = min(1.0, self._clip / (result.grad_norm + 1e-6)) if self._clip else 1.0
         self.zero.update(lr, result.grad_scale * clipping)

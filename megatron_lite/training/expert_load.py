@@ -15,7 +15,7 @@ IMBALANCE, IDLE = LOAD_METRICS = ("expert_imbalance", "idle_experts")
 
 
 class ExpertLoad:
-    """Only the first forward pass of a training step reaches it, so recomputation and evaluation count for nothing."""
+    """It is given what blocks return in a step, so recomputation and evaluation count for nothing."""
 
     def __init__(self, blocks: Mapping[int, nn.Module], group: TensorParallelGroup) -> None:
         self._routers = {
@@ -43,10 +43,10 @@ class ExpertLoad:
         imbalance = load.amax(1) / load.mean(1).clamp(min=1e-9)
         return [nothing[0] + len(load), imbalance.sum(), (load == 0).double().mean(1).sum()]
 
-    def update_routers(self) -> None:
+    def update_routers(self, moves_bias: bool = True) -> None:
         """Gives the routers the counts that were measured last."""
         for router, counts in zip(self._routers.values(), self._counts, strict=True):
-            router.update(counts)
+            router.update(counts, moves_bias)
 
 
 def load_metrics(totals: Sequence[float]) -> dict[str, float]:

@@ -205,6 +205,8 @@ def plan_job(
     optimizer_class = optimizer_named(settings.optimizer.optimizer)
     notices = [*load_plan.notices, *notices, *settings.training_notices(), *_on_optimizer(settings), *data.notices]
     notices += _on_reused_names(model)
+    if frozen and load_plan.stored and settings.compute.precision not in ("fp32", record.dtype):
+        notices.append(f"Frozen weights are held only in {settings.compute.precision}, and are saved so rounded.")
     _check_evaluation(settings, data, scorer, notices)
     identity: dict[str, Any] = {"data": data.fingerprint, "seed": run.seed}
     if not isinstance(data.train, SizedSamples):

@@ -16,21 +16,20 @@ from megatron_lite.checkpoint.tokenizer_files import (
     with_tokenizer,
 )
 from megatron_lite.checkpoint.trimming import trimmed
-from megatron_lite.checkpoint.upcycling import upcycled, with_router_bias
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.commands import PRETRAIN_LLAMA, PRETRAIN_T5
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.resolve import Command
-from megatron_lite.config.run import RunConfig
-from megatron_lite.config.settings import ConvertSettings, ModelSettings, PretrainSettings, TrainingSettings
+from megatron_lite.config.settings import ModelSettings, PretrainSettings, TrainingSettings
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.sft.chat.template import read_chat_template
 from megatron_lite.data.sft.dataset import SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer
 from megatron_lite.models.family import Family, Transformer
 from megatron_lite.models.registry import default_family, family_named, preset_named
+from megatron_lite.training.expert_settings import review_experts, with_experts
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.utils.errors import UserError, require
 
@@ -51,6 +50,7 @@ class ModelSource:
         )
         self.notices: list[str] = list(self.tokenizer.notices) if self.tokenizer else []
         self.has_added_tensors = False  # experts, or a router's bias
+        self._is_upcycled = False
         template = settings.chat.chat_template
         self.chat_template = None if template is None else read_chat_template(template)
 
@@ -113,14 +113,14 @@ class ModelSource:
         else:
             preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
             config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
-        upcycles = self._choice.moe_use_upcycling or isinstance(self._settings, ConvertSettings)
+        upcycling = ["moe_use_upcycling", "moe_upcycling_granularity"]
         self.notices += self._settings.unused_flag_notices(
             UnusedFlagRule(stored, ["init_method_std"], "on loaded weights"),
-            UnusedFlagRule(not upcycles, ["moe_upcycling_granularity"], "without --moe-use-upcycling"),
+            UnusedFlagRule(not self._is_upcycled, upcycling, "as no dense model is being upcycled"),
             *config.unused_flag_rules(),
         )
-        if overrides.get("moe_router_load_balancing_type") == "aux_loss":
-            self.notices.append("aux_loss would follow the micro-batch, so it is taken as seq_aux_loss.")
+        if isinstance(config, DecoderConfig) and config.num_experts:
+            self.notices += review_experts(config, family, self._settings, self._is_upcycled)
         if self.tokenizer:
             require(
                 self.tokenizer.vocab_size <= config.vocab_size,
@@ -215,34 +215,9 @@ class ModelSource:
         return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored
 
     def _with_experts(self, stored: StoredModel) -> StoredModel:
-        settings, has = self._settings, stored.record.config
-        options = {**self._preset, **settings.architecture}
-        training = settings if isinstance(settings, TrainingSettings) else None
-        if has.get("num_experts"):
-            adds_bias = options.get("moe_router_enable_expert_bias") and not has["moe_router_enable_expert_bias"]
-            if not adds_bias:
-                return stored
-            require(
-                not (training and training.lora),
-                "LoRA freezes the routers, so --moe-router-enable-expert-bias cannot add a bias to them.",
-            )
-            self.has_added_tensors = True
-            return with_router_bias(stored)
-        if not options.get("num_experts"):
-            require(not self._choice.moe_use_upcycling, "--moe-use-upcycling needs --num-experts.")
-            return stored
-        require(
-            self._choice.moe_use_upcycling or isinstance(settings, ConvertSettings),
-            f"--num-experts is {options['num_experts']}, but {stored.folder} holds a dense model. "
-            "--moe-use-upcycling copies its MLPs into experts.",
-        )
-        require(not (training and training.lora), "Upcycle with convert first: LoRA needs a stored model.")
-        seed = training.run.seed if training else RunConfig.seed
-        self.has_added_tensors = True
-        result = upcycled(stored, options, self._choice.moe_upcycling_granularity, seed)
-        config = DecoderConfig.from_stored(result.record.config)
-        if not config.renormalizes or config.moe_router_topk_scaling_factor != 1:
-            self.notices.append("The routing weights do not add up to 1, so this model starts unlike the dense one.")
+        result = with_experts(stored, {**self._preset, **self._settings.architecture}, self._settings)
+        self.has_added_tensors = result is not stored
+        self._is_upcycled = self.has_added_tensors and not stored.record.config.get("num_experts")
         return result
 
     def _from_tokenizer(self, family: Family, preset: Mapping[str, Any]) -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import step_folder
+from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.signals import on_stop_signals
@@ -127,8 +128,9 @@ class Trainer:
         self.say(describe_job(job, self.engine.partition, self._data))
         if job.load_plan.stored:
             require_intact(job.load_plan.stored, world.group)
-        for state_name, source in job.tensor_sources().items():
-            self.engine.zero.load(state_name, source)
+        with keeping_files_open():
+            for state_name, source in job.tensor_sources().items():
+                self.engine.zero.load(state_name, source)
         self.engine.zero.optimizer.updates = self.state.updates
         self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh.dp)
         self.evaluator = Evaluator(job, self._data, self.engine)
@@ -172,6 +174,8 @@ class Trainer:
         with self.saving_on_failure("its data could not be read"):
             batches = self._batches.take(indices, self._sample_indices(indices.stop))
         has_data = time.perf_counter()
+        if not self.state.updates:
+            self.engine.measure_first_load(batches)
         result = self.engine.compute_gradients(
             batches, self._stop_conditions.stop_flags, loss_scale or 1.0, with_parameter_norm=self.job.logs_at(step)
         )

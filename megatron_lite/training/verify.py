@@ -84,47 +84,51 @@ class Verification:
         )
         # fp32 shows a real fault, which half precision's rounding could hide.
         for precision in dict.fromkeys(("fp32", str(self.settings.compute.precision))):
+            if precision != "fp32" and self.model.has_experts:
+                report(f"Rounding to {precision} flips a router's choices, so here each token takes every expert.")
             differences = self.differences(precision, world)
             for step, each in enumerate(differences, start=1):
                 errors = f"loss {each.loss:.1e}, gradient norm {each.grad_norm:.1e}, worst gradient {each.gradient:.1e}"
                 report(f"{precision} step {step}: {errors} ({each.worst_tensor})")
             largest, allowed = max(each.largest for each in differences), _TOLERANCES[precision]
             require(
-                largest <= allowed, f"In {precision} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
+                largest <= allowed,
+                f"In {precision} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
+                + (" If two experts' scores tied, another --seed will pass." if self.model.has_experts else ""),
             )
         report("This layout equals one process, up to rounding.")
 
     def differences(self, precision: str, world: World) -> list[Difference]:
-        settings = self.settings
+        settings, model = self.settings, self.model if precision == "fp32" else self.model.without_choices()
         # On the CPU, the reference cannot share a fault of a GPU's kernels. A user's own layers may need a GPU.
-        alone = World(torch.device("cpu") if isinstance(self.model, Transformer) else world.device)
+        alone = World(torch.device("cpu") if isinstance(model, Transformer) else world.device)
         plain = ComputeConfig(device=alone.device.type, precision="fp32", compile=False)
         engines = (
-            self._engine(world, settings.layout, replace(settings.compute, precision=precision)),
-            self._engine(alone, LayoutConfig(), plain),
+            self._engine(model, world, settings.layout, replace(settings.compute, precision=precision)),
+            self._engine(model, alone, LayoutConfig(), plain),
         )
         sizes = (settings.run.micro_batch_size, min(self.global_batch, 32))
         differences = []
         for step in range(_STEPS):
             indices = range(step * self.global_batch, (step + 1) * self.global_batch)
-            results = [
-                engine.compute_gradients(
-                    make_micro_batches(self.samples, indices, size, engine.mesh.dp), loss_scale=_LOSS_SCALE
-                )
-                for engine, size in zip(engines, sizes, strict=True)
-            ]
+            results = []
+            for engine, size in zip(engines, sizes, strict=True):
+                batches = make_micro_batches(self.samples, indices, size, engine.mesh.dp)
+                if step == 0:
+                    engine.measure_first_load(batches)
+                results.append(engine.compute_gradients(batches, loss_scale=_LOSS_SCALE))
             differences.append(_difference(engines, results, world.group))
             for engine, result in zip(engines, results, strict=True):
                 engine.update(result, _LR)
         engines[0].zero.wait()
         return differences
 
-    def _engine(self, world: World, layout: LayoutConfig, compute: ComputeConfig) -> TrainEngine:
+    def _engine(self, model: Model, world: World, layout: LayoutConfig, compute: ComputeConfig) -> TrainEngine:
         # Adam's usual epsilon turns the rounding noise of a gradient near zero into a full-sized update.
         optimizer, seed = replace(self.settings.optimizer, adam_eps=1e-3), self.settings.run.seed
         optimizer_class = AdamW if self.optimizer_class.depends_on_layout else self.optimizer_class
         adapt = partial(freeze, names=self.frozen)
-        engine = TrainEngine(self.model, world, layout, compute, optimizer, seed, adapt, optimizer_class)
+        engine = TrainEngine(model, world, layout, compute, optimizer, seed, adapt, optimizer_class)
         for state_name in (FROZEN, WEIGHT):
             engine.zero.load(state_name, _LivelyWeights(seed))
         return engine

@@ -42,7 +42,7 @@ class _Routers:
         self.routing, self.metrics, self.seen = routing, [], {}
         self.gates = {name: module for name, module in model.named_modules() if name.endswith("mlp.gate")}
         self.bias = {name: torch.zeros(gate.num_experts) for name, gate in self.gates.items()}
-        self.last_counts = {name: torch.ones(gate.num_experts) for name, gate in self.gates.items()}
+        self.last_counts = {}
         for name, gate in self.gates.items():
             gate.forward = partial(self._route, name, gate)
 
@@ -72,7 +72,8 @@ class _Routers:
                 losses = [self._aux_loss(logits[rows], top_k) for rows in samples if len(rows)]
                 aux.append(sum(losses) / len(samples))
             else:
-                load = self.last_counts[name] / self.last_counts[name].sum()
+                last_counts = self.last_counts.get(name, counts)
+                load = last_counts / last_counts.sum()
                 aux.append(self._aux_loss(logits[real], top_k, load * top_k * len(real)))
             z.append(moe_utils.z_loss_func(logits[real], 1.0))
             imbalance.append(counts.max() / counts.mean())

@@ -3,10 +3,12 @@
 import json
 import math
 import shutil
+from typing import ClassVar
 
 import pytest
 import torch
 
+import megatron_lite as ml
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import expert_layers
 from megatron_lite.models.decoder import Decoder
@@ -62,6 +64,43 @@ def test_a_run_can_upcycle_as_it_loads_and_then_resumes(references, tmp_path):
     assert column(rows, "step") == [1, 2, 3] and rows[0]["loss"] == pytest.approx(dense[0]["loss"], rel=1e-5)
 
 
+def test_an_upcycled_routers_first_gradient_is_not_just_rounding(references, tmp_path):
+    """Equal experts give it none, and Adam would turn the noise into a whole update."""
+    flags = (
+        f"{RUN} --load {references.folder('tied')} --num-experts 4 --moe-use-upcycling --train-iters 1 --eval-iters 0"
+    )
+    flags += " --adam-eps 1e-8 --moe-router-load-balancing-type global_aux_loss"
+    routers = []
+    for size in (1, 4):
+        pretrain(f"{flags} --micro-batch-size {size} --save {tmp_path}/{size}")
+        routers.append(stored_state(tmp_path / str(size))["weight", "model.layers.0.mlp.gate.weight"])
+    torch.testing.assert_close(*routers, rtol=0, atol=1e-5)
+
+
+class HiddenSize(ml.Objective):
+    terms: ClassVar = {"loss": ml.Loss(per="sample")}
+
+    def sums(self, outputs, batch):
+        return {"loss": outputs.hidden[:, 0].square().sum()}
+
+
+def test_an_objective_sees_the_experts_on_tokens_without_labels(references):
+    samples = [{"input_ids": TOKENS[0], "labels": torch.full((20,), -100)}]
+    folder, settings = references.folder("mixtral"), {"seq_length": 19, "global_batch_size": 1, "train_iters": 1}
+    result = ml.train(str(folder), samples, objective=HiddenSize(), device="cpu", **settings)
+    expected = load_model(folder).model(TOKENS[:1, :-1]).last_hidden_state[..., 0].square().sum()
+    assert result.history[0]["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.quick
+def test_a_run_is_told_what_it_would_otherwise_find_out_late(capsys):
+    pretrain(
+        f"--model moe-tiny {RUN} --train-iters 0 --eval-iters 0 --moe-router-topk 1 --moe-router-enable-expert-bias"
+    )
+    output = capsys.readouterr().out
+    assert "only balancing trains the routers" in output and "cannot be exported" in output
+
+
 @pytest.mark.parametrize("model", ["mixtral", "qwen2 moe"])
 def test_adapters_open_in_peft(references, model, tmp_path):
     base, pairs = (
@@ -89,7 +128,7 @@ def test_a_preset_has_its_published_size_and_a_hugging_face_form(preset, billion
 
 
 def test_verify_and_plan_know_experts(capfd):
-    run("verify", "--model qwen1.5-moe-a2.7b --device cpu --ep 4 --tp 2 --dp 2 --moe-router-enable-expert-bias")
+    run("verify", "--model qwen1.5-moe-a2.7b --device cpu --bf16 --ep 4 --tp 2 --dp 2 --moe-router-enable-expert-bias")
     run("plan", "--model mixtral-8x7b --seq-length 4096 --gpus 64 --global-batch-size 256 --tp 1 --pp 1")
     assert "--ep 8" in capfd.readouterr().out.splitlines()[-1]
 

@@ -38,6 +38,7 @@ def test_layout_equals_transformers(references, model, layout):
     [
         pytest.param("qwen3 moe", DEEPSEEK, "--ep 2 --tp 2 --micro-batch-size 4", marks=pytest.mark.quick),
         ("qwen3 moe", DEEPSEEK, "--ep 2 --cp 2 --pp 2 --pipeline-schedule zbv --micro-batch-size 3"),
+        ("qwen3 moe", Routing("global_aux_loss", aux=0.2, groups=(4, 2)), "--micro-batch-size 3"),
         ("qwen2 moe", SEQUENCE, "--ep 4 --tp 2 --cp 2 --micro-batch-size 6 --checkpoint-activations"),
         ("mixtral", SEQUENCE, "--ep 2 --tp 2 --dp 2 --no-sequence-parallel --micro-batch-size 2"),
         ("olmoe", GLOBAL, "--ep 3 --pp 2 --micro-batch-size 2"),

@@ -43,11 +43,11 @@ def _hang_in_step_three(flags, world):
 
     compute = TrainEngine.compute_gradients
 
-    def hanging(engine, *arguments):
+    def hanging(engine, *arguments, **keywords):
         if world.rank == 1 and engine.zero.optimizer.updates == 2:
             os.kill(os.getpid(), signal.SIGTERM)  # this rank alone gets it, while the other waits in a collective
             time.sleep(600)
-        return compute(engine, *arguments)
+        return compute(engine, *arguments, **keywords)
 
     TrainEngine.compute_gradients = hanging  # this process ends with the job
     run_job(plan(flags.split(), None, Environment(world.group.size)), world)
@@ -83,7 +83,9 @@ def test_a_failed_evaluation_is_saved_before_and_made_up_after(tmp_path, monkeyp
     evaluate = Evaluator.evaluate
     for step in (2, 3):
         with monkeypatch.context() as patch:
-            patch.setattr(Evaluator, "evaluate", lambda *given, at=step: 1 / 0 if given[1] == at else evaluate(*given))
+            patch.setattr(
+                Evaluator, "evaluate", lambda *given, at=step: 1 / 0 if given[1].state.step == at else evaluate(*given)
+            )
             with pytest.raises((ZeroDivisionError, JobFailed, SystemExit)):
                 pretrain(flags, tmp_path / "metrics")
         assert saved_steps(tmp_path / "run")[-1] == step
