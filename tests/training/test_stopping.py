@@ -80,11 +80,11 @@ def test_a_full_disk_under_the_metrics_file_is_a_warning(tmp_path, capfd):
 
 def test_a_failed_evaluation_is_saved_before_and_made_up_after(tmp_path, monkeypatch):
     flags = f"{FLAGS} --train-iters 3 --eval-interval 2 --save {tmp_path}/run"
-    evaluate = Evaluator.evaluate
+    evaluate = Evaluator._scores
     for step in (2, 3):
         with monkeypatch.context() as patch:
             patch.setattr(
-                Evaluator, "evaluate", lambda *given, at=step: 1 / 0 if given[1].state.step == at else evaluate(*given)
+                Evaluator, "_scores", lambda *given, at=step: 1 / 0 if given[1].state.step == at else evaluate(*given)
             )
             with pytest.raises((ZeroDivisionError, JobFailed, SystemExit)):
                 pretrain(flags, tmp_path / "metrics")
