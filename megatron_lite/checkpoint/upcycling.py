@@ -61,8 +61,7 @@ def upcycled(stored: StoredModel, options: Mapping[str, Any], granularity: int, 
     require(isinstance(dense, DecoderConfig), f"{stored.folder} holds a {stored.record.family}, which has no experts.")
     width, rest = divmod(dense.ffn_hidden_size, granularity)
     given = {name: options[name] for name in ExpertOptions.options() if name in options}
-    config = replace(dense, **{"moe_ffn_hidden_size": width} | given)
-    assert isinstance(config, DecoderConfig)
+    config = DecoderConfig.from_values(asdict(dense) | {"moe_ffn_hidden_size": width} | given)
     require(
         not rest and config.expert_width == width,
         f"Experts of width {config.expert_width} are not the MLP of width {dense.ffn_hidden_size} in {granularity} "

@@ -170,8 +170,8 @@ def _record_inputs(path: Path, splits: Mapping[str, SftDataset], tokenizer: Toke
     rows = (
         {
             "split": split,
-            "source": tokenizer.decode(example.source, keep_special=True),
-            "target": tokenizer.decode(example.target, keep_special=True),
+            "source": tokenizer.decode(example.source.tolist(), keep_special=True),
+            "target": tokenizer.decode(example.target.tolist(), keep_special=True),
             "source_ids": example.source.tolist(),
             "target_ids": example.target.tolist(),
             "loss_mask": example.loss_mask.astype(int).tolist(),
