@@ -73,6 +73,8 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # Or a graph that recomputes dropout gets generators of its own, which --seed does not reach.
     torch._functorch.config.graphsafe_rng_functionalization = False
+    # Inductor overwrites a "donated" saved tensor in backward, even if a saved view of it is still to be read.
+    torch._functorch.config.donated_buffer = False
     # The collectives of recomputed parts and of experts are independent, and all ranks must keep them in one order.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)

@@ -97,9 +97,9 @@ def test_the_planner_reads_the_deepspeed_json_and_counts_the_optimizer(tmp_path,
     (tmp_path / "ds.json").write_text(json.dumps(content))
     row, command = best(f"--deepspeed-config {tmp_path}/ds.json --mock-data")
     settings = PRETRAIN_LLAMA.resolve(shlex.split(command.partition(".py")[2]), Environment(8, has_gpu=True))
-    assert row[4] == "3" and settings.run.micro_batch_size * settings.layout.replicas * 4 == 64
+    assert row[5] == "3" and settings.run.micro_batch_size * settings.layout.replicas * 4 == 64
     fixed = "--global-batch-size 64 --tp 1 --pp 1 --zero-stage 3"
-    state = [float(best(f"{fixed} --optimizer {name}")[0][14]) for name in ("adam", "sgd", "adam8bit")]
+    state = [float(best(f"{fixed} --optimizer {name}")[0][15]) for name in ("adam", "sgd", "adam8bit")]
     assert state[1] == pytest.approx(state[0] * 8 / 12, rel=0.02) and state[0] * 6 / 12 < state[2] < state[1]
 
 

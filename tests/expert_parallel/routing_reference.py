@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import partial
 
+import pytest
 import torch
-from megatron.core.transformer.moe import moe_utils
 
 from megatron_lite.data.samples import IGNORED_LABEL
 
@@ -39,6 +39,7 @@ class Routing:
 
 class _Routers:
     def __init__(self, routing, model):
+        self.megatron = pytest.importorskip("megatron.core.transformer.moe.moe_utils")  # a GPU machine may lack it
         self.routing, self.metrics, self.seen = routing, [], {}
         self.gates = {name: module for name, module in model.named_modules() if name.endswith("mlp.gate")}
         self.bias = {name: torch.zeros(gate.num_experts) for name, gate in self.gates.items()}
@@ -48,7 +49,7 @@ class _Routers:
 
     def _route(self, name, gate, hidden):
         routing, logits = self.routing, hidden.flatten(0, -2) @ gate.weight.t()
-        weights, is_chosen = moe_utils.topk_routing_with_score_function(
+        weights, is_chosen = self.megatron.topk_routing_with_score_function(
             logits,
             gate.top_k,
             not getattr(gate, "norm_topk_prob", True),
@@ -75,7 +76,7 @@ class _Routers:
                 last_counts = self.last_counts.get(name, counts)
                 load = last_counts / last_counts.sum()
                 aux.append(self._aux_loss(logits[real], top_k, load * top_k * len(real)))
-            z.append(moe_utils.z_loss_func(logits[real], 1.0))
+            z.append(self.megatron.z_loss_func(logits[real], 1.0))
             imbalance.append(counts.max() / counts.mean())
             self.bias[name] = self.bias[name] + self.routing.bias_rate * (counts.mean() - counts).sign()
             self.last_counts[name] = counts
@@ -89,6 +90,6 @@ class _Routers:
         return {f"{name}.e_score_correction_bias": bias for name, bias in self.bias.items() if self.routing.bias_rate}
 
     def _aux_loss(self, logits, top_k, counts=None):
-        is_chosen, scores = moe_utils.compute_routing_scores_for_aux_loss(logits, top_k, self.routing.score)
+        is_chosen, scores = self.megatron.compute_routing_scores_for_aux_loss(logits, top_k, self.routing.score)
         counts = is_chosen.sum(0) if counts is None else counts
-        return moe_utils.switch_load_balancing_loss_func(scores, counts, len(logits), top_k, logits.shape[1], 1.0)
+        return self.megatron.switch_load_balancing_loss_func(scores, counts, len(logits), top_k, logits.shape[1], 1.0)

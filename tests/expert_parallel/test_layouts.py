@@ -65,6 +65,12 @@ def test_lora_leaves_the_experts_and_equals_peft(references):
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["", "--no-compile", "--ep 4 --tp 2 --dp 2 --zero-stage 3"])
 def test_experts_on_a_gpu_equal_transformers(references, layout):
-    flags = f"--load {references.folder('qwen2 moe')} {SEQUENCE.flags()} --device cuda --fp32 --micro-batch-size 3"
-    ours = train_on_ranks(f"{flags} {layout}", padded=True)
-    ours.assert_close(references.train("qwen2 moe", routing=SEQUENCE, padded=True), tolerance=1e-3)
+    ours = train_on_ranks(f"--load {references.folder('qwen2 moe')} --device cuda --fp32 --micro-batch-size 3 {layout}")
+    ours.assert_close(references.train("qwen2 moe"), tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_balancing_on_a_gpu_equals_megatrons(references):
+    expected = references.train("olmoe", routing=SEQUENCE, padded=True)
+    flags = f"--load {references.folder('olmoe')} {SEQUENCE.flags()} --device cuda --fp32 --micro-batch-size 3"
+    train_on_ranks(flags, padded=True).assert_close(expected, tolerance=1e-3)
