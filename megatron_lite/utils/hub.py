@@ -42,12 +42,13 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
     # Imported late: it is slow to import, and local folders do not need it.
     from huggingface_hub import errors, snapshot_download
 
-    is_unreachable = _hub_times_out(name)
+    lookup_error = _lookup_error(name)
+    is_unreachable = "Timeout" in lookup_error
     try:
         return Path(
             snapshot_download(
                 name,
-                revision=revision,
+                revision=revision if lookup_error else _commit_of_config(name, revision),
                 allow_patterns=list(patterns),
                 local_files_only=is_unreachable,
                 tqdm_class=_DelayedProgressBar,
@@ -67,9 +68,22 @@ def _download(name: str, patterns: Sequence[str], revision: str | None, missing:
         raise UserError(f"{missing} that could be fetched. {type(error).__name__}: {reason}") from None
 
 
+def _commit_of_config(name: str, revision: str | None) -> str | None:
+    """Returns the commit from which the hub serves a model's config.json, or `revision` if there is no such file.
+
+    A mirror's listing may name a commit whose files it lacks. transformers also goes by config.json.
+    """
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision)).parent.name
+    except errors.EntryNotFoundError:
+        return revision
+
+
 @cache
-def _hub_times_out(name: str) -> bool:
-    """Returns whether the hub times out.
+def _lookup_error(name: str) -> str:
+    """Looks a model up within a time limit, and returns the name of the error's type, or "" if the hub has the model.
 
     A download's first lookup has no time limit, and a cluster's firewall may drop it without an answer.
     """
@@ -77,9 +91,9 @@ def _hub_times_out(name: str) -> bool:
 
     try:
         model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:  # any other is the download's to report
-        return "Timeout" in type(error).__name__
-    return False
+    except Exception as error:  # the download reports it, unless the cache has the model
+        return type(error).__name__
+    return ""
 
 
 class _DelayedProgressBar(tqdm):
