@@ -23,7 +23,8 @@ gpu-report:
 # transformers holds .venv at tokenizers 0.x. The data tools need no torch, so a small second environment has 1.x.
 test-tokenizers-1: .venv-tokenizers-1/installed
 	.venv-tokenizers-1/bin/python -m pytest --confcutdir tests/data \
-		tests/data/test_tokenizer.py tests/data/test_readers.py tests/data/test_preprocess.py tests/data/test_tools.py
+		tests/data/test_tokenizer.py tests/data/test_readers.py tests/data/test_preprocess.py tests/data/test_tools.py \
+		tests/utils/test_hub.py
 
 test-installs:
 	PYTHON=$(PYTHON) tests/installs.sh

@@ -1,4 +1,4 @@
-"""The conventions of the hub, Weights & Biases and older token files, and text that could mislead."""
+"""The conventions of Weights & Biases and older token files, and text that could mislead."""
 
 import shutil
 import struct
@@ -6,26 +6,8 @@ import struct
 import pytest
 
 from megatron_lite.data.indexed.dataset import HEADER, IndexedDataset
-from megatron_lite.utils.errors import UserError
-from megatron_lite.utils.hub import resolve_folder
 from tests.commands import SMALL, pretrain, read_metrics, run
 from tests.data.corpora import numbered_documents, write_corpus, write_word_tokenizer
-
-
-def test_a_hub_revision_is_pinned_and_a_folder_does_not_hide_its_owner(tmp_path, monkeypatch):
-    model = tmp_path / "cache" / "models--owner--model"
-    (model / "refs").mkdir(parents=True)
-    for revision, commit in (("main", "a" * 40), ("old", "b" * 40)):
-        (model / "snapshots" / commit).mkdir(parents=True)
-        (model / "refs" / revision).write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(model.parent))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "owner").mkdir()
-    assert resolve_folder("owner/model", ["*"], "--load").name == "a" * 40
-    assert resolve_folder("owner/model@old", ["*"], "--load").name == "b" * 40
-    with pytest.raises(UserError, match="owner/model@new"):
-        resolve_folder("owner/model@new", ["*"], "--load")
 
 
 def test_a_wandb_run_belongs_to_the_checkpoints_and_not_to_their_path(tmp_path, monkeypatch):

@@ -1,11 +1,7 @@
 """Token ids, with the tokenizers and sentencepiece libraries as the references."""
 
 import json
-import os
 import pickle
-import socket
-import subprocess
-import sys
 
 import pytest
 import sentencepiece
@@ -166,22 +162,6 @@ def test_a_hub_name():
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (49_152, 0)
     # Both versions of the library must agree, or files made under one would be refused under the other.
     assert TokenizerIdentity.of(tokenizer).digest == "6dae5ca0dff9573b"
-
-
-def test_a_hub_that_never_answers_leaves_the_cache(tmp_path):
-    model = tmp_path / "models--a--cached"
-    for folder in ("refs", f"snapshots/{'0' * 40}"):
-        (model / folder).mkdir(parents=True)
-    (model / "refs/main").write_text("0" * 40)
-    program = "from megatron_lite.utils.hub import *\n"
-    program += "for name in 'a/cached', 'a/other': print(resolve_folder(name, ['*'], ''))"
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}", "NO_PROXY": "127.0.0.1"}
-        settings |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_OFFLINE": "0"}
-        done = subprocess.run(
-            [sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True, timeout=120
-        )
-    assert done.stdout.startswith(str(model)) and "the hub does not answer" in done.stderr
 
 
 @pytest.mark.parametrize(
