@@ -11,6 +11,11 @@ DEFAULT_GLOBAL_BATCH = 8
 DEFAULT_MOCK_STEPS = 100
 
 
+def micro_batch_count(samples: int, micro_batch_size: int, dp: int) -> int:
+    """Returns the micro-batches that each replica runs. Rows without labels fill up the last."""
+    return math.ceil(samples / (micro_batch_size * dp))
+
+
 @dataclass(frozen=True)
 class BatchSizes:
     """It may start at `first` and grow by `increment`, at even intervals over `ramp_samples` samples."""
@@ -77,23 +82,17 @@ class RunConfig(OptionGroup):
 
     def samples_per_step(self, dp: int) -> int:
         unit = self.micro_batch_size * dp
-        size = self.global_batch_size or math.ceil(DEFAULT_GLOBAL_BATCH / unit) * unit
-        require(
-            size % unit == 0,
-            f"--global-batch-size {size} is not a multiple of --micro-batch-size {self.micro_batch_size} x DP {dp} "
-            f"= {unit}. The next size that fits is {math.ceil(size / unit) * unit}.",
-        )
-        return size
+        return self.global_batch_size or math.ceil(DEFAULT_GLOBAL_BATCH / unit) * unit
 
     def batch_sizes(self, dp: int) -> BatchSizes:
-        full, unit = self.samples_per_step(dp), self.micro_batch_size * dp
+        full = self.samples_per_step(dp)
         if not self.rampup_batch_size:
             return BatchSizes(full)
         first, increment, samples = self.rampup_batch_size
         require(
-            first < full and (full - first) % increment == 0 and first % unit == increment % unit == 0,
+            first < full and (full - first) % increment == 0,
             f"--rampup-batch-size {first} {increment} {samples} must reach --global-batch-size {full} in whole "
-            f"increments, through multiples of --micro-batch-size {self.micro_batch_size} x DP {dp}.",
+            "increments.",
         )
         return BatchSizes(full, first, increment, samples)
 

@@ -131,6 +131,11 @@ class TrainingSettings(RankSettings):
             notices.append("No step is trained, so the flags for training have no effect.")
         elif self.run.global_batch_size is None and batch != DEFAULT_GLOBAL_BATCH:
             notices.append(f"A step has {batch} samples, to fit this layout. --global-batch-size fixes it for all.")
+        elif idle := -batch % (self.run.micro_batch_size * self.layout.replicas):
+            notices.append(
+                f"{batch} samples do not fill micro-batches of {self.run.micro_batch_size} on DP "
+                f"{self.layout.replicas}, so a step takes as long as one of {batch + idle}. The result is the same."
+            )
         return notices
 
 

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 import torch
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.run import micro_batch_count
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.expert_parallel.dispatch import chance_of_visit
 from megatron_lite.models.costs import BlockUsage, Footprint
@@ -48,7 +49,7 @@ class Candidate:
 
     @property
     def micro_batches(self) -> int:
-        return self.global_batch // (self.micro_batch * self.layout.replicas)
+        return micro_batch_count(self.global_batch, self.micro_batch, self.layout.replicas)
 
     @property
     def samples(self) -> float:

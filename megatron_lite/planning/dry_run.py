@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.run import micro_batch_count
 from megatron_lite.data.samples import Samples, SizedSamples
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.models.costs import Cost
@@ -47,7 +48,7 @@ def dry_run(job: Job) -> None:
         print(reason)
         return
     layout, compute = _rehearsable(settings.layout, settings.compute)
-    count = job.batch_sizes.full // (settings.run.micro_batch_size * layout.replicas)
+    count = micro_batch_count(job.batch_sizes.full, settings.run.micro_batch_size, layout.replicas)
     batch = _largest_micro_batch(data.train, settings.run.micro_batch_size)
     cluster = settings.cluster
     print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")

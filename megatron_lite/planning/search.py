@@ -93,7 +93,6 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
                 if size * run.accumulation_steps * layout.replicas != batch:
                     continue
                 choices["micro_batch_size"] = size
-            _with_choices(run, choices).samples_per_step(layout.replicas)
             model.check_layout(layout)
             compute = _with_choices(settings.compute, choices)
             candidate = Candidate(model, layout, compute, choices["micro_batch_size"], batch, optimizer)

@@ -141,7 +141,6 @@ def verification_task(
     require_installed(settings)
     require_valid_terms(model)
     partition_model(model, settings.layout)
-    settings.run.samples_per_step(settings.layout.replicas)
     verification = Verification(
         model=model,
         samples=samples,

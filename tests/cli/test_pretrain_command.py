@@ -67,7 +67,6 @@ def test_validation_counts_each_sample_once_whatever_the_batches(references, tmp
         ("--tp 7", "--tp 7 is more than the model's 6 attention heads"),
         ("--pp 6", "only 5 parts"),
         ("--pp 2 --pipeline-layers 1 1", "adds up to 2, but the model has 3 layers"),
-        ("--dp 3", "--global-batch-size 4 is not a multiple of --micro-batch-size 1 x DP 3"),
         ("--data-path /nowhere/corpus", "/nowhere/corpus.bin"),
         ("--split 1,0.0000001", "validation split is empty"),
         ("--seq-length 1000000", "train split is empty"),

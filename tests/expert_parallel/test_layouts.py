@@ -42,6 +42,8 @@ def test_layout_equals_transformers(references, model, layout):
         ("qwen2 moe", SEQUENCE, "--ep 4 --tp 2 --cp 2 --micro-batch-size 6 --checkpoint-activations"),
         ("mixtral", SEQUENCE, "--ep 2 --tp 2 --dp 2 --no-sequence-parallel --micro-batch-size 2"),
         ("olmoe", GLOBAL, "--ep 3 --pp 2 --micro-batch-size 2"),
+        ("olmoe", GLOBAL, "--dp 5 --micro-batch-size 2"),  # the rows that fill up the batch count for nothing
+        ("qwen2 moe", SEQUENCE, "--ep 2 --micro-batch-size 5"),
         ("mixtral", GLOBAL, "--tp 2 --cp 2 --no-sequence-parallel --micro-batch-size 12"),
     ],
 )

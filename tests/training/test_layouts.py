@@ -10,6 +10,8 @@ LAYOUTS = [
     ("untied", "--micro-batch-size 12"),
     ("untied", "--dp 2 --zero-stage 0"),
     ("untied", "--dp 3 --micro-batch-size 2"),
+    pytest.param("untied", "--dp 5 --zero-stage 3", marks=pytest.mark.quick),  # 12 samples on 5 ranks
+    ("tied", "--dp 3 --pp 2 --micro-batch-size 7"),  # one replica has no sample
     ("untied", "--tp 2 --micro-batch-size 3"),
     pytest.param("untied", "--tp 2 --no-sequence-parallel --micro-batch-size 3", marks=pytest.mark.quick),
     pytest.param(
