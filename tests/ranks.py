@@ -11,6 +11,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from megatron_lite.cli.pretrain_llama import plan
 from megatron_lite.config.commands import PRETRAINING_GROUPS
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.resolve import Command, Environment
@@ -23,15 +24,16 @@ from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.model_source import ModelSource
+from megatron_lite.training.trainer import run_job
 
 BATCH, LR, DECAY, CLIP, EPS = 12, 1e-2, 0.1, 1.0, 1e-4
 DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --adam-eps {EPS} --seq-length 13"
 
 
-def on_ranks(count, function, *arguments, device="cpu"):
+def on_ranks(count, function, *arguments, device="cpu", timeout=Task.timeout):
     """Each rank's result of function(*arguments, world)."""
     shares_gpus = device == "cuda" and count > torch.cuda.device_count()
-    task = Task(partial(function, *arguments), count, device, shares_gpus=shares_gpus)
+    task = Task(partial(function, *arguments), count, device, timeout, shares_gpus=shares_gpus)
     return run_locally(task, preload=["tests.preload"])
 
 
@@ -105,6 +107,12 @@ def read_flags(flags):
 
 def on_layout(flags, function):
     return on_ranks(read_flags(flags).layout.world_size, function, flags)
+
+
+def run_pretraining(flags, world, callbacks=()):
+    """What pretrain_llama.py runs on this rank."""
+    job = plan(shlex.split(flags), None, Environment(world.group.size))
+    run_job(replace(job, callbacks=callbacks), world)
 
 
 def build_engine(flags, world):

@@ -16,6 +16,7 @@ from megatron_lite.checkpoint.files import safetensors_chunks, write_file
 from megatron_lite.checkpoint.generation_config import eos_ids
 from megatron_lite.checkpoint.native import write_index, write_shard
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
+from megatron_lite.checkpoint.piece_table import Manifest, PieceTable
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.checkpoint.tokenizer_export import write_tokenizer_files
@@ -65,16 +66,12 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
 def export_native(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
     """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
-        manifests = [
-            write_shard(
-                folder / f"rank-{number:05d}.safetensors",
-                [(WEIGHT, tensor.whole()) for tensor in shard],
-                _rows(stored.weights, shard, torch.float32),
-            )
-            for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4))
-        ]
+        manifests, extents = [], []
+        for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4)):
+            manifests.append(manifest := Manifest.of([(WEIGHT, tensor.whole()) for tensor in shard], number))
+            extents.append((number, write_shard(folder, manifest, _rows(stored.weights, shard, torch.float32))))
         record = replace(stored.record, dtype=precision, adapter=None)
-        write_index(folder, manifests, record, stored.tokenizer_files, state=None)
+        write_index(folder, PieceTable.of(manifests), extents, record, stored.tokenizer_files, state=None)
     return []
 
 

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from megatron_lite.checkpoint.adapters import on_base
+from megatron_lite.checkpoint.files import DamagedCheckpoint
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
 from megatron_lite.checkpoint.megatron_reader import find_megatron_step, open_megatron
-from megatron_lite.checkpoint.native import INDEX, DamagedCheckpoint, find_damage, open_native
+from megatron_lite.checkpoint.native import INDEX, find_damage, holds_native, open_native
 from megatron_lite.checkpoint.peft_reader import holds_adapters, open_peft
 from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
@@ -40,7 +41,7 @@ def open_model(
         return open_peft(folder, base, partial(_open_base, folder, needs_weights=needs_weights), needs_weights)
     if steps := saved_steps(folder):
         return _open_checkpoint(step_folder(folder, steps[-1]), base)
-    if (folder / INDEX).exists() or any(folder.glob("rank-*.safetensors")):
+    if holds_native(folder):
         return _open_checkpoint(folder, base)
     if architecture and (step := find_megatron_step(folder)):
         return open_megatron(step, architecture())
@@ -53,9 +54,8 @@ def open_model(
 
 def require_intact(stored: StoredModel, group: Group) -> None:
     """Fails on every rank if a file does not match its checksum. Each rank of the group reads some of the files."""
-    faults = [fault for found in group.gather_objects(find_damage(stored, group.rank, group.size)) for fault in found]
-    if faults:
-        advice = group.gather_objects(advice_on_damage(stored.folder) if group.rank == 0 else None)[0]
+    if faults := group.first_value(find_damage(stored, group.rank, group.size) or None):
+        advice = str(group.first_value(advice_on_damage(stored.folder) if group.rank == 0 else None))
         raise UserError(" ".join([*faults[:5], advice]))
     if stored.base:
         require_intact(stored.base, group)

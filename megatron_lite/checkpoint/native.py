@@ -1,4 +1,4 @@
-"""The native format: safetensors files of boxes, and a JSON index. docs/checkpoints.md describes it."""
+"""The native format: files of fp32 boxes, a table of those, and a JSON index. docs/checkpoints.md describes it."""
 
 import hashlib
 import json
@@ -9,59 +9,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.files import measure_file, safetensors_chunks, write_file
-from megatron_lite.checkpoint.stored_model import FileRecord, ModelRecord, StoredModel, file_in
+from megatron_lite.checkpoint.files import DamagedCheckpoint, measure_extent, tensor_chunks, write_extent, write_file
+from megatron_lite.checkpoint.piece_table import TABLE, Manifest, PieceTable, TabledTensor, shard_name
+from megatron_lite.checkpoint.stored_model import Extent, Files, ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
+from megatron_lite.distributed.rank_info import is_first_rank
 from megatron_lite.sharding.boxes import Box
-from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import read_json, sync_folder
 
-FORMAT, VERSION = "megatron_lite", 1
+FORMAT, VERSION = "megatron_lite", 2
 INDEX = "index.json"
 
-Manifest = dict[str, Any]  # the "files" and "tensors" of the index, for one file
+
+def holds_native(folder: Path) -> bool:
+    """Returns whether the folder is a checkpoint of any version, even one that has lost its index."""
+    return (folder / INDEX).exists() or (folder / TABLE).exists() or any(folder.glob("rank-*.safetensors"))
 
 
-class DamagedCheckpoint(UserError):
-    pass
-
-
-def write_shard(path: Path, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Manifest:
-    """Writes one file. `parts` are state names and slices, and `values` their elements in that order."""
-    tensors: dict[str, dict[str, Any]] = {}
-    shapes = {}
-    for state_name, part in parts:
-        key = f"{state_name}/{part.tensor.name}@{','.join(map(str, part.box.starts))}"
-        shapes[key] = part.box.shape
-        entries = tensors.setdefault(state_name, {})
-        entry = entries.setdefault(part.tensor.name, {"shape": part.tensor.shape, "pieces": []})
-        entry["pieces"].append({"file": path.name, "key": key, "starts": part.box.starts, "shape": part.box.shape})
-    written = write_file(path, safetensors_chunks(shapes, torch.float32, values))
-    return {"files": {path.name: written.to_stored()}, "tensors": tensors}
+def write_shard(folder: Path, manifest: Manifest, values: Iterable[Tensor]) -> Extent:
+    """Writes one writer's extent. `values` are the elements of its pieces, in order."""
+    return write_extent(folder / shard_name(manifest.file), manifest.offset, tensor_chunks(torch.float32, values))
 
 
 def write_index(
     folder: Path,
-    manifests: Iterable[Manifest],
+    table: PieceTable,
+    shards: Iterable[tuple[int, Extent]],
     record: ModelRecord,
     tokenizer_files: Mapping[str, bytes],
     state: Mapping[str, Any] | None,
 ) -> None:
-    files = {name: write_file(folder / name, [content]).to_stored() for name, content in tokenizer_files.items()}
-    tensors: dict[str, dict[str, Any]] = {}
-    for manifest in manifests:
-        files |= manifest["files"]
-        for state_name, entries in manifest["tensors"].items():
-            for name, entry in entries.items():
-                merged = tensors.setdefault(state_name, {}).setdefault(name, entry | {"pieces": []})
-                merged["pieces"] += entry["pieces"]
-    for entries in tensors.values():
-        for name, entry in entries.items():
-            require(
-                Box.whole(entry["shape"]).is_tiled_by([_box_of(piece) for piece in entry["pieces"]]),
-                f"Nothing is saved, as the ranks do not hold {name} just once.",
-            )
+    """Completes a checkpoint. `shards` has the file's number and the extent of each writer."""
+    whole_files = {**tokenizer_files, TABLE: table.content}
+    files = {name: [write_file(folder / name, [content])] for name, content in whole_files.items()}
+    for number, extent in sorted(shards):
+        files.setdefault(shard_name(number), []).append(extent)
     index = {
         "format": FORMAT,
         "version": VERSION,
@@ -69,7 +53,7 @@ def write_index(
         "state": state,
         "companions": sorted(tokenizer_files),
         "files": files,
-        "tensors": tensors,
+        "tensors": table.entries,
     }
     write_file(folder / INDEX, [json.dumps(index | {"sha256": _digest(index)}).encode()])
     sync_folder(folder)
@@ -84,9 +68,9 @@ def read_index(folder: Path) -> dict[str, Any]:
     if index.pop("sha256", None) != _digest(index):
         raise DamagedCheckpoint(f"{path} does not match its checksum: it is damaged, or was edited.")
     require(
-        index.get("format") == FORMAT and index.get("version") == VERSION,
+        index.get("format") == FORMAT and index.get("version") in range(1, VERSION + 1),
         f"{path} has version {index.get('version')} of the format {index.get('format')}, and this release reads "
-        f"version {VERSION} of {FORMAT}. Upgrade megatron_lite.",
+        f"versions 1 to {VERSION} of {FORMAT}. Upgrade megatron_lite.",
     )
     return index
 
@@ -94,19 +78,22 @@ def read_index(folder: Path) -> dict[str, Any]:
 def open_native(folder: Path) -> StoredModel:
     """Opens a checkpoint, and checks its index and its files' sizes. `find_damage` checks their content."""
     index = read_index(folder)
+    extents_of, tensor_of = (_extents, _tensor) if index["version"] > 1 else (_version_1_extents, _version_1_tensor)
     try:
         files = {
-            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): FileRecord.from_stored(stored_file)
-            for name, stored_file in index["files"].items()
+            file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): extents_of(entry)
+            for name, entry in index["files"].items()
         }
-        for name, expected in files.items():
-            _check_size(folder / name, expected)
+        for name in files if is_first_rank() else ():  # all ranks together would swamp the file system
+            _check_size(folder / name, files[name])
         tensors = {}
         for state_name, entries in index["tensors"].items():
-            by_name = {name: _stored_tensor(folder, name, entry, files) for name, entry in entries.items()}
+            by_name = {name: tensor_of(folder, name, entry, files) for name, entry in entries.items()}
             tensors[state_name] = StoredTensors(folder, by_name)
         require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
-        tokenizer_files = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
+        for name in index["companions"]:
+            _check_size(_listed(folder, name, files), files[name])
+        tokenizer_files = {name: (folder / name).read_bytes() for name in index["companions"]}
         return StoredModel(
             folder, ModelRecord.from_stored(index["model"]), tensors, tokenizer_files, index["state"], files
         )
@@ -115,43 +102,55 @@ def open_native(folder: Path) -> StoredModel:
 
 
 def find_damage(stored: StoredModel, rank: int = 0, ranks: int = 1) -> list[str]:
-    """Checks this rank's part of the files against their checksums, and returns a message for each fault."""
+    """Checks this rank's part of the extents against their checksums, and returns a message for each fault."""
     faults = []
-    for name in sorted(stored.files)[rank::ranks]:
+    extents = [(name, extent) for name in sorted(stored.files) for extent in stored.files[name]]
+    for name, extent in extents[rank::ranks]:
         path = stored.folder / name
         try:
-            if measure_file(path) != stored.files[name]:
+            if measure_extent(path, extent.offset, extent.size) != extent:
                 faults.append(f"{path} does not match its checksum: its content has changed since it was saved.")
         except OSError as error:
             faults.append(f"Cannot read {path}: {error.strerror}.")
-    return faults
+    return list(dict.fromkeys(faults))
 
 
-def _check_size(path: Path, expected: FileRecord) -> None:
+def _check_size(path: Path, extents: Sequence[Extent]) -> None:
     if not path.is_file():
         raise DamagedCheckpoint(f"{path} is missing.")
-    if (size := path.stat().st_size) != expected.size:
-        fault = "truncated" if size < expected.size else "damaged"
-        raise DamagedCheckpoint(f"{path} is {fault}: it has {size:,} bytes, and was saved with {expected.size:,}.")
+    size, expected = path.stat().st_size, max(extent.offset + extent.size for extent in extents)
+    if size != expected:
+        fault = "truncated" if size < expected else "damaged"
+        raise DamagedCheckpoint(f"{path} is {fault}: it has {size:,} bytes, and was saved with {expected:,}.")
 
 
-def _listed(folder: Path, name: str, files: Mapping[str, FileRecord]) -> Path:
+def _listed(folder: Path, name: str, files: Files) -> Path:
     require(name in files, f"{folder / INDEX} names the file {name!r}, which is not among its own files.")
     return folder / name
 
 
-def _stored_tensor(folder: Path, name: str, entry: Mapping[str, Any], files: Mapping[str, FileRecord]) -> StoredTensor:
+def _extents(entry: Iterable[Sequence[int]]) -> list[Extent]:
+    return [Extent(*numbers) for numbers in entry]
+
+
+def _tensor(folder: Path, name: str, entry: Mapping[str, Any], files: Files) -> StoredTensor:
+    return TabledTensor(tuple(entry["shape"]), (), name, folder, Extent(*entry["rows"]), files)
+
+
+def _version_1_extents(entry: Mapping[str, int]) -> list[Extent]:
+    return [Extent(0, entry["size"], entry["crc32"])]
+
+
+def _version_1_tensor(folder: Path, name: str, entry: Mapping[str, Any], files: Files) -> StoredTensor:
+    """Version 1 lists the pieces in the index, and keeps them in safetensors files."""
     whole = Box.whole(entry["shape"])
     pieces = tuple(
-        Piece(_box_of(piece), _listed(folder, piece["file"], files), piece["key"]) for piece in entry["pieces"]
+        Piece(Box(tuple(piece["starts"]), tuple(piece["shape"])), _listed(folder, piece["file"], files), piece["key"])
+        for piece in entry["pieces"]
     )
     if not whole.is_tiled_by([piece.box for piece in pieces]):
         raise DamagedCheckpoint(f"In {folder / INDEX}, the pieces of {name} do not cover it exactly once.")
     return StoredTensor(whole.shape, pieces)
-
-
-def _box_of(piece: Mapping[str, Any]) -> Box:
-    return Box(tuple(piece["starts"]), tuple(piece["shape"]))
 
 
 def _digest(index: Mapping[str, Any]) -> str:

@@ -11,10 +11,11 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from megatron_lite.checkpoint.native import find_damage, open_native, read_index
+from megatron_lite.checkpoint.native import INDEX, find_damage, open_native, read_index
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.utils.console import warn
 from megatron_lite.utils.errors import UserError, require
@@ -59,7 +60,8 @@ def advice_on_damage(damaged: Path) -> str:
 class RunLock:
     """A lock that lets one job at a time save to a folder.
 
-    The kernel drops it when its holder dies, so it is never stale.
+    The kernel drops it when its holder dies. One that is frozen or cut off loses it to a restart of the same torchrun
+    job, and finds that out before it could publish a checkpoint.
     """
 
     def __init__(self, run: Path) -> None:
@@ -86,10 +88,14 @@ class RunLock:
 
     def _acquire(self) -> None:
         self._run.mkdir(parents=True, exist_ok=True)
+        if _launcher_job() and lock_holder(self._run)[1].endswith(_launcher_job()):
+            (self._run / _LOCK).unlink(missing_ok=True)
         self._file = (self._run / _LOCK).open("a+")
         self._wait_for_lock(self._file)
         self._file.truncate(0)
-        print(self.job, f"process {os.getpid()} on {socket.gethostname()}", file=self._file, flush=True)
+        print(
+            self.job, f"process {os.getpid()} on {socket.gethostname()}{_launcher_job()}", file=self._file, flush=True
+        )
         os.fsync(self._file)
 
     def release(self) -> None:
@@ -104,6 +110,11 @@ class RunLock:
         raise UserError(
             f"Another job ({lock_holder(self._run)[1]}) is saving to {self._run}. Stop it, or choose another --save."
         )
+
+
+def _launcher_job() -> str:
+    name = os.environ.get("TORCHELASTIC_RUN_ID", "none")  # which is also torchrun's default
+    return "" if name == "none" else f", of --rdzv-id {name}"
 
 
 def lock_holder(run: Path) -> tuple[str, str]:
@@ -135,8 +146,9 @@ def prune(run: Path, config: CheckpointConfig) -> None:
         return
     states = {}
     for step in saved_steps(run):
-        with suppress(UserError):  # what we cannot read, we neither count nor delete
-            states[step] = read_index(step_folder(run, step))["state"] or {"milestone": True}
+        folder = step_folder(run, step)
+        with suppress(UserError, OSError):  # what we cannot read, we neither count nor delete
+            states[step] = _saved_state(folder, (folder / INDEX).stat().st_mtime_ns) or {"milestone": True}
     if not (states and states[max(states)].get("prunes", True)):
         return  # the run has learnt nothing since the checkpoint before
     scores = {
@@ -148,6 +160,12 @@ def prune(run: Path, config: CheckpointConfig) -> None:
         return
     for step in set(scores) - steps_to_keep(scores, config):
         _delete(run, step)
+
+
+@lru_cache(maxsize=4096)
+def _saved_state(checkpoint: Path, modified: int) -> dict[str, Any] | None:
+    """Parses each index once, and not at every save."""
+    return read_index(checkpoint)["state"]
 
 
 def _delete(run: Path, step: int) -> None:

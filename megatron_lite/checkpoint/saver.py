@@ -1,21 +1,18 @@
-"""Saving a run: each rank writes its shard, and rank 0 publishes the checkpoint once all shards are on disk.
+"""Saving a run: each rank writes its shard, and rank 0 publishes the checkpoint once all shards are on disk."""
 
-The ranks meet through the folder itself, so a save in the background needs no collective beside those of training.
-"""
-
-import json
-import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from megatron_lite.checkpoint.native import Manifest, write_index, write_shard
+from megatron_lite.checkpoint.native import write_index, write_shard
+from megatron_lite.checkpoint.piece_table import Manifest, PieceTable, shard_name
 from megatron_lite.checkpoint.run_folder import (
     RunLock,
     lock_holder,
@@ -25,17 +22,21 @@ from megatron_lite.checkpoint.run_folder import (
     unfinished_folder,
     write_scores,
 )
+from megatron_lite.checkpoint.snapshot import Snapshot
 from megatron_lite.checkpoint.stored_model import ModelRecord
+from megatron_lite.checkpoint.writers import Writers
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.distributed.device import host_zeros
-from megatron_lite.distributed.mesh import World
+from megatron_lite.distributed.heartbeat import SilenceDetector
+from megatron_lite.distributed.mesh import World, poll_seconds
 from megatron_lite.sharding.parameters import Slice
 from megatron_lite.utils.errors import UserError, require
-from megatron_lite.utils.files import read_json, rename_durably, write_atomically
+from megatron_lite.utils.files import rename_durably
 
 _POLL_SECONDS = 0.01
 _SHARED_FOLDER_PATIENCE_SECONDS = 70  # NFS remembers for up to a minute that a folder was missing
 _SETTLING_SECONDS = 60
+
+Pieces = Sequence[tuple[str, Slice, Tensor]]  # state names, slices and values
 
 
 class Saver:
@@ -49,28 +50,42 @@ class Saver:
         self._config, self._world = config, world
         self._record, self._tokenizer_files = record, tokenizer_files
         self._lock = RunLock(self.run) if world.rank == 0 else None
-        self._job = world.group.gather_objects(self._lock and self._lock.job)[0]
+        self._job = str(world.group.first_value(self._lock and self._lock.job))
         self._timeout_seconds = world.timeout.total_seconds() if world.timeout else 0
         self._require_shared_folder()
         self._thread = ThreadPoolExecutor(1, "save")
+        self._writers, self._snapshot = Writers(world, self._job), Snapshot(world.device)
+        self._manifest: Manifest | None = None
+        self._table: Future[PieceTable] | None = None  # on rank 0
         self._saving: Future[None] | None = None
-        self._snapshot: Tensor | None = None
         self._step = -1  # the newest whose save has begun
         self._is_closed = False
 
-    def save(self, step: int, pieces: Sequence[tuple[str, Slice, Tensor]], state: Mapping[str, Any]) -> None:
-        """Saves this rank's `pieces`: state names, slices and values. The values may change as soon as this returns."""
+    def prepare(self, pieces: Pieces) -> None:
+        """Does, once, the work that all saves of these slices have in common."""
+        if self._manifest is not None:
+            return
+        self._manifest = self._writers.join([(state_name, part) for state_name, part, _ in pieces])
+        if self._lock:
+            self._table = self._thread.submit(self._build_table)
+        if self._config.async_save and self._world.device.type == "cuda":  # pinning could wait for a device that hangs
+            self._snapshot.reserve(sum(tensor.numel() for _, _, tensor in pieces))
+
+    def save(self, step: int, pieces: Pieces, state: Mapping[str, Any]) -> None:
+        """Saves this rank's pieces, whose values may change only after `wait_for_copy`."""
         self.wait()
-        self._step = step
-        self.reserve(pieces)
-        parts = [(state_name, part) for state_name, part, _ in pieces]
+        self.prepare(pieces)
         values = [tensor for _, _, tensor in pieces]
         if self._config.async_save:
-            self._saving = self._thread.submit(self._write, step, parts, self._copy_to_host(values), state)
+            self._step, copy = step, self._snapshot.start(values)
+            self._saving = self._thread.submit(lambda: self._write(step, copy(), state))
         else:
             self._step = -1  # a failure leaves nothing to wait for
-            self._write(step, parts, values, state)
+            self._write(step, values, state)
             self._step = step
+
+    def wait_for_copy(self) -> None:
+        self._snapshot.wait()
 
     def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
         """Records the evaluation of the step that was saved last, as soon as that save has ended."""
@@ -81,12 +96,6 @@ class Saver:
     def is_saving(self) -> bool:
         return self._saving is not None and not self._saving.done()
 
-    def reserve(self, pieces: Sequence[tuple[str, Slice, Tensor]]) -> None:
-        """Allocates the host's copy for saves in the background."""
-        size = sum(tensor.numel() for _, _, tensor in pieces)
-        if self._config.async_save and (self._snapshot is None or len(self._snapshot) != size):
-            self._snapshot = host_zeros(size, torch.float32, self._world.device)
-
     def wait(self) -> None:
         """Ends the save in flight, and raises its error if it has failed."""
         saving, self._saving = self._saving, None
@@ -95,20 +104,14 @@ class Saver:
 
     def wait_for_all_ranks(self) -> None:
         """Waits until the last save is published, by watching the folder and without a collective."""
-        self.wait()
-        deadline = time.monotonic() + self._timeout_seconds
-        while max(saved_steps(self.run), default=-1) < self._step:
-            require(time.monotonic() < deadline, f"Not all ranks wrote their share of step {self._step} in time.")
-            time.sleep(_POLL_SECONDS)
+        is_published = self._wait_until_published(self._timeout_seconds or float("inf"))
+        if not self.is_saving or is_published:
+            self.wait()
+        require(is_published, f"Step {self._step} is not saved, as not all ranks wrote their share.")
 
     def settle(self) -> bool:
         """Gives a failing job's save in flight some time to finish, and returns whether no save was lost."""
-        deadline = time.monotonic() + _SETTLING_SECONDS
-        while max(saved_steps(self.run), default=-1) < self._step:
-            if time.monotonic() > deadline or (self._saving and self._saving.done() and self._saving.exception()):
-                return False
-            time.sleep(_POLL_SECONDS)
-        return True
+        return self._wait_until_published(_SETTLING_SECONDS)
 
     def close(self) -> None:
         self._is_closed = True
@@ -116,30 +119,29 @@ class Saver:
         if self._lock:
             self._lock.release()
 
-    def _copy_to_host(self, values: Sequence[Tensor]) -> list[Tensor]:
-        sizes = [tensor.numel() for tensor in values]
-        assert self._snapshot is not None
-        host_tensors = list(self._snapshot.split(sizes)) if sizes else []
-        for host_tensor, tensor in zip(host_tensors, values, strict=True):
-            host_tensor.copy_(tensor.view(-1), non_blocking=True)
-        if self._world.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return host_tensors
+    def _wait_until_published(self, patience: float) -> bool:
+        """Gives up early if a rank that the save still needs has died, as that would only put off the restart."""
+        deadline, silence = time.monotonic() + patience, SilenceDetector(self._world)
+        needed = partial(self._writers.unreported, self._step) if self._lock else lambda: {0}
+        while max(saved_steps(self.run), default=-1) < self._step:
+            has_failed = self._saving and self._saving.done() and self._saving.exception()
+            if has_failed or time.monotonic() > deadline or silence.finds_silent(needed):
+                return max(saved_steps(self.run), default=-1) >= self._step
+            time.sleep(poll_seconds(self._world.group.size, _POLL_SECONDS))
+        return True
 
-    def _write(
-        self, step: int, parts: Sequence[tuple[str, Slice]], values: Sequence[Tensor], state: Mapping[str, Any]
-    ) -> None:
-        folder = unfinished_folder(self.run, step, self._job)
-        shard = folder / f"rank-{self._world.rank:05d}.safetensors"
+    def _write(self, step: int, values: Sequence[Tensor], state: Mapping[str, Any]) -> None:
+        folder, manifest = unfinished_folder(self.run, step, self._job), self._manifest
+        assert manifest is not None
         try:
             folder.mkdir(exist_ok=True)
-            manifest = write_shard(shard, parts, _only_finite(step, parts, values))
-            write_atomically(shard.with_suffix(".done"), json.dumps(manifest).encode(), fsync=True)
+            extent = write_shard(folder, manifest, _only_finite(step, manifest, values)) if values else None
+            self._writers.report(step, extent)
             if self._lock:
                 self._commit(step, folder, state, self._lock)
         except OSError as error:
             with suppress(OSError):
-                shard.unlink()
+                (folder / shard_name(manifest.file)).unlink()
             if self._lock:
                 self._lock.require_held()
             raise UserError(
@@ -147,10 +149,19 @@ class Saver:
                 "Make room or mend the folder, then launch the same command to resume."
             ) from None
 
+    def _build_table(self) -> PieceTable:
+        self._wait_for_count(self._writers.count_joined, "said what they hold")
+        return PieceTable.of(self._writers.take_manifests())
+
     def _commit(self, step: int, folder: Path, state: Mapping[str, Any], lock: RunLock) -> None:
-        write_index(folder, self._collect_manifests(step, folder), self._record, self._tokenizer_files, state)
+        assert self._table is not None
+        table = self._table.result()
+        self._wait_for_count(partial(self._writers.count_reported, step), f"wrote their share of step {step}")
+        write_index(folder, table, self._writers.extents(step), self._record, self._tokenizer_files, state)
         lock.require_held()
         rename_durably(folder, step_folder(self.run, step))
+        with suppress(dist.DistError):
+            self._writers.forget(step)
         prune(self.run, self._config)
 
     def _write_scores(self, save: Future[None] | None, step: int, scores: Mapping[str, float]) -> None:
@@ -160,38 +171,34 @@ class Saver:
         if self._config.best_metric:
             prune(self.run, self._config)
 
-    def _collect_manifests(self, step: int, folder: Path) -> Iterator[Manifest]:
-        ranks = self._world.group.size
-        deadline = time.monotonic() + self._timeout_seconds
-        while len(done := [name for name in os.listdir(folder) if name.endswith(".done")]) < ranks:
+    def _wait_for_count(self, count: Callable[[], int], deed: str) -> None:
+        ranks, deadline = self._world.group.size, time.monotonic() + self._timeout_seconds
+        while (done := count()) < ranks:
             require(
                 time.monotonic() < deadline and not self._is_closed,
-                f"Only {len(done)} of {ranks} ranks wrote their share of step {step} to {self.run} within "
-                "--distributed-timeout-minutes. Earlier checkpoints are untouched.",
+                f"Only {done} of {ranks} ranks {deed} within --distributed-timeout-minutes, so nothing more is saved "
+                f"to {self.run}. Earlier checkpoints are untouched.",
             )
             time.sleep(_POLL_SECONDS)
-        for name in sorted(done):
-            yield read_json(folder / name)
-            (folder / name).unlink()
 
     def _require_shared_folder(self) -> None:
         # The ranks that do see it are waiting for us meanwhile.
         deadline = time.monotonic() + min(_SHARED_FOLDER_PATIENCE_SECONDS, self._timeout_seconds / 2)
         while lock_holder(self.run)[0] != self._job and time.monotonic() < deadline:
-            time.sleep(0.1)
-        sees = self._world.group.gather_objects(lock_holder(self.run)[0] == self._job)
+            time.sleep(poll_seconds(self._world.group.size, 0.1))
+        blind = self._world.group.first_value(None if lock_holder(self.run)[0] == self._job else self._world.rank)
         require(
-            all(sees),
-            f"--save {self.run} is not one folder for all machines: {sees.count(False)} of {len(sees)} ranks do not "
-            "see what rank 0 wrote there. Choose a folder on a shared file system.",
+            blind is None,
+            f"--save {self.run} is not one folder for all machines: rank {blind} does not see what rank 0 wrote "
+            "there. Choose a folder on a shared file system.",
         )
 
 
-def _only_finite(step: int, parts: Sequence[tuple[str, Slice]], values: Iterable[Tensor]) -> Iterator[Tensor]:
-    for (state_name, part), tensor in zip(parts, values, strict=True):
+def _only_finite(step: int, manifest: Manifest, values: Iterable[Tensor]) -> Iterator[Tensor]:
+    for (state_name, name, *_), tensor in zip(manifest.pieces, values, strict=True):
         require(
             all(extreme.isfinite() for extreme in tensor.aminmax()),
-            f"Step {step} is not saved, as the {state_name} of {part.tensor.name} is no longer finite. "
+            f"Step {step} is not saved, as the {state_name} of {name} is no longer finite. "
             "Earlier checkpoints are untouched. Resume with a lower --lr and --override-lr-scheduler.",
         )
         yield tensor

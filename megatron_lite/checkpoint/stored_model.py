@@ -1,9 +1,9 @@
 """A model on disk, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.lora import LoraConfig
@@ -30,12 +30,15 @@ class ModelRecord(StoredRecord):
         return LoraConfig.from_stored(self.adapter["config"]) if self.adapter else None
 
 
-@dataclass(frozen=True)
-class FileRecord(StoredRecord):
+class Extent(NamedTuple):
+    """A run of a file's bytes. An index stores it as a list, in this order."""
+
+    offset: int
     size: int
     crc32: int
 
-    stored_keys = ("size", "crc32")
+
+Files = Mapping[str, Sequence[Extent]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class StoredModel:
     tensors: Mapping[str, StoredTensors]  # by kind: the weights, and the optimizer's moments if there are any
     tokenizer_files: Mapping[str, bytes]  # the tokenizer's files and the like, by name
     state: Mapping[str, Any] | None = None  # the trainer's, in a checkpoint of a run
-    files: Mapping[str, FileRecord] = field(default_factory=dict)  # those that have checksums
+    files: Files = field(default_factory=dict)  # those that have checksums
     base: "StoredModel | None" = None  # the model that `tensors` adapt
     merged: StoredTensors | None = None  # its weights with them
     notices: tuple[str, ...] = ()  # about settings in its files that are not applied

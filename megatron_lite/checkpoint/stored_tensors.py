@@ -30,11 +30,25 @@ class Piece:
     first_row: int = 0  # where the box starts in a stored tensor that fuses several
     stacked_at: tuple[int, ...] = ()  # its index in a stored tensor that stacks several along a dimension more
 
+    def read(self, part: Box) -> Tensor:
+        rows, *rest = part.within(self.box)
+        index = (*self.stacked_at, slice(rows.start + self.first_row, rows.stop + self.first_row), *rest)
+        with open_stored(self.file, self.key, part.shape[0] * math.prod(self.box.shape[1:])) as stored:
+            values = stored[index]
+        require(values.shape == part.shape, f"{self.key} in {self.file} is smaller than its index says.")
+        return values
+
 
 @dataclass(frozen=True)
 class StoredTensor:
     shape: tuple[int, ...]
     pieces: tuple[Piece, ...]
+
+    def read_box(self, box: Box) -> Iterator[tuple[Box, Tensor]]:
+        """Yields the parts of that box that are stored, each with its values."""
+        for piece in self.pieces:
+            if shared := piece.box.overlap(box):
+                yield shared, piece.read(shared)
 
 
 @dataclass(frozen=True)
@@ -44,16 +58,10 @@ class StoredTensors:
 
     def read_into(self, out: Tensor, part: Slice) -> None:
         covered = 0
-        for piece in self.tensors[part.tensor.name].pieces:
-            if shared := piece.box.overlap(part.box):
-                rows, *rest = shared.within(piece.box)
-                index = (*piece.stacked_at, slice(rows.start + piece.first_row, rows.stop + piece.first_row), *rest)
-                with open_stored(piece.file, piece.key, shared.shape[0] * math.prod(piece.box.shape[1:])) as stored:
-                    values = stored[index]
-                require(values.shape == shared.shape, f"{piece.key} in {piece.file} is smaller than its index says.")
-                out[shared.within(part.box)].copy_(values)  # outside, or a device's error would pass for the file's
-                del values  # it keeps the file mapped
-                covered += shared.numel
+        for shared, values in self.tensors[part.tensor.name].read_box(part.box):
+            out[shared.within(part.box)].copy_(values)
+            del values  # it may keep a file mapped
+            covered += shared.numel
         require(covered == part.box.numel, f"The pieces of {part.tensor.name} in {self.folder} do not cover it once.")
 
     def read(self, name: str, *spans: range | None) -> Tensor:

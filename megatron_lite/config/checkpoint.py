@@ -9,7 +9,7 @@ from megatron_lite.utils.errors import require
 
 # These say when to save and what to keep, and so need --save.
 SAVING_OPTIONS = (
-    *("save_interval", "save_interval_epochs", "save_milestone_interval"),
+    *("save_interval", "save_interval_epochs", "save_interval_minutes", "save_milestone_interval"),
     *("save_total_limit", "metric_for_best_model"),
 )
 _METRIC_ALIASES = {"lm_loss": "valid_loss", "eval_loss": "valid_loss", "val_loss": "valid_loss", "loss": "train_loss"}
@@ -33,6 +33,9 @@ class CheckpointConfig(OptionGroup):
     )
     save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
     save_interval_epochs: float | None = option(None, "The same as a share of an epoch.", above=0)
+    save_interval_minutes: float | None = option(
+        None, "Also save once this long has passed since the last save, and that one has ended.", above=0
+    )
     save_milestone_interval: int | None = option(
         None, "Steps between checkpoints that are never pruned, and do not count towards the limit.", at_least=1
     )

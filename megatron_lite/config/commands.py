@@ -10,6 +10,7 @@ from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.lora import LoraConfig
@@ -38,7 +39,7 @@ from megatron_lite.utils.errors import require
 MODEL_GROUPS: Groups = (ModelChoice, *ARCHITECTURE_GROUPS)
 TRAINING_GROUPS: Groups = (
     *(LayoutConfig, ComputeConfig, RunConfig, OptimizerConfig, LearningRateConfig, LossScaleConfig),
-    *(CheckpointConfig, ControlConfig, OutputConfig, LegacyConfig, ClusterConfig),
+    *(CheckpointConfig, ControlConfig, HealthConfig, OutputConfig, LegacyConfig, ClusterConfig),
 )
 _LLAMA: Groups = (ModelChoice, DecoderConfig, DataConfig, TextDataConfig, *TRAINING_GROUPS)
 _T5: Groups = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TRAINING_GROUPS)

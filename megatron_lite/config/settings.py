@@ -9,6 +9,7 @@ from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
 from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
@@ -75,6 +76,7 @@ class TrainingSettings(RankSettings):
     loss_scale: LossScaleConfig
     checkpoint: CheckpointConfig
     control: ControlConfig
+    health: HealthConfig
     output: OutputConfig
     legacy: LegacyConfig
     cluster: ClusterConfig
@@ -93,7 +95,8 @@ class TrainingSettings(RankSettings):
         return super().signature() | {"--save": str(bool(self.checkpoint.save))}
 
     def _further_signed_groups(self) -> tuple[OptionGroup, ...]:
-        return self.run, self.optimizer, self.learning_rate, self.loss_scale, self.checkpoint, self.control, self.output
+        learning = self.run, self.optimizer, self.learning_rate, self.loss_scale
+        return *learning, self.checkpoint, self.control, self.health, self.output
 
     def training_notices(self) -> list[str]:
         """Tells the user of each flag that does nothing in this job, and of defaults that may surprise."""
@@ -120,6 +123,7 @@ class TrainingSettings(RankSettings):
             rule(style == "constant", ["min_lr"], "with the constant style"),
             rule(not self.checkpoint.save, ["save_optim", "async_save"], "without --save"),
             rule(self.layout.dp_cp == 1, ["grad_reduce_in_bf16"], "without --dp or --cp"),
+            rule(self.layout.world_size == 1, HealthConfig.options(), "on a single rank"),
             rule(self.compute.device == "cpu", ["share_gpus"], "on the CPU"),
             rule(not self.cluster.dry_run, cluster, "without --dry-run"),
             rule(True, ["top"], "outside the planner"),

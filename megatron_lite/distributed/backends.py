@@ -8,10 +8,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.waits import WaitLog
 
 if TYPE_CHECKING:
     from megatron_lite.distributed.mesh import Group
 
+ReduceOp = dist.ReduceOp.RedOpType
+SUM, MAX = dist.ReduceOp.SUM, dist.ReduceOp.MAX
+_CPU = torch.device("cpu")
 # PyTorch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
@@ -20,8 +24,11 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 class Backend:
     """The calls that NCCL gets. The functions of collectives.py say what each does."""
 
-    def all_reduce(self, tensor: Tensor, group: "Group") -> AsyncWork:
-        return AsyncWork([dist.all_reduce(tensor, group=group.process_group, async_op=True)], keep=tensor)
+    def __init__(self, device: torch.device = _CPU) -> None:
+        self.device, self.waits = device, WaitLog(device)
+
+    def all_reduce(self, tensor: Tensor, group: "Group", op: ReduceOp = SUM) -> AsyncWork:
+        return AsyncWork([dist.all_reduce(tensor, op, group=group.process_group, async_op=True)], keep=tensor)
 
     def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
         return AsyncWork([_all_gather(whole, part, group=group.process_group, async_op=True)], keep=(whole, part))
@@ -55,6 +62,15 @@ class Backend:
         values = [value] * group.size
         dist.all_gather_object(values, value, group=group.process_group)
         return values
+
+    def first_value(self, value: Any, group: "Group") -> Any:
+        member = torch.tensor([group.size if value is None else group.rank], device=self.device)
+        dist.all_reduce(member, dist.ReduceOp.MIN, group=group.process_group)
+        if (source := int(member)) == group.size:
+            return None
+        values = [value]
+        dist.broadcast_object_list(values, group.ranks[source], group=group.process_group)
+        return values[0]
 
 
 class GlooBackend(Backend):

@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,13 +20,14 @@ import torch.distributed as dist
 from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.device import require_devices
 from megatron_lite.distributed.local_launch import run_locally
+from megatron_lite.distributed.mesh import poll_seconds
 from megatron_lite.distributed.rank import Task, describe_failure
 from megatron_lite.distributed.rank_info import RankInfo, launcher_rank_info
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import UserError, require
 
 _FAILURE_KEY = "failure"
-_POLL_SECONDS = 1.0
+_STORE_PATIENCE_SECONDS = 10
 _FINISH_GRACE_SECONDS = 60  # a rank may finish this long after rank 0
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
 
@@ -40,7 +43,10 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
     store = _connect(rank_info)
     own_connection = store.clone()  # type: ignore[attr-defined]
     has_finished = threading.Event()
-    watcher = threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True)
+    period = poll_seconds(rank_info.world_size)
+    report = partial(_report_once, own_connection, period)
+    arguments = (own_connection, period, has_finished)
+    watcher = threading.Thread(target=_exit_on_failure_elsewhere, args=arguments, daemon=True)
     watcher.start()
     try:
         task = prepare(Environment(rank_info.world_size, torch.cuda.is_available()))
@@ -50,14 +56,14 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
         if task.world_size > 1:
             require_devices(task.device, max(rank_info.local_size, rank_info.local_rank + 1), task.shares_gpus)
             _require_agreement(task, rank_info, store)
-            result = task.run(rank_info, dist.PrefixStore("groups", store))
+            result = task.run(rank_info, dist.PrefixStore("groups", store), report)
         elif rank_info.rank == 0:  # a dry run needs only one of the launcher's processes
-            result = task.run(RankInfo(), None)
+            result = task.run_alone()
         has_finished.set()
         watcher.join()  # a thread that is inside the store's C++ as Python exits aborts the process
         return result
     except Exception as error:
-        _report_once(describe_failure(error, rank_info.rank), store)
+        report(describe_failure(error, rank_info.rank))
 
 
 def first_host(node_list: str) -> str:
@@ -125,29 +131,29 @@ def _require_agreement(task: Task, rank_info: RankInfo, store: dist.Store) -> No
     require(not differences, f"The ranks were not given the same job: {'; '.join(differences[:4])}.")
 
 
-def _report_once(message: str, store: dist.Store) -> NoReturn:
+def _report_once(store: dist.Store, period: float, message: str) -> NoReturn:
     """Prints the message if this rank is the first to fail, and exits.
 
     Every rank lingers first, as the launcher kills the rest when one exits.
     """
     is_first = True
-    with suppress(dist.DistError):
-        is_first = store.add(_FAILURE_KEY, 1) == 1
+    with suppress(dist.DistError, TimeoutError):  # the store's machine may have gone, or be silent
+        is_first = ThreadPoolExecutor(1).submit(store.add, _FAILURE_KEY, 1).result(_STORE_PATIENCE_SECONDS) == 1
     if is_first:
         with suppress(OSError):
             sys.stdout.flush()
         say(f"error: {message}", sys.stderr)
-    time.sleep(2 * _POLL_SECONDS)
+    time.sleep(2 * period)
     os._exit(1)  # an orderly exit would wait for collectives that can no longer finish
 
 
-def _exit_on_failure_elsewhere(store: dist.Store, has_finished: threading.Event) -> None:
+def _exit_on_failure_elsewhere(store: dist.Store, period: float, has_finished: threading.Event) -> None:
     """Ends this process when another rank fails. srun does not do that, and NCCL would wait until the timeout."""
     try:
         while not store.check([_FAILURE_KEY]):
-            if has_finished.wait(_POLL_SECONDS):
+            if has_finished.wait(period):
                 return
-        time.sleep(2 * _POLL_SECONDS)
+        time.sleep(2 * period)
     except dist.DistError:
         if has_finished.wait(_FINISH_GRACE_SECONDS):
             return

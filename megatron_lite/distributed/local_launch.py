@@ -32,7 +32,7 @@ def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
     """
     require_devices(task.device, task.world_size, task.shares_gpus)
     if task.world_size == 1:
-        return [task.run(RankInfo(), None)]
+        return [task.run_alone()]
     _start_fork_server(preload)
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((_LOOPBACK, 0), backlog=task.world_size)
@@ -120,16 +120,20 @@ def _rank_main(pickled_task: bytes, rank: int, port: int, environment: dict[str,
     loopback = socket.if_indextoname(1)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    try:
-        task: Task = pickle.loads(pickled_task)
-        rank_info = RankInfo(rank, task.world_size, rank, task.world_size)
-        report.send_bytes(pickle.dumps((None, task.run(rank_info, dist.TCPStore(_LOOPBACK, port)))))
-    except BaseException as error:
+
+    def fail(message: str) -> None:
         with suppress(OSError):
             sys.stdout.flush()
         with suppress(BrokenPipeError):
-            report.send_bytes(pickle.dumps((describe_failure(error, rank), None)))
+            report.send_bytes(pickle.dumps((message, None)))
         watcher.join()  # stay connected until we are killed, so that no other rank fails because of us
+
+    try:
+        task: Task = pickle.loads(pickled_task)
+        rank_info = RankInfo(rank, task.world_size, rank, task.world_size)
+        report.send_bytes(pickle.dumps((None, task.run(rank_info, dist.TCPStore(_LOOPBACK, port), fail))))
+    except BaseException as error:
+        fail(describe_failure(error, rank))
 
 
 def _exit_with_launcher() -> None:

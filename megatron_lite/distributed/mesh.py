@@ -1,19 +1,30 @@
 """Process groups, and the mesh that arranges a job's ranks along named axes."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.distributed.backends import Backend
+from megatron_lite.distributed.waits import WaitLog
 
 Ranks = tuple[int, ...]
 Value = TypeVar("Value")
+
+_POLLS_PER_SECOND = 2048  # by all ranks together
+
+
+def poll_seconds(world_size: int, shortest: float = 1.0) -> float:
+    """Returns how often each rank may ask the store or the file system, so that their load does not grow."""
+    return max(shortest, world_size / _POLLS_PER_SECOND)
 
 
 @dataclass(frozen=True)
@@ -25,15 +36,28 @@ class Group:
     process_group: dist.ProcessGroup | None = None
     _: KW_ONLY
     backend: Backend = field(default_factory=Backend, compare=False)
-    axis: str = "world"  # what a rehearsal counts its traffic as
+    axis: str = "world"  # names its transfers in reports, traces and rehearsals
 
     @property
     def size(self) -> int:
         return len(self.ranks)
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """Gives every member all members' values. It blocks the host, so it is not for the training step."""
-        return [value] if self.size == 1 else self.backend.gather_objects(value, self)
+        """Gives every member all members' values. It blocks the host, and its cost grows with the group."""
+        if self.size == 1:
+            return [value]
+        with self.backend.waits.waiting(f"a gather of objects over {self.axis}", self.ranks):
+            return self.backend.gather_objects(value, self)
+
+    def first_value(self, value: Value | None) -> Value | None:
+        """Gives every member the first member's value that is not None. It blocks the host, in logarithmic time."""
+        if self.size == 1:
+            return value
+        with self.backend.waits.waiting(f"a barrier over {self.axis}", self.ranks):
+            return self.backend.first_value(value, self)
+
+    def barrier(self) -> None:
+        self.first_value(None)
 
     def merge_entries(self, local: Mapping[int, Value]) -> dict[int, Value]:
         """Gives every member the union of all members' entries."""
@@ -47,30 +71,29 @@ class World:
     device: torch.device
     group: Group = Group()
     timeout: timedelta | None = None
-    store: dist.Store | None = None  # for what ranks must agree on outside of collectives
+    # For what ranks must agree on outside of collectives. Threads share the connection, so none may wait for a key.
+    store: dist.Store | None = None
     _process_groups: dict[tuple[Ranks, str], Any] = field(default_factory=dict)  # each costs memory on a GPU
 
     @property
     def rank(self) -> int:
         return self.group.rank
 
+    @property
+    def waits(self) -> WaitLog:
+        return self.group.backend.waits
+
     def join_groups(self, wanted: Iterable[Ranks], axis: str, purpose: str = "") -> dict[Ranks, Group]:
-        """Creates the groups that this rank wants to be in. All ranks call this together, each with its own list.
+        """Creates the groups that this rank is in. All members of a group ask for it together, and no other rank does.
 
         Groups of the same ranks and purpose share a communicator, whose transfers run one after another.
         """
         groups = {}
-        # PyTorch needs every rank to create every group, in the same order.
-        for ranks in sorted(set().union(*self.group.gather_objects(set(wanted)))):
+        for ranks in sorted(set(wanted)):  # gloo waits for all members, so all ranks need one order
             if len(ranks) > 1 and (ranks, purpose) not in self._process_groups:
-                self._process_groups[ranks, purpose] = dist.new_group(
-                    list(ranks), timeout=self.timeout, pg_options=self._nccl_options()
-                )
-            if self.rank in ranks:
-                process_group = self._process_groups.get((ranks, purpose))
-                groups[ranks] = Group(
-                    ranks, ranks.index(self.rank), process_group, backend=self.group.backend, axis=axis
-                )
+                self._process_groups[ranks, purpose] = self._new_process_group(ranks, purpose)
+            process_group = self._process_groups.get((ranks, purpose))
+            groups[ranks] = Group(ranks, ranks.index(self.rank), process_group, backend=self.group.backend, axis=axis)
         return groups
 
     def join_group(self, ranks: Ranks, axis: str, purpose: str = "") -> Group:
@@ -79,6 +102,15 @@ class World:
     def without_communicator(self, ranks: Ranks) -> Group:
         """Returns a group that only tells this rank's place among those ranks."""
         return Group(ranks, ranks.index(self.rank))
+
+    def _new_process_group(self, ranks: Ranks, purpose: str) -> Any:
+        # Members meet under the group's name. PyTorch's own has the number of groups that each has made so far, in
+        # which pipeline stages differ.
+        name = hashlib.sha256(repr((ranks, purpose)).encode()).hexdigest()[:32]
+        with mock.patch.object(distributed_c10d, "_process_group_name", return_value=name):
+            return dist.new_group(
+                list(ranks), self.timeout, pg_options=self._nccl_options(), use_local_synchronization=True
+            )
 
     def _nccl_options(self) -> Any:
         if self.device.type != "cuda":

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron_lite.config.settings import RankSettings
 from megatron_lite.distributed.backends import Backend, GlooBackend
 from megatron_lite.distributed.device import claim_device
+from megatron_lite.distributed.heartbeat import Heartbeat, backend_timeout
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.distributed.rank_info import RankInfo
 from megatron_lite.utils.errors import UserError
@@ -39,21 +40,26 @@ class Task:
             function, layout.world_size, str(compute.device), compute.timeout(layout), signature, compute.share_gpus
         )
 
-    def run(self, rank_info: RankInfo, store: dist.Store | None) -> Any:
+    def run_alone(self) -> Any:
+        return self.function(World(claim_device(self.device, local_rank=0, local_ranks=1)))
+
+    def run(self, rank_info: RankInfo, store: dist.Store, fail: Callable[[str], object]) -> Any:
+        """Runs as one of several ranks. If the job hangs, another thread calls `fail` with the message that ends it."""
         device = claim_device(self.device, rank_info.local_rank, rank_info.local_size)
-        if store is None:
-            return self.function(World(device))
-        name, backend = ("nccl", Backend()) if device.type == "cuda" else ("gloo", GlooBackend())
+        name, backend = ("nccl", Backend(device)) if device.type == "cuda" else ("gloo", GlooBackend())
         if device.type == "cuda":
             os.environ.update(nccl_environment(rank_info.rank, device.index, self.shares_gpus))
-        store.set_timeout(self.timeout)
+        timeout = backend_timeout(self.timeout, rank_info.world_size)
+        store.set_timeout(timeout)
         dist.init_process_group(
-            name, store=store, rank=rank_info.rank, world_size=rank_info.world_size, timeout=self.timeout
+            name, store=store, rank=rank_info.rank, world_size=rank_info.world_size, timeout=timeout
         )
         group = Group(tuple(range(rank_info.world_size)), rank_info.rank, dist.group.WORLD, backend=backend)
-        result = self.function(World(device, group, self.timeout, store))
-        # Not on failure: closing our connections would bury the cause under every other rank's errors.
-        group.gather_objects(None)
+        world = World(device, group, timeout, store.clone())  # type: ignore[attr-defined]
+        with Heartbeat(world, self.timeout, fail).running():
+            result = self.function(world)
+            # Not on failure: closing our connections would bury the cause under every other rank's errors.
+            group.barrier()
         dist.destroy_process_group()
         return result
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from megatron_lite.config.optimizer import LossScaleConfig
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import NotFinite
 from megatron_lite.utils.stored import StoredRecord
 
 _OVERFLOWS_AT_A_FIXED_SCALE = 20
@@ -25,11 +25,11 @@ class LossScale(StoredRecord):
 
     def after_step(self, overflowed: bool, config: LossScaleConfig) -> "LossScale":
         if config.loss_scale:
-            require(
-                self.overflows_left > 1 or not overflowed,
-                f"{_OVERFLOWS_AT_A_FIXED_SCALE} steps in a row overflowed fp16 at the fixed loss scale {self.scale:g}, "
-                "so the run stops. Lower --loss-scale, drop it for a dynamic scale, or use --bf16.",
-            )
+            if overflowed and self.overflows_left <= 1:
+                raise NotFinite(
+                    f"{_OVERFLOWS_AT_A_FIXED_SCALE} steps in a row overflowed fp16 at the fixed loss scale "
+                    f"{self.scale:g}, so the run stops. Lower --loss-scale, drop it for a dynamic scale, or use --bf16."
+                )
             return LossScale(self.scale, self.overflows_left - 1) if overflowed else self.initial(config)
         if not overflowed:
             doubles = self.clean_steps > 0 and self.clean_steps % config.loss_scale_window == 0
@@ -37,9 +37,9 @@ class LossScale(StoredRecord):
             return LossScale(self.scale * (2 if doubles else 1), overflows_left, self.clean_steps + 1)
         if self.overflows_left > 1:
             return LossScale(self.scale, self.overflows_left - 1)
-        require(
-            self.scale > config.min_loss_scale,
-            f"The gradients overflow fp16 even at the least loss scale, {self.scale:g}, so the run stops without that "
-            "update. Use --bf16, or a lower --lr.",
-        )
+        if self.scale <= config.min_loss_scale:
+            raise NotFinite(
+                f"The gradients overflow fp16 even at the least loss scale, {self.scale:g}, so the run stops without "
+                "that update. Use --bf16, or a lower --lr."
+            )
         return LossScale(max(self.scale / 2, config.min_loss_scale), self.overflows_left)

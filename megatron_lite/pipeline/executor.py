@@ -8,6 +8,7 @@ import torch
 from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import receive, send
 from megatron_lite.distributed.mesh import Mesh
+from megatron_lite.distributed.trace import traced
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
@@ -49,7 +50,8 @@ class Executor:
         )
         for step in self._program(schedule):
             if isinstance(step, Action):
-                self._compute(step, schedule, batches[step.micro_batch], inbox, results, sums)
+                with traced(str(step)):
+                    self._compute(step, schedule, batches[step.micro_batch], inbox, results, sums)
             elif step.source == self._rank:
                 sends[step.target].append(self._send(step, inbox))
                 if len(sends[step.target]) > _SENDS_IN_FLIGHT:

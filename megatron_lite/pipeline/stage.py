@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from megatron_lite.distributed.trace import traced
 from megatron_lite.kernels.dropout import seed_kernels
 from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
 from megatron_lite.pipeline.sums import NamedSums
@@ -16,6 +17,8 @@ from megatron_lite.sharding.main_grad import DeferredWgrads, WeightGradStore
 
 Activations = tuple[Tensor, ...]
 Block = Callable[..., BlockOutputs]
+# Is given a block, a micro-batch, whether the pass was backward, and what went in and came out.
+Observer = Callable[[int, int, bool, Iterable[Tensor], Iterable[Tensor]], None]
 
 
 class BlockHooks(Protocol):
@@ -44,8 +47,10 @@ class _Tape:
 
 
 class Stage:
-    def __init__(self, blocks: Mapping[int, Block], hooks: BlockHooks) -> None:
-        self.blocks, self._hooks = blocks, hooks
+    def __init__(self, blocks: Mapping[int, Block], names: Sequence[str], hooks: BlockHooks) -> None:
+        """`names` are those of all the model's blocks."""
+        self.blocks, self._names, self._hooks = blocks, names, hooks
+        self.observer: Observer | None = None
         self._tapes: dict[int, dict[int, _Tape]] = {}
 
     def order(self, batch: MicroBatch, backward: bool) -> list[int]:
@@ -56,8 +61,10 @@ class Stage:
         recording = torch.is_grad_enabled()
         for index in self.order(batch, backward=False):
             inputs = tuple(tensor.detach().requires_grad_(recording) for tensor in activations)
-            with self._hooks.running(index, backward=False):
+            with traced(f"{self._names[index]} forward"), self._hooks.running(index, backward=False):
                 activations, losses = sums.take(index, self.blocks[index](_for_block(batch, index), *inputs))
+            if self.observer:
+                self.observer(index, micro_batch, False, inputs, (*activations, *losses.values()))
             if recording:
                 edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor in activations]
                 loss_edges = {name: get_gradient_edge(loss) for name, loss in losses.items()}
@@ -71,11 +78,16 @@ class Stage:
         tapes = self._tapes[micro_batch] if defer_weights else self._tapes.pop(micro_batch)
         for index, tape in reversed(tapes.items()):
             with (
+                traced(f"{self._names[index]} backward"),
                 self._hooks.running(index, backward=True),
                 self._hooks.wgrad_store.collect(tape.deferred if defer_weights else None),
             ):
                 _backpropagate([*tape.outputs, *tape.losses.values()], (*grads, *map(sums.gradient, tape.losses)))
+            received = grads
             grads = tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in tape.inputs)
+            if self.observer:
+                self.observer(index, micro_batch, True, received, grads)
+            del received  # before a reduction takes memory
             tape.inputs, tape.outputs, tape.losses = (), [], {}
             if not defer_weights:
                 self._hooks.gradients_ready(index, is_last)
@@ -83,8 +95,9 @@ class Stage:
 
     def backward_weights(self, micro_batch: int, is_last: bool) -> None:
         for index, tape in reversed(self._tapes.pop(micro_batch).items()):
-            while tape.deferred:
-                tape.deferred.pop()()
+            with traced(f"{self._names[index]} wgrad"):
+                while tape.deferred:
+                    tape.deferred.pop()()
             self._hooks.gradients_ready(index, is_last)
 
 

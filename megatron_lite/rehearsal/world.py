@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
 
 from megatron_lite.distributed.async_work import AsyncWork
-from megatron_lite.distributed.backends import Backend
+from megatron_lite.distributed.backends import SUM, Backend, ReduceOp
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.rehearsal.device import META, RehearsalError, RehearsedDevice
 from megatron_lite.rehearsal.fused_kernels import fused_kernels_on_meta
@@ -41,11 +41,12 @@ class _CountingBackend(Backend):
     """Makes NCCL's calls on PyTorch's fake process group, and counts the bytes that a ring algorithm would send."""
 
     def __init__(self, device: RehearsedDevice) -> None:
+        super().__init__(META)
         self._device = device
 
-    def all_reduce(self, tensor: Tensor, group: Group) -> AsyncWork:
+    def all_reduce(self, tensor: Tensor, group: Group, op: ReduceOp = SUM) -> AsyncWork:
         self._count(2 * tensor.nbytes * (group.size - 1) // group.size, group, tensor)
-        return super().all_reduce(tensor, group)
+        return super().all_reduce(tensor, group, op)
 
     def all_gather(self, whole: Tensor, part: Tensor, group: Group) -> AsyncWork:
         self._count(whole.nbytes - part.nbytes, group, whole, part)
@@ -77,6 +78,9 @@ class _CountingBackend(Backend):
         """The others are taken to say the same. NCCL would carry the objects through the GPU."""
         self._device.counts.waits["gathering objects"] += 1
         return [value] * group.size
+
+    def first_value(self, value: Any, group: Group) -> Any:
+        return self.gather_objects(value, group)[0]
 
     def _count(self, sent: int, group: Group, *tensors: Tensor) -> None:
         if not all(

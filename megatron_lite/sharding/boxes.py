@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -37,20 +38,11 @@ class Box:
         return Box(starts, shape) if all(size > 0 for size in shape) else None
 
     def is_tiled_by(self, parts: Sequence["Box"]) -> bool:
-        """Returns whether each element lies in exactly one part.
-
-        If so, their signed corners add up to this box's own.
-        """
-        signs: Counter[tuple[int, ...]] = Counter()
-        for box, sign in ((self, -1), *((part, 1) for part in parts)):
-            if any(size < 0 for size in box.shape):
-                return False
-            # Along each dimension, a corner lies at the start and counts +1, or at the stop and counts -1.
-            ends = [((start, 1), (stop, -1)) for start, stop in zip(box.starts, box.stops, strict=True)]
-            for corner in itertools.product(*ends):
-                coordinates = tuple(coordinate for coordinate, _ in corner)
-                signs[coordinates] += sign * math.prod(side for _, side in corner)
-        return not any(signs.values())
+        """Returns whether each element lies in exactly one part."""
+        if list(parts) == [self]:
+            return True
+        corners = np.array([(part.starts, part.shape) for part in parts], np.int64).reshape(-1, 2, len(self.shape))
+        return is_tiled(self.shape, corners[:, 0] - self.starts, corners[:, 1])
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
         """Returns the index that selects this box from a tensor that holds `outer`."""
@@ -70,3 +62,19 @@ class Box:
                 count = min(stop - start, row - offset)
                 yield from self.narrow(dim, range(index, index + 1)).flat_range(offset, offset + count, dim + 1)
                 start += count
+
+
+def is_tiled(shape: Sequence[int], starts: np.ndarray, shapes: np.ndarray) -> bool:
+    """Returns whether boxes, given as [boxes, dimensions], hold each element of a tensor exactly once.
+
+    If so, their signed corners add up to the tensor's own.
+    """
+    if (starts < 0).any() or (shapes < 0).any() or (starts + shapes > shape).any():
+        return False
+    starts, shapes = np.vstack([starts, np.zeros(len(shape), np.int64)]), np.vstack([shapes, shape])
+    signs = np.append(np.ones(len(starts) - 1), -1)
+    # Along each dimension, a corner lies at the start and counts +1, or at the stop and counts -1.
+    is_stop = np.array(list(itertools.product((0, 1), repeat=len(shape))))[:, None]  # [corners, 1, dimensions]
+    corners = (starts + is_stop * shapes).reshape(-1, len(shape))
+    _, places = np.unique(np.ravel_multi_index(tuple(corners.T), np.add(shape, 1).tolist()), return_inverse=True)
+    return not np.bincount(places, weights=((-1) ** is_stop.sum(2) * signs).ravel()).any()

@@ -1,8 +1,8 @@
 """One rank's part of a model, with all that it takes to compute a step."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.context_parallel.batch_split import local_cp_tokens
-from megatron_lite.distributed.collectives import all_gather_stack
+from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.backends import MAX
+from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.mesh import Mesh, World
+from megatron_lite.distributed.trace import traced
 from megatron_lite.kernels.attention import attention_kernel
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.layers.objective import ACCURACY, COUNTED, LOSS, Loss, Metric
@@ -24,7 +27,7 @@ from megatron_lite.optim.registry import optimizer_factory, optimizer_named
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
-from megatron_lite.pipeline.stage import Activations, Stage
+from megatron_lite.pipeline.stage import Activations, Observer, Stage
 from megatron_lite.pipeline.sums import NamedSums
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.training.batches import HostBatch, total_counts
@@ -48,7 +51,7 @@ class StepResult:
     grad_scale: float  # turns what the gradient buffers hold into that gradient
     parameter_norm: float  # 0 unless asked for
     peak_memory_mib: float  # of the largest rank
-    stop_flags: list[float]  # the largest of the ranks'
+    maxima: Mapping[str, float]  # over all ranks, of the numbers that the caller gave
 
     @property
     def loss(self) -> float:
@@ -97,20 +100,24 @@ class TrainEngine:
             index: prepare_block(each, index, self.partition, layout, compute, self._group)
             for index, each in modules.items()
         }
-        stages = {
-            stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, self.zero)
+        names = [block.name for block in self.partition.blocks]
+        self._stages = {
+            stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, names, self.zero)
             for stage in self.partition.stages_of(self.mesh.pp.rank)
         }
-        self._executor = Executor(stages, self.partition, self.mesh, self.zero, self._expected_inputs)
+        self._executor = Executor(self._stages, self.partition, self.mesh, self.zero, self._expected_inputs)
 
     def compute_gradients(
         self,
         batches: Sequence[HostBatch],
-        stop_flags: Callable[[], Sequence[float]] = tuple,
+        to_maximise: Callable[[], Mapping[str, float]] = dict,
         loss_scale: float = 1.0,
         with_parameter_norm: bool = False,
     ) -> StepResult:
-        """Runs forward and backward for this replica's micro-batches. Ends in the step's one wait for the device."""
+        """Runs forward and backward for this replica's micro-batches. Ends in the step's one wait for the device.
+
+        `to_maximise` is called just before that, and must give the same keys on every rank.
+        """
         # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
         rows = self.mesh.dp.size * sum(len(batch.sample_indices) for batch in batches)
         token_weight = loss_scale / (rows * self.model.seq_length)
@@ -119,16 +126,16 @@ class TrainEngine:
         schedule = training_schedule(self.layout.schedule, self.layout.pp, self.layout.stages, len(batches))
         results = self._run(schedule, [self._on_device(batch, token_weight, training=True) for batch in batches], sums)
         gradients.finish()
-        grad_squares = self.zero.finish_gradients()
+        with traced("finish gradients"):
+            grad_squares = self.zero.finish_gradients()
         weight_squares = self.zero.squared_weights() if with_parameter_norm else torch.zeros_like(grad_squares)
         load = self._expert_load.measure(sums.tokens_per_expert)
         on_device = [grad_squares, weight_squares, *load, *self._local_sums(results, sums)]
-        by_rank = self._all_gather(
-            on_device, [*self._local_counts(batches), peak_memory_mib(self.mesh.device), *stop_flags()]
+        own = to_maximise()
+        summed, (memory, *maxima) = self._over_all_ranks(
+            on_device, self._local_counts(batches), [peak_memory_mib(self.mesh.device), *own.values()]
         )
-        summed, maximised = np.split(by_rank, [len(on_device) + len(COUNTED)], axis=1)
-        total_grad_squares, total_weight_squares, *numbers = summed.sum(0).tolist()
-        memory, *flags = maximised.max(0).tolist()
+        total_grad_squares, total_weight_squares, *numbers = summed
         totals = self._totals(numbers[len(load) :])
         scale = 1 / (token_weight * max(totals.counts["label"], 1))
         weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
@@ -138,7 +145,7 @@ class TrainEngine:
             grad_scale=scale,
             parameter_norm=total_weight_squares**0.5,
             peak_memory_mib=memory,
-            stop_flags=flags,
+            maxima=dict(zip(own, maxima, strict=True)),
         )
 
     def measure_first_load(self, batches: Sequence[HostBatch]) -> None:
@@ -166,7 +173,16 @@ class TrainEngine:
         for batches in rounds:
             results += self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
             counts += self._local_counts(batches)
-        return self._totals(self._all_gather(self._local_sums(results, sums), counts.tolist()).sum(0).tolist())
+        return self._totals(self._over_all_ranks(self._local_sums(results, sums), counts)[0])
+
+    @contextmanager
+    def observing(self, observer: Observer) -> Iterator[None]:
+        """Shows `observer` what each block takes and gives meanwhile."""
+        for stage in self._stages.values():
+            stage.observer = observer
+        yield
+        for stage in self._stages.values():
+            stage.observer = None
 
     def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
         # Another rank's blocks are only looked at, so not even their buffers get memory.
@@ -230,7 +246,14 @@ class TrainEngine:
         sums, counts = numbers[: len(self.terms)], numbers[len(self.terms) :]
         return Totals(self.terms, dict(zip(self.terms, sums, strict=True)), dict(zip(COUNTED, counts, strict=True)))
 
-    def _all_gather(self, on_device: list[Tensor], on_host: Sequence[float]) -> np.ndarray:
-        """Returns [ranks, numbers]. Every rank adds up the same rows in the same order, so all decide alike."""
-        row = torch.cat([torch.stack(on_device), to_device(np.array(on_host, np.float64), self.mesh.device)])
-        return all_gather_stack(row, self.mesh.world.group).cpu().numpy()
+    def _over_all_ranks(
+        self, on_device: list[Tensor], on_host: np.ndarray, to_maximise: Sequence[float] = ()
+    ) -> tuple[list[float], list[float]]:
+        """Returns the sums of the first two, and the maxima. Every rank gets the same bits, so all decide alike."""
+        numbers = to_device(np.array([*on_host, *to_maximise], np.float64), self.mesh.device)
+        numbers, group = torch.cat([torch.stack(on_device), numbers]), self.mesh.world.group
+        count = len(on_device) + len(on_host)
+        summing = all_reduce(numbers[:count], group)
+        AsyncWork([summing, all_reduce(numbers[count:], group, MAX) if to_maximise else None]).wait()
+        totals = numbers.cpu().tolist()
+        return totals[:count], totals[count:]

@@ -15,6 +15,7 @@ from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.run import RunConfig
 from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.training.goodput import Goodput
 from megatron_lite.training.state import TrainState
 from megatron_lite.utils.errors import require
 
@@ -76,6 +77,12 @@ class LoadPlan:
         if not (self.from_save_dir and self.stored and self.state) or read_scores(self.stored.folder) is not None:
             return []
         return self.state.get("due_splits", [])
+
+    @property
+    def goodput(self) -> Goodput:
+        """Returns the record with this launch counted. It starts anew in a new --save."""
+        stored = Goodput.from_stored(self.state.get("goodput", {})) if self.from_save_dir and self.state else Goodput()
+        return replace(stored, launches=stored.launches + 1)
 
     @property
     def wandb_id(self) -> str | None:

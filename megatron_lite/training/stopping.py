@@ -1,8 +1,8 @@
-"""Reasons to stop early. Any rank may see one, and the all-gather that ends each step makes all of them agree."""
+"""Reasons to stop early. Any rank may see one, and the all-reduce that ends each step makes all of them agree."""
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from megatron_lite.config.checkpoint import ControlConfig
 from megatron_lite.training.watchdog import SIGNALLED, Watchdog
@@ -16,16 +16,17 @@ class StopConditions:
         self._config, self._watchdog = config, watchdog
         self.is_requested = False  # by a callback
 
-    def stop_flags(self) -> list[float]:
+    def stop_flags(self) -> dict[str, float]:
         """Returns whether this rank sees each of the reasons."""
         minutes, switch = self._config.exit_duration_in_mins, self._config.kill_switch_path
         is_late = minutes is not None and time.time() - STARTED_AT > 60 * minutes
         is_switched_off = switch is not None and os.path.exists(os.path.expanduser(switch))
-        return [self._watchdog.reason is not None, is_late, is_switched_off, self.is_requested]
+        seen = (self._watchdog.reason is not None, is_late, is_switched_off, self.is_requested)
+        return dict(zip(_REASONS, seen, strict=True))
 
-    def reason_to_stop(self, step: int, stop_flags: Sequence[float]) -> str | None:
-        for reason, is_seen in zip(_REASONS, stop_flags, strict=False):
-            if is_seen:
+    def reason_to_stop(self, step: int, maxima: Mapping[str, float]) -> str | None:
+        for reason in _REASONS:
+            if maxima.get(reason):
                 return reason
         interval = self._config.exit_interval
         if interval and step % interval == 0:

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.signals import on_stop_signals
+from megatron_lite.distributed.trace import traced
 from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import BatchPrefetcher
 from megatron_lite.training.callbacks.callback import Callback, Row
@@ -22,19 +23,22 @@ from megatron_lite.training.callbacks.evaluator import Evaluator
 from megatron_lite.training.callbacks.metric_writers import MetricWriters
 from megatron_lite.training.callbacks.profiler import Profiler
 from megatron_lite.training.callbacks.step_logger import StepLogger
+from megatron_lite.training.callbacks.stragglers import StragglerDetector
+from megatron_lite.training.corruption import require_equal_replicas
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import Job
+from megatron_lite.training.non_finite import find_origin
 from megatron_lite.training.stopping import StopConditions
 from megatron_lite.training.watchdog import Watchdog
 from megatron_lite.utils.console import say
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import NotFinite, UserError, require
 
 _LAST_WORDS_SECONDS = 5  # a log that takes no more lines must not hold up a stop
 
 
 def run_job(job: Job, world: World) -> "Trainer | None":
     """Trains on this rank, and returns None if the job had nothing to do. Every rank calls this."""
-    if reason := next(filter(None, world.group.gather_objects(job.reason_not_to_run())), None):
+    if reason := world.group.first_value(job.reason_not_to_run()):
         if world.rank == 0:
             say(reason)
         return None
@@ -53,13 +57,14 @@ class Trainer:
         self.job, self.world = job, world
         self.state = job.load_plan.train_state
         self.has_learnt = job.load_plan.has_learnt
+        self.goodput = job.load_plan.goodput
         self.loss_scale = job.first_loss_scale()
         self.scores: dict[str, float] = {}  # of the current step
         self.stop_reason: str | None = None  # once all ranks have agreed on one
         self.watchdog = Watchdog(world, self.state.step, self._save_and_stop)
         self.metric_writers = MetricWriters(job.settings.output, is_writer=world.rank == 0)
         self.checkpointer: Checkpointer | None = None
-        self._first_step = self.state.step
+        self._first_step = self._replicas_equal_at = self.state.step
         self._stop_conditions = StopConditions(job.settings.control, self.watchdog)
         self._skipped_steps = job.settings.control.skipped_steps()
         self._callbacks: list[Callback] = []
@@ -114,7 +119,7 @@ class Trainer:
                     if self.checkpointer and not self.checkpointer.saver.settle():
                         say(f"The save of step {self.checkpointer.saved_step} did not finish.", sys.stderr)
                     raise
-            self.world.group.gather_objects(None)  # the watchdogs are needed until the last rank has closed its logs
+            self.world.group.barrier()  # the watchdogs are needed until the last rank has closed its logs
         require(
             self.has_learnt or not self.job.steps,
             f"The run has learnt nothing by step {self.state.step}: each step was skipped, overflowed fp16 at its "
@@ -134,8 +139,10 @@ class Trainer:
         self.engine.zero.optimizer.updates = self.state.updates
         self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh.dp)
         self.evaluator = Evaluator(job, self._data, self.engine)
+        self._stragglers = StragglerDetector(self.engine.mesh, job.settings.health.straggler_threshold)
         self._callbacks = [
             Profiler(job.settings.output, world),
+            self._stragglers,
             StepLogger(job, world),
             self.metric_writers,
             *job.callbacks,
@@ -146,6 +153,7 @@ class Trainer:
     def _train(self) -> None:
         self.call("on_train_start")
         while self.state.step < self.job.steps and not self.stop_reason:
+            self.world.waits.step = self.state.step + 1
             self.call("on_step_start")
             self.call("on_step_end", self._step())
         self.engine.zero.wait()
@@ -167,26 +175,32 @@ class Trainer:
         lr = self.job.schedule.rate(self.state.updated_samples)
         if any(step in steps for steps in self._skipped_steps):
             self._advance(None, lr, len(indices), tokens)
-            self.stop_reason = self._stop_conditions.reason_to_stop(step, ())
+            self.stop_reason = self._stop_conditions.reason_to_stop(step, {})
             return {"step": step, "skipped": 1, "lr": lr, **self._consumed()}
         loss_scale = self.loss_scale.scale if self.loss_scale else None
         started = time.perf_counter()
-        with self.saving_on_failure("its data could not be read"):
+        with traced("read data"), self.saving_on_failure("its data could not be read"):
             batches = self._batches.take(indices, self._sample_indices(indices.stop))
         has_data = time.perf_counter()
         if not self.state.updates:
             self.engine.measure_first_load(batches)
         result = self.engine.compute_gradients(
-            batches, self._stop_conditions.stop_flags, loss_scale or 1.0, with_parameter_norm=self.job.logs_at(step)
+            batches, self._to_maximise, loss_scale or 1.0, with_parameter_norm=self.job.logs_at(step)
         )
         has_gradients = time.perf_counter()
         if not result.is_finite and self.checkpointer:
             self.checkpointer.finish(self)  # as this may end the run
-        self._advance(result, lr, len(indices), tokens)
+        self._check_replicas(step, result)
+        try:
+            self._advance(result, lr, len(indices), tokens)
+        except NotFinite as error:
+            raise UserError(f"{error} {find_origin(self.engine, batches, loss_scale or 1.0)}") from None
         ended = time.perf_counter()
+        if step > self._first_step + 1:  # the first is mostly compilation and connecting
+            self.goodput.step_seconds += ended - started
         if not result.is_finite:
             self.say(f"step {step} overflowed fp16, so its update is skipped")
-        self.stop_reason = self._stop_conditions.reason_to_stop(step, result.stop_flags)
+        self._review(step, result.maxima)
         return {
             "step": step,
             **result.metrics,
@@ -204,6 +218,25 @@ class Trainer:
             **({"loss_scale": loss_scale} if loss_scale else {}),
         }
 
+    def _to_maximise(self) -> dict[str, float]:
+        """Returns what this rank adds to the all-reduce that ends a step, which makes all ranks decide alike."""
+        clock_flags = self.checkpointer.clock_flags() if self.checkpointer else {}
+        return self._stop_conditions.stop_flags() | clock_flags | self._stragglers.candidates()
+
+    def _review(self, step: int, maxima: Mapping[str, float]) -> None:
+        self.stop_reason = self._stop_conditions.reason_to_stop(step, maxima)
+        self._stragglers.review(step, maxima)
+        if self.checkpointer:
+            self.checkpointer.review(maxima)
+
+    def _check_replicas(self, step: int, result: StepResult) -> None:
+        """Compares them when that is due, and when a corrupted one may be why the run is about to end."""
+        interval = self.job.settings.health.replica_check_interval
+        if interval and (step % interval == 0 or not (result.is_finite or self.loss_scale)):
+            with traced("compare replicas"):
+                require_equal_replicas(self.engine, step, self._replicas_equal_at)
+            self._replicas_equal_at = step - 1
+
     def _consumed(self) -> Row:
         return {"consumed_samples": self.state.consumed_samples, "consumed_tokens": self.state.consumed_tokens}
 
@@ -213,7 +246,7 @@ class Trainer:
     def _advance(self, result: StepResult | None, lr: float, samples: int, tokens: int) -> None:
         """Makes the state that of the next step. There is no `result` if the user has it skipped."""
         state = self.state
-        with self.watchdog.advancing(state.step + 1):
+        with self.watchdog.advancing(state.step + 1), traced("update"):
             self.scores = {}
             if result:
                 self._update(result, lr)
@@ -224,6 +257,8 @@ class Trainer:
                 state.updated_samples += samples
 
     def _update(self, result: StepResult, lr: float) -> None:
+        if self.checkpointer:
+            self.checkpointer.saver.wait_for_copy()
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after_step(not result.is_finite, self.job.settings.loss_scale)
         if result.is_finite:
@@ -234,13 +269,13 @@ class Trainer:
             if self.checkpointer:
                 self.checkpointer.note_update(has_learnt=result.grad_norm > 0 and lr > 0)
             return
-        step = self.state.step + 1
-        require(
-            self.loss_scale,
-            f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without that "
-            f"update. Launch it again with --skip-train-iteration-range {step} to pass over this batch, or with a "
-            "lower --lr and --override-lr-scheduler.",
-        )
+        if not self.loss_scale:
+            step = self.state.step + 1
+            raise NotFinite(
+                f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without "
+                f"that update. Launch it again with --skip-train-iteration-range {step} to pass over this batch, or "
+                "with a lower --lr and --override-lr-scheduler."
+            )
         self.engine.zero.clear_gradients()
 
     def _save_and_stop(self, reason: str) -> None:
@@ -267,6 +302,8 @@ class Trainer:
         if step < self.job.steps:
             self.say(f"Stopping after step {step}, as {reason}.")
         if self.checkpointer and self.checkpointer.saved_step == step:
+            if self.goodput.step_seconds:
+                self.say(self.goodput.describe())
             self.say(f"Saved {step_folder(self.checkpointer.saver.run, step)}")
             if self._has_evaluation_left():
                 self.say("Its evaluation is left to the next launch of this command.")

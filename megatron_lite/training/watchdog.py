@@ -16,14 +16,14 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
-from megatron_lite.distributed.mesh import World
+from megatron_lite.distributed.mesh import World, poll_seconds
 from megatron_lite.distributed.rank import describe_failure
 from megatron_lite.distributed.signals import STOP_SIGNALS, signal_pipe
 from megatron_lite.utils.console import say
 
 SIGNALLED = "a signal asked for it"
 _GRACE_SECONDS = 5  # the loop's time to stop by itself, out of the 30 that launchers allow
-_POLL_SECONDS = 1.0
+_CLAIM_SECONDS = 1.0
 _REASON_KEY, _LOOP, _WATCHDOG = "reason", "loop", "watchdog"
 
 
@@ -37,9 +37,8 @@ class Watchdog:
         self.reason: str | None = None  # to stop
         self.lock = threading.RLock()  # held by whoever changes or saves the run's state
         self._world, self._step, self._save_and_stop = world, step, save_and_stop
-        name = world.group.gather_objects(secrets.token_hex(4))[0]
-        own_connection = world.store.clone() if world.store else dist.HashStore()  # type: ignore[attr-defined]
-        self._store = dist.PrefixStore(name, own_connection)
+        name = str(world.group.first_value(secrets.token_hex(4)))
+        self._store = dist.PrefixStore(name, world.store or dist.HashStore())
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._is_dismissed = False
 
@@ -91,7 +90,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not (self.reason or self._is_dismissed):
-            self._sleep()
+            self._sleep(poll_seconds(self._world.group.size))
             with suppress(dist.DistError):
                 if self._store.check([_REASON_KEY]):
                     self.reason = self._store.get(_REASON_KEY).decode()
@@ -103,14 +102,14 @@ class Watchdog:
             with self.lock:
                 if time.monotonic() > deadline and self._claim(_WATCHDOG) == _WATCHDOG:
                     self._stop()
-            self._sleep()
+            self._sleep(_CLAIM_SECONDS)
 
-    def _sleep(self) -> None:
-        """Sleeps for one poll, or until a signal arrives.
+    def _sleep(self, seconds: float) -> None:
+        """Sleeps that long, or until a signal arrives.
 
         It watches the pipe, as Python's own signal handlers wait for the main thread, which may be inside a collective.
         """
-        is_ready, _, _ = select.select([self._signals], [], [], _POLL_SECONDS)
+        is_ready, _, _ = select.select([self._signals], [], [], seconds)
         if is_ready and os.read(self._signals, 1)[0] in STOP_SIGNALS:
             self.note_signal()
 

@@ -13,6 +13,10 @@ class JobFailed(UserError):
     """A rank in another process failed. The message is that rank's own."""
 
 
+class NotFinite(UserError):
+    """A step's loss or gradient is not finite, and the run cannot go on."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

@@ -74,6 +74,10 @@ class Bucket(ABC):
     def prefetch(self) -> None:
         """Starts the all-gather of the weights, unless they are whole or on their way."""
 
+    def whole_weights(self) -> Tensor:
+        """Returns the flat buffer of compute weights. Under ZeRO-3 it is whole only while a block runs."""
+        return self._parameters[0].data.as_strided((self.plan.size,), (1,))
+
     def wait_for_weights(self) -> None:
         if self._gathering is not None:
             self._gathering.wait()

@@ -30,7 +30,7 @@ from tests.commands import (
     torchrun,
     wait_until,
 )
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_pretraining
 
 FLAGS = f"{SMALL} --mock-data --vocab-size 64 --lr-decay-style constant"
 
@@ -53,7 +53,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
-@pytest.mark.parametrize("name", ["rank-00001.safetensors", "index.json"])
+@pytest.mark.parametrize("name", ["shard-00001.bin", "pieces.bin", "index.json"])
 @pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 100)])
 def test_damage_is_named_with_the_way_out(run, name, damage):
     damage(step_folder(run, 2) / name)
@@ -72,9 +72,13 @@ def rewrite_index(folder, change):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        (lambda index: index["files"].update({"../step-00000001/index.json": {}}), "not in its own folder"),
+        (lambda index: index["files"].update({"../step-00000001/index.json": [[0, 1, 0]]}), "not in its own folder"),
         (lambda index: index["companions"].append("../../secret"), "not among its own files"),
-        (lambda index: index["tensors"]["weight"]["lm_head.weight"]["pieces"].pop(), "do not cover it exactly once"),
+        (
+            lambda index: index["tensors"]["weight"]["lm_head.weight"].update(rows=[0, 0, 0]),
+            "do not cover it exactly once",
+        ),
+        (lambda index: index["files"].pop("shard-00001.bin"), "not among its own files"),
         (lambda index: index["tensors"]["exp_avg"].pop("lm_head.weight"), "no optimizer state for lm_head.weight"),
         (lambda index: index.update(version=99), "version 99"),
     ],
@@ -92,18 +96,12 @@ def test_overlapping_pieces_do_not_pass_for_a_cover():
 
 
 def _train_with_a_full_disk_on_rank_one(flags, world):
-    import shlex
-
-    from megatron_lite.cli.pretrain_llama import plan
-    from megatron_lite.config.resolve import Environment
-    from megatron_lite.training.trainer import run_job
-
     def no_room(*arguments):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     if world.rank == 1:
         saver.write_shard = no_room  # this process ends with the job
-    run_job(plan(shlex.split(flags), None, Environment(world.group.size)), world)
+    run_pretraining(flags, world)
 
 
 @pytest.mark.parametrize("mode", ["--async-save", "--no-async-save"])
@@ -187,19 +185,3 @@ def test_duration_and_kill_switch(tmp_path, capfd):
     assert 3 < steps[-1] < 1000000
     pretrain(f"{flags} {switch}")
     assert "does not start" in capfd.readouterr().out and saved_steps(tmp_path / "run") == steps
-
-
-def _rank_one_hangs(world):
-    if world.rank == 1:
-        time.sleep(600)
-    world.group.gather_objects(None)
-
-
-def test_a_rank_that_stops_answering_ends_the_job():
-    from datetime import timedelta
-
-    from megatron_lite.distributed.local_launch import run_locally
-    from megatron_lite.distributed.rank import Task
-
-    with pytest.raises(UserError, match="no answer from another rank within --distributed-timeout-minutes"):
-        run_locally(Task(_rank_one_hangs, 2, timeout=timedelta(seconds=2)))

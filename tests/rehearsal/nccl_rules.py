@@ -29,11 +29,12 @@ class StrictBackend(Backend):
     """
 
     def __init__(self):
+        super().__init__()
         self.log, self.in_flight = [], 0
 
-    def all_reduce(self, tensor, group):
+    def all_reduce(self, tensor, group, op):
         start = super().all_reduce
-        return self._transfer("all-reduce", group.ranks, group, tensor, tensor, lambda out, _: start(out, group))
+        return self._transfer("all-reduce", group.ranks, group, tensor, tensor, lambda out, _: start(out, group, op))
 
     def all_gather(self, whole, part, group):
         start = super().all_gather

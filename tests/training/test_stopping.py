@@ -12,7 +12,7 @@ from megatron_lite.training.callbacks.evaluator import Evaluator
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.utils.errors import JobFailed
 from tests.commands import SMALL, assert_same_state, column, finish, pretrain, read_metrics, refusal, start, wait_until
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_pretraining
 from tests.tuning import finetune, records, with_tokenizer, write
 
 FLAGS = f"{SMALL} --mock-data --vocab-size 64 --lr-decay-style constant"
@@ -37,10 +37,6 @@ def test_a_signal_is_answered_inside_an_endless_evaluation(tmp_path, number):
 
 
 def _hang_in_step_three(flags, world):
-    from megatron_lite.cli.pretrain_llama import plan
-    from megatron_lite.config.resolve import Environment
-    from megatron_lite.training.trainer import run_job
-
     compute = TrainEngine.compute_gradients
 
     def hanging(engine, *arguments, **keywords):
@@ -50,7 +46,7 @@ def _hang_in_step_three(flags, world):
         return compute(engine, *arguments, **keywords)
 
     TrainEngine.compute_gradients = hanging  # this process ends with the job
-    run_job(plan(flags.split(), None, Environment(world.group.size)), world)
+    run_pretraining(flags, world)
 
 
 def test_a_signal_to_one_rank_of_a_hung_job_saves_the_last_whole_step(tmp_path):

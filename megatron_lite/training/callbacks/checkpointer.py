@@ -1,5 +1,7 @@
 """Saves a run when that is due, with all that a resume needs beside the tensors."""
 
+import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
 from megatron_lite.distributed.mesh import World
+from megatron_lite.distributed.trace import traced
 from megatron_lite.sharding.parameters import Slice
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.job import Job
@@ -15,6 +18,8 @@ from megatron_lite.utils.errors import require
 
 if TYPE_CHECKING:
     from megatron_lite.training.trainer import Trainer
+
+_IS_DUE, _IS_SAVING = "a save is due", "a save is in flight"
 
 
 class Checkpointer(Callback):
@@ -26,6 +31,8 @@ class Checkpointer(Callback):
         self.saved_step = job.load_plan.train_state.step if job.load_plan.from_save_dir else None
         self._unannounced_step: int | None = None
         self._has_learnt_since_save = False
+        self._saved_at = time.monotonic()
+        self._is_due_by_clock = False
         self._state_is_ready: torch.cuda.Event | None = None
 
     def require_unchanged_folder(self) -> None:
@@ -33,8 +40,8 @@ class Checkpointer(Callback):
         require(newest == self.saved_step, f"Another job saved to {self.saver.run} just now. Launch this one again.")
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if self._world.device.type == "cuda":  # pinning memory could itself wait for a device that hangs
-            self.saver.reserve(self._pieces(trainer))
+        self.saver.prepare(self._pieces(trainer))
+        self._saved_at = time.monotonic()
         self.note_update(has_learnt=False)
         if not self._job.steps:
             self.save(trainer)
@@ -45,9 +52,20 @@ class Checkpointer(Callback):
         if self._world.device.type == "cuda":
             self._state_is_ready = torch.cuda.current_stream().record_event()
 
+    def clock_flags(self) -> dict[str, float]:
+        """Returns numbers whose maxima over all ranks decide whether --save-interval-minutes saves this step."""
+        minutes = self._job.settings.checkpoint.save_interval_minutes
+        if minutes is None:
+            return {}
+        return {_IS_DUE: time.monotonic() - self._saved_at > 60 * minutes, _IS_SAVING: self.saver.is_saving}
+
+    def review(self, maxima: Mapping[str, float]) -> None:
+        self._is_due_by_clock = bool(maxima.get(_IS_DUE)) and not maxima[_IS_SAVING]
+
     def on_step_end(self, trainer: "Trainer", row: Row) -> None:
         step = trainer.state.step
         is_due = trainer.stop_reason or step == self._job.steps or self._job.settings.checkpoint.saves_at(step)
+        is_due, self._is_due_by_clock = is_due or self._is_due_by_clock, False
         with trainer.watchdog.lock:
             if is_due or not self.saver.is_saving:
                 self.saver.wait()
@@ -64,7 +82,7 @@ class Checkpointer(Callback):
         """Waits until every rank's save in flight has ended."""
         with trainer.watchdog.lock:
             self.saver.wait()
-        self._world.group.gather_objects(None)
+        self._world.group.barrier()
         self._announce(trainer)
 
     def save(self, trainer: "Trainer") -> None:
@@ -85,10 +103,12 @@ class Checkpointer(Callback):
                 "has_learnt": trainer.has_learnt,
                 "prunes": self._has_learnt_since_save,
                 "wandb_id": trainer.metric_writers.wandb_id,
+                "goodput": trainer.goodput.to_stored(),
             }
             self.saved_step = self._unannounced_step = step
-            self._has_learnt_since_save = False
-            self.saver.save(step, self._pieces(trainer), state)
+            self._has_learnt_since_save, self._saved_at = False, time.monotonic()
+            with traced("save"):
+                self.saver.save(step, self._pieces(trainer), state)
 
     def save_beside_the_step(self, trainer: "Trainer") -> None:
         """Saves on a stream of its own, as the step's stream may be waiting for a collective that never ends."""

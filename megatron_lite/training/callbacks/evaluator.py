@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import Samples, group_positions
+from megatron_lite.distributed.trace import traced
 from megatron_lite.layers.objective import LOSS
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.callbacks.callback import Callback, Row
@@ -55,7 +56,7 @@ class Evaluator(Callback):
         if not (due := self.due_splits(step)):
             return
         row: dict[str, float] = {}
-        with trainer.saving_on_failure("its evaluation failed"):
+        with traced("evaluate"), trainer.saving_on_failure("its evaluation failed"):
             for split in self._splits:
                 if split in due:
                     row |= self._scores(trainer, split, getattr(self._data, split))

@@ -1,5 +1,6 @@
 """Turns the figures of training steps into rows for the metrics, and lines for the console."""
 
+import time
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,6 +9,7 @@ from megatron_lite.distributed.mesh import World
 from megatron_lite.layers.objective import ACCURACY, LOSS
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.expert_load import IMBALANCE
+from megatron_lite.training.goodput import clock_time
 from megatron_lite.training.job import Job
 from megatron_lite.utils.gpus import gpu_named
 
@@ -44,6 +46,7 @@ class StepLogger(Callback):
         logged["tokens_per_s"] = tokens / logged["step_time_s"]
         if self._peak_flops and (flops := self._job.model.flops_per_token()):
             logged["mfu"] = flops * logged["tokens_per_s"] / self._peak_flops
+        logged.setdefault("goodput", trainer.goodput.share)
         if self._job.logs_at(step):
             trainer.log(logged)
         trainer.say(self._progress_line(logged))
@@ -51,7 +54,7 @@ class StepLogger(Callback):
 
     def _progress_line(self, row: Row) -> str:
         steps = self._job.steps
-        left = round((steps - row["step"]) * row["step_time_s"])
+        left = clock_time((steps - row["step"]) * row["step_time_s"])
         parts = [f"step {row['step']:>{len(str(steps))}}/{steps}", f"loss {row[LOSS]:.4f}"]
         if ACCURACY in row:
             parts.append(f"accuracy {row[ACCURACY]:.1%}")
@@ -63,4 +66,4 @@ class StepLogger(Callback):
             parts.append(f"loss scale {row['loss_scale']:g}")
         mfu = f" ({row['mfu']:.1%} MFU)" if "mfu" in row else ""
         parts += [f"{row['tokens_per_s']:,.0f} tokens/s{mfu}", f"{row['peak_memory_mib']:,.0f} MiB"]
-        return " | ".join([*parts, f"{left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"])
+        return " | ".join([*parts, f"{left} left", time.strftime("%Y-%m-%d %H:%M:%S")])

@@ -1,0 +1,26 @@
+"""Ends a run in which replicas have come apart, before that state can be saved."""
+
+from megatron_lite.distributed.heartbeat import describe_rank
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.utils.errors import UserError
+from megatron_lite.zero.replicas import compare_replicas
+
+_NAMED_RANKS = 4
+
+
+def require_equal_replicas(engine: TrainEngine, step: int, equal_at: int) -> None:
+    """Fails on all ranks if any replicas differ. `equal_at` is the last step at which they were known not to."""
+    world = engine.mesh.world
+    mismatch = world.group.first_value(compare_replicas(engine.zero))
+    if mismatch is None:
+        return
+    suspects = " and ".join(describe_rank(world, rank) for rank in mismatch.suspects[:_NAMED_RANKS])
+    if mismatch.agreeing:
+        verdict = f"differ on {suspects} from those on {mismatch.agreeing:,} other ranks"
+    else:
+        verdict = f"differ between {suspects}, with no majority"
+    raise UserError(
+        f"At step {step}, {mismatch.what} {verdict}. Replicas stay equal bit for bit, so a device or a link has "
+        f"corrupted them, and the run stops without saving. They were equal after step {equal_at}, and a checkpoint "
+        "of a later step may hold the fault. If ranks run on unlike processors, give --replica-check-interval 0."
+    )
