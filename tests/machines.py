@@ -1,4 +1,4 @@
-"""Two machines on this one: network namespaces that share a cable and nothing else."""
+"""Machines on this one: network namespaces that share a switch, which lies in the first."""
 
 import os
 import shlex
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests.commands import ROOT, wait_until
 
-ADDRESSES = ("10.231.0.1", "10.231.0.2")
+ADDRESSES = ("10.231.0.1", "10.231.0.2", "10.231.0.3")
 
 
 class Machines:
@@ -26,9 +26,11 @@ class Machines:
 
     def build(self):
         first = self._hold(["unshare", "--user", "--map-root-user"])
-        second = self._hold(["nsenter", "--target", str(first), "--user", "--preserve-credentials", "unshare"])
-        self._holders = first, second
-        self._run(0, f"ip link add cable type veth peer name cable netns {second}")
+        beside = ["nsenter", "--target", str(first), "--user", "--preserve-credentials", "unshare"]
+        self._holders = first, *(self._hold(beside) for _ in ADDRESSES[1:])
+        self._run(0, "ip link add cable type bridge")
+        for machine, holder in enumerate(self._holders[1:], start=1):
+            self._run(0, f"ip link add port{machine} master cable up type veth peer name cable netns {holder}")
         for machine, address in enumerate(ADDRESSES):
             self._run(machine, f"ip address add {address}/24 dev cable && ip link set cable up && ip link set lo up")
             self._run(machine, f"hostname {address}")  # which needs no name server to look up
@@ -48,13 +50,17 @@ class Machines:
             )
 
     def cut_power(self, machine):
-        """Every process that `start` has led to there dies at once."""
-        namespace = os.readlink(f"/proc/{self._holders[machine]}/ns/net")
-        assert namespace != os.readlink("/proc/self/ns/net")
-        for link in Path("/proc").glob("[0-9]*/ns/net"):
-            with suppress(OSError):
-                if os.readlink(link) == namespace and int(link.parts[2]) != self._holders[machine]:
-                    os.kill(int(link.parts[2]), signal.SIGKILL)
+        """Every process that `start` has led to there dies at once, and the kernel closes their sockets."""
+        self._signal(machine, signal.SIGKILL)
+
+    def go_silent(self, machine):
+        """No packet comes from there any more, and no socket is closed."""
+        self._run(0, f"ip link set port{machine} nomaster")
+        self._signal(machine, signal.SIGSTOP)
+
+    def repair(self, machine):
+        self.cut_power(machine)
+        self._run(0, f"ip link set port{machine} master cable")
 
     def close(self):
         for machine in range(len(self._holders)):
@@ -62,6 +68,14 @@ class Machines:
         for process in self._started:
             process.kill()
             process.wait()
+
+    def _signal(self, machine, number):
+        namespace = os.readlink(f"/proc/{self._holders[machine]}/ns/net")
+        assert namespace != os.readlink("/proc/self/ns/net")
+        for link in Path("/proc").glob("[0-9]*/ns/net"):
+            with suppress(OSError):
+                if os.readlink(link) == namespace and int(link.parts[2]) != self._holders[machine]:
+                    os.kill(int(link.parts[2]), number)
 
     def _hold(self, command):
         holder = self._spawn([*command, "--net", "--uts", "sleep", "3600"])

@@ -45,14 +45,16 @@ def describe_hang(earlier: Sequence[RankReport], reports: Sequence[RankReport]) 
     stacks = Counter(reports[rank].stack for rank in late)
     first = min(late, key=lambda rank: stacks[reports[rank].stack])
     report = reports[first]
-    sentences = [opening, f"Rank {first} on {report.host} is late{_at_step(report.step)}."]
+    step = None if silent else report.step  # a silent rank may have gone on for some steps after its last report
+    sentences = [opening, f"Rank {first} on {report.host} is late{_at_step(step)}."]
     if others := [rank for rank in late if rank != first]:
         hosts = _listed(list(dict.fromkeys(reports[rank].host for rank in others)))
         sentences.append(f"So {'is' if len(others) == 1 else 'are'} {_ranks(others)} on {hosts}.")
     held_up = {rank: each for rank, each in waiting.items() if each.waits_for(first)}
     sentences += _describe_waits(held_up, " for it") or _describe_waits(waiting, "")
     if silent:
-        sentences.append("It does not answer: it is stopped or frozen, or its machine is cut off. It was last seen at:")
+        sentences.append("It does not answer: it is stopped or frozen, or its machine is cut off.")
+        sentences.append("Up to a few seconds before that, it stood at:")
     else:
         sentences.append("It waits for no other rank, and stands at:")
     return f"{' '.join(sentences)}\n{report.stack.rstrip()}"

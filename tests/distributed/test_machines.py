@@ -1,4 +1,4 @@
-"""Jobs that span two machines, each with its data at a path of its own."""
+"""Jobs that span several machines, each with its data at a path of its own."""
 
 import shutil
 from contextlib import closing
@@ -16,9 +16,9 @@ PROGRAM = ROOT / "pretrain_llama.py"
 def machines():
     if not Machines.are_possible():
         pytest.skip("needs iproute2, and a system that allows user namespaces")
-    with closing(Machines()) as both:
-        both.build()
-        yield both
+    with closing(Machines()) as built:
+        built.build()
+        yield built
 
 
 @pytest.fixture
@@ -35,25 +35,48 @@ def losses(path):
     return {row["step"]: row["loss"] for row in read_metrics(path)}
 
 
-def test_a_job_loses_a_machine_and_goes_on_by_itself(machines, local_data, tmp_path):
-    steps = 90
-    flags = f"--train-iters {steps} --lr 1e-3 --eval-iters 0 --save {tmp_path}/run --save-interval 3"
+def test_a_job_goes_from_six_ranks_to_five_and_three_and_back_by_itself(machines, local_data, tmp_path):
+    """The machines have 3, 2 and 1 ranks. The third loses power, the second goes silent, and then both come back."""
+    flags = "--global-batch-size 7 --lr 1e-3 --lr-decay-style constant --eval-iters 0"
+    elastic = (
+        f"--layout auto --train-iters 100000 --save {tmp_path}/run --save-interval 2 --save-total-limit 2 "
+        f"--kill-switch-path {tmp_path}/enough --metrics-file {tmp_path}/m --distributed-timeout-minutes 0.5"
+    )
     launcher = (
-        f"-m torch.distributed.run --nnodes 1:2 --max-restarts 9 --rdzv-endpoint {ADDRESSES[0]}:29400"
-        " --rdzv-backend c10d --rdzv-conf last_call_timeout=15,keep_alive_interval=2"
+        f"-m torch.distributed.run --nnodes 1:3 --max-restarts 9 --rdzv-endpoint {ADDRESSES[0]}:29400 --rdzv-id job"
+        " --rdzv-backend c10d --rdzv-conf last_call_timeout=10,keep_alive_interval=2"
     )
-    first, _ = (
-        machines.start(n, f"{launcher} {PROGRAM} {data} {flags} --metrics-file {tmp_path}/m", tmp_path / f"log{n}")
-        for n, data in enumerate(local_data)
-    )
-    wait_until(lambda: any("x DP 2 = 2" in log.read_text() for log in tmp_path.glob("log?")), first)
-    before = saved_steps(tmp_path / "run")
-    wait_until(lambda: saved_steps(tmp_path / "run") != before, first)
-    machines.cut_power(1)
-    assert first.wait(300) == 0, (tmp_path / "log0").read_text()
-    said = (tmp_path / "log0").read_text() + (tmp_path / "log1").read_text()
-    assert "x DP 1 = 1" in said and "resuming from" in said, said
-    pretrain(f"{local_data[0]} {flags} --save {tmp_path}/unbroken", tmp_path / "expected")
+    logs = []
+
+    def start(machine):
+        logs.append(tmp_path / f"log{len(logs)}")
+        command = f"{launcher} --nproc-per-node {3 - machine} {PROGRAM} {local_data[machine % 2]} {flags} {elastic}"
+        return machines.start(machine, command, logs[-1])
+
+    def said():
+        return "".join(log.read_text() for log in logs)
+
+    def trains_on(ranks):
+        banner = f"= {ranks} on cpu"
+        earlier = said().count(banner)
+        wait_until(lambda: said().count(banner) > earlier, first)
+        step = max(saved_steps(tmp_path / "run"), default=0)
+        wait_until(lambda: max(saved_steps(tmp_path / "run"), default=0) >= step + 4, first)
+
+    first, *_ = map(start, range(3))
+    trains_on(6)
+    machines.cut_power(2)
+    trains_on(5)
+    machines.go_silent(1)
+    trains_on(3)
+    machines.repair(1)
+    returned = [start(1), start(2)]
+    trains_on(6)
+    (tmp_path / "enough").touch()
+    assert [agent.wait(300) for agent in (first, *returned)] == [0, 0, 0], said()
+    assert f"Rank 3 on {ADDRESSES[1]} is late" in said() and "Goodput is" in said(), said()
+    steps = saved_steps(tmp_path / "run")[-1]
+    pretrain(f"{local_data[0]} {flags} --train-iters {steps}", tmp_path / "expected")
     assert losses(tmp_path / "m") == pytest.approx(losses(tmp_path / "expected"), rel=1e-5)
 
 
@@ -84,7 +107,7 @@ def test_srun_and_the_deepspeed_launcher_start_the_same_job(machines, local_data
     from deepspeed.launcher.runner import encode_world_info
 
     # What `deepspeed --hostfile` runs on each machine.
-    world = encode_world_info({address: [0] for address in ADDRESSES})
+    world = encode_world_info({address: [0] for address in ADDRESSES[:2]})
     launcher = f"-m deepspeed.launcher.launch --world_info {world} --master_addr {ADDRESSES[0]} --module"
     flags = f"--train-iters 2 --tp 2 --metrics-file {tmp_path}/deepspeed"
     nodes = [
