@@ -85,12 +85,19 @@ class TabledTensor(StoredTensor):
     file_names: Collection[str]  # those that have checksums
 
     def read_box(self, box: Box) -> Iterator[tuple[Box, Tensor]]:
-        starts, shapes = _boxes(self._rows)
-        overlaps = ((starts < box.stops) & (starts + shapes > box.starts)).all(axis=1)
-        for file, offset, *corners in self._rows[overlaps].tolist():
-            piece = Box(tuple(corners[: len(self.shape)]), tuple(corners[len(self.shape) :]))
+        for path, offset, piece in self.overlapping(box):
             if shared := piece.overlap(box):
-                yield from _read_piece(self.folder / shard_name(file), offset, piece, shared)
+                yield from _read_piece(path, offset, piece, shared)
+
+    def overlapping(self, box: Box) -> list[tuple[Path, int, Box]]:
+        """Returns the file, the offset and the box of each piece that has a part of `box`."""
+        starts, shapes = _boxes(self._rows)
+        rows = self._rows[((starts < box.stops) & (starts + shapes > box.starts)).all(axis=1)].tolist()
+        middle = len(self.shape)
+        return [
+            (self.folder / shard_name(file), offset, Box(tuple(corners[:middle]), tuple(corners[middle:])))
+            for file, offset, *corners in rows
+        ]
 
     @cached_property
     def _rows(self) -> np.ndarray:

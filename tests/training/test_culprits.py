@@ -104,6 +104,27 @@ def test_sound_replicas_are_equal_in_every_step(tmp_path, layout):
     assert len(pretrain(f"{FLAGS} {layout} --replica-check-interval 1", tmp_path / "metrics")) == 6
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        (Stop(rank=1, step=3), f"Rank 1 on {HOST} is late"),
+        (Hang(rank=1, step=3), f"Rank 1 on {HOST} is late at step 3"),
+        (NotANumber(rank=1, step=2, block=2), "forward pass of layer 1, on rank 1"),
+        (FlipABit(1, step=4, tensor="layers.1"), "differ on rank 1"),
+    ],
+)
+def test_culprits_are_named_under_nccl(fault, expected):
+    flags = "--device cuda --no-compile --replica-check-interval 4"
+    assert expected in failure(3, fault, flags, device="cuda", timeout=timedelta(seconds=60))
+
+
+@pytest.mark.gpu
+def test_a_slow_rank_is_named_under_nccl():
+    flags = f"{FLAGS} --device cuda --no-compile --train-iters 12 --micro-batch-size 4"
+    assert f"rank 1 on {HOST} is slow" in on_ranks(2, SlowDown(rank=1, step=1).train, flags, device="cuda")[0]
+
+
 def test_a_threshold_that_every_rank_would_pass_is_refused():
     assert "must be above 1" in refusal("pretrain-llama", f"{FLAGS} --straggler-threshold 0.5")
 
