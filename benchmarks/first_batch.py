@@ -1,11 +1,20 @@
-"""Times the way from token files to the first batch, against megatron-core's cold start. Imports are not counted."""
+"""Measures the seconds and the private memory from token files to the first batch, beside megatron-core's cold start.
+
+Imports are not counted. Private memory is the growth of RssAnon + RssShmem in /proc/PID/status, which leaves out mapped
+files. Another process reads it every millisecond, so that it sees the peak of a build too.
+"""
 
 import argparse
 import multiprocessing
+import os
+import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,35 +30,60 @@ SEQ_LENGTH, VOCAB_SIZE, BATCH, SEED, SPLIT = 2048, 50_000, 32, 1234, "969,30,1"
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-path", help="A prefix. Default: a synthetic index over a sparse file of tokens.")
-    parser.add_argument("--documents", type=int, default=10_000_000, help="In the synthetic index.")
+    parser.add_argument("--documents", type=int, default=100_000_000, help="In the synthetic index.")
+    parser.add_argument("--epochs", type=int, default=1, help="Of the planned run, on which Megatron's order depends.")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peer", action="store_true", help="Leave out megatron-core.")
     given = parser.parse_args()
-    # Each measurement gets a new process, in which megatron-core is already imported.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["megatron.core.datasets.gpt_dataset"])
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
+    multiprocessing.set_forkserver_preload([] if given.no_peer else ["megatron.core.datasets.gpt_dataset"])
+    with tempfile.TemporaryDirectory() as folder:
         prefix = given.data_path or _write_index(Path(folder, "synthetic"), given.documents)
-        epoch = open_datasets(DataConfig(data_path=(prefix,), split=SPLIT), SEQ_LENGTH, 1 << 31, SEED).train.per_epoch
+        config = DataConfig(data_path=(prefix,), split=SPLIT, data_cache_path=folder)
+        epoch = open_datasets(config, SEQ_LENGTH, 1 << 31, SEED).train.per_epoch
         assert epoch is not None
-        for epochs in (1, 10):
-            times: dict[str, list[float]] = {"megatron-core": [], "native": [], "megatron": []}
-            for _ in range(given.rounds):
-                with tempfile.TemporaryDirectory() as cache:
-                    times["megatron-core"].append(pool.submit(_theirs, prefix, epochs * epoch, cache).result())
-                for order in ("native", "megatron"):
-                    times[order].append(pool.submit(_ours, prefix, epochs * epoch, order).result())
-            theirs, native, megatron = map(statistics.median, times.values())
-            print(
-                f"A run of {epochs * epoch:,} samples: megatron-core {theirs:.2f} s, ours {native:.2f} s, "
-                f"ours with --data-order megatron {megatron:.2f} s.",
-                flush=True,
-            )
+        samples = given.epochs * epoch
+        results: dict[str, list[tuple[float, int]]] = defaultdict(list)
+        for _ in range(given.rounds):
+            for order in ("native", "megatron"):
+                with tempfile.TemporaryDirectory(dir=folder) as cache:
+                    ours = partial(_ours, prefix, samples, cache, order)
+                    results[f"{order} order, empty cache"].append(_measure(partial(ours, 0)))
+                    results[f"{order} order, warm cache"].append(_measure(partial(ours, 0)))
+                    if order == "native":
+                        results["native order, into epoch 2"].append(_measure(partial(ours, epoch - BATCH // 2)))
+            if not given.no_peer:
+                with tempfile.TemporaryDirectory(dir=folder) as cache:
+                    results["megatron-core, empty cache"].append(_measure(partial(_theirs, prefix, samples, cache)))
+    print(f"A run of {samples:,} samples. The median time and the largest peak of {given.rounds} rounds:")
+    for name, rounds in results.items():
+        seconds, peaks = zip(*rounds, strict=True)
+        print(f"{name:30}{statistics.median(seconds):8.2f} s{max(peaks) / 2**20:10,.0f} MiB private")
 
 
-def _ours(prefix: str, samples: int, order: str) -> float:
+def _measure(work: Callable[[], float]) -> tuple[float, int]:
+    """Returns the seconds that `work` reports from a new process, and the peak of the private bytes that it adds."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        process = pool.submit(os.getpid).result()
+        before = peak = _private_bytes(process)
+        running = pool.submit(work)
+        while not running.done():
+            peak = max(peak, _private_bytes(process))
+            time.sleep(0.001)
+        return running.result(), peak - before
+
+
+def _private_bytes(process: int) -> int:
+    status = Path(f"/proc/{process}/status").read_text()
+    return 1024 * sum(map(int, re.findall(r"^Rss(?:Anon|Shmem):\s+(\d+) kB", status, re.MULTILINE)))
+
+
+def _ours(prefix: str, samples: int, cache: str, order: str, first: int) -> float:
     started = time.perf_counter()
-    config = DataConfig(data_path=(prefix,), split=SPLIT, data_order=order)
-    open_datasets(config, SEQ_LENGTH, 1 << 31, SEED, train_samples=samples).train.batch(range(BATCH))
+    config = DataConfig(data_path=(prefix,), split=SPLIT, data_order=order, data_cache_path=cache)
+    data = open_datasets(config, SEQ_LENGTH, 1 << 31, SEED, train_samples=samples)
+    data.train.batch(range(first, first + BATCH))
+    if data.valid:
+        data.valid.batch(range(BATCH))
     return time.perf_counter() - started
 
 

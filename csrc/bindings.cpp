@@ -5,10 +5,12 @@
 #include <pybind11/stl.h>
 
 #include "blend.h"
+#include "block_shuffle.h"
 #include "dataset_builder.h"
 #include "mapped_file.h"
 #include "sample_index.h"
 #include "shuffle.h"
+#include "shuffle_table.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -27,46 +29,59 @@ Span<T> view(const py::array& array) {
   return {flat_bytes(array), array.size()};
 }
 
-// A SampleIndex together with the arrays that it points into, which keeps them alive.
-class OwningSampleIndex {
- public:
-  OwningSampleIndex(py::array tokens, py::array lengths, py::array byte_offsets, py::array order, int64_t seq_length)
-      : tokens_(tokens), byte_offsets_(byte_offsets), order_(order), index_(build(lengths, seq_length)) {}
-
-  int64_t size() const { return index_.size(); }
-
-  py::array read(const std::vector<int64_t>& samples) const {
-    py::array rows(tokens_.dtype(), {static_cast<int64_t>(samples.size()), index_.sample_tokens()});
-    char* out = static_cast<char*>(rows.mutable_data());
-    const int64_t row_bytes = index_.sample_tokens() * rows.itemsize();
-    {
-      py::gil_scoped_release release;
-      for (size_t row = 0; row < samples.size(); ++row) index_.read(samples[row], out + row * row_bytes);
-    }
-    return rows;
+void write_table(const TableFormat& format, const std::vector<int64_t>& parts, Draws& draws,
+                 const std::optional<py::array>& lengths, int block_bits, int scratch, const py::function& write) {
+  std::optional<Span<int32_t>> length_view;
+  if (lengths) length_view = view<int32_t>(*lengths);
+  const int64_t period = length_view ? length_view->size : format.count;
+  py::gil_scoped_release release;
+  TableWriter writer(format, length_view, [&write](const std::string& bytes) {
+    py::gil_scoped_acquire acquire;
+    write(py::bytes(bytes));
+  });
+  int64_t first = 0;
+  for (const int64_t count : parts) {
+    if (count > format.count - first || (count && !period)) throw std::invalid_argument("a part is too long");
+    BlockShuffle(count, block_bits, scratch).run(draws, [&](const std::vector<int64_t>& values) {
+      for (const int64_t value : values) writer.add((first + value) % period);
+    });
+    first += count;
   }
+  writer.finish();
+}
 
- private:
-  SampleIndex build(const py::array& lengths, int64_t seq_length) const {
-    if (tokens_.dtype().kind() != 'i' && tokens_.dtype().kind() != 'u') throw py::type_error("tokens are integers");
-    const Span<char> bin{flat_bytes(tokens_), tokens_.nbytes()};
-    const int64_t token_bytes = tokens_.itemsize();
-    const auto length_view = view<int32_t>(lengths);
-    const auto offset_view = view<int64_t>(byte_offsets_), order_view = view<int64_t>(order_);
+std::vector<int64_t> read_items(const TableFormat& format, const py::array& table, std::vector<int64_t> places) {
+  const TableReader reader(format, {flat_bytes(table), table.nbytes()});
+  py::gil_scoped_release release;
+  for (int64_t& place : places) place = reader.item(place);
+  return places;
+}
+
+py::array read_tokens(const TableFormat& format, const py::array& table, const py::array& tokens,
+                      const py::array& lengths, const py::array& byte_offsets, const std::vector<int64_t>& starts,
+                      int64_t count) {
+  if (tokens.dtype().kind() != 'i' && tokens.dtype().kind() != 'u') throw py::type_error("tokens are integers");
+  if (count < 1 || count > INT32_MAX) throw std::invalid_argument("the sequence length is out of range");
+  const DocumentStream stream({flat_bytes(tokens), tokens.nbytes()}, tokens.itemsize(), view<int32_t>(lengths),
+                              view<int64_t>(byte_offsets), {format, {flat_bytes(table), table.nbytes()}});
+  py::array rows(tokens.dtype(), {static_cast<int64_t>(starts.size()), count});
+  char* out = static_cast<char*>(rows.mutable_data());
+  const int64_t row_bytes = count * rows.itemsize();
+  {
     py::gil_scoped_release release;
-    return {bin, token_bytes, length_view, offset_view, order_view, seq_length};
+    for (size_t row = 0; row < starts.size(); ++row) stream.read(starts[row], count, out + row * row_bytes);
   }
-
-  py::array tokens_, byte_offsets_, order_;
-  SampleIndex index_;
-};
+  return rows;
+}
 
 py::array_t<int64_t> shuffled_range(int64_t start, int64_t stop, uint64_t seed) {
   py::array_t<int64_t> values(stop - start);
   int64_t* out = values.mutable_data();
   {
     py::gil_scoped_release release;
-    fill_shuffled(out, stop - start, start, seed);
+    std::iota(out, out + (stop - start), start);
+    Draws draws = split_mix_draws(seed);
+    shuffle(out, stop - start, draws);
   }
   return values;
 }
@@ -130,11 +145,18 @@ PYBIND11_MODULE(_native, module) {
   module.def("permuted", permuted, "position"_a, "count"_a, "seed"_a);
   module.def("first_misplaced_document", find_misplaced_document, "lengths"_a, "byte_offsets"_a, "token_bytes"_a);
 
-  py::class_<OwningSampleIndex>(module, "SampleIndex")
-      .def(py::init<py::array, py::array, py::array, py::array, int64_t>(), "tokens"_a, "lengths"_a, "byte_offsets"_a,
-           "order"_a, "seq_length"_a)
-      .def("__len__", &OwningSampleIndex::size)
-      .def("read", &OwningSampleIndex::read, "samples"_a);
+  py::register_local_exception<DamagedIndex>(module, "DamagedIndex");
+
+  py::class_<Draws>(module, "Draws")
+      .def_static("split_mix", split_mix_draws, "seed"_a)
+      .def_static("numpy", numpy_draws, "seed"_a);
+
+  py::class_<TableFormat>(module, "ShuffleTable")
+      .def(py::init<int64_t, int64_t, uint64_t>(), "count"_a, "item_bytes"_a, "salt"_a)
+      .def_property_readonly("nbytes", &TableFormat::bytes)
+      .def("write", write_table, "parts"_a, "draws"_a, "lengths"_a, "block_bits"_a, "scratch"_a, "write"_a)
+      .def("items", read_items, "content"_a, "places"_a)
+      .def("tokens", read_tokens, "content"_a, "tokens"_a, "lengths"_a, "byte_offsets"_a, "starts"_a, "count"_a);
 
   py::class_<HalvingBlend>(module, "HalvingBlend")
       .def(py::init<std::vector<int64_t>>(), "weights"_a)

@@ -71,7 +71,7 @@ class HalvingBlend {
 };
 
 // Megatron's rule: each position goes to the source that lags its share the most. That depends on all positions before
-// it, so a table grows as far as the run has come.
+// it, so the positions are gone through in order. Only the latest are kept, and an earlier one starts from 0 again.
 class GreedyBlend {
  public:
   explicit GreedyBlend(std::vector<double> shares) : shares_(std::move(shares)), taken_(shares_.size()) {
@@ -81,14 +81,22 @@ class GreedyBlend {
   Place locate(int64_t position) {
     if (position < 0) throw std::out_of_range("the position is negative");
     const std::lock_guard<std::mutex> lock(growing_);
-    while (places_.size() <= static_cast<uint64_t>(position)) {
-      const size_t source = furthest_behind(std::max<double>(places_.size(), 1));
-      places_.emplace_back(source, taken_[source]++);
+    if (position < served_ - static_cast<int64_t>(latest_.size())) {
+      served_ = 0;
+      latest_.clear();
+      std::fill(taken_.begin(), taken_.end(), 0);
     }
-    return places_[position];
+    for (; served_ <= position; ++served_) {
+      const size_t source = furthest_behind(std::max<double>(served_, 1));
+      latest_.emplace_back(source, taken_[source]++);
+      if (latest_.size() > kKept) latest_.pop_front();
+    }
+    return latest_[latest_.size() - (served_ - position)];
   }
 
  private:
+  static constexpr size_t kKept = 1 << 20;  // far more than a global batch, within which a rank goes back and forth
+
   size_t furthest_behind(double served) const {
     size_t found = 0;
     double largest_lag = -std::numeric_limits<double>::infinity();
@@ -103,6 +111,7 @@ class GreedyBlend {
 
   std::vector<double> shares_;
   std::vector<int64_t> taken_;
-  std::deque<Place> places_;  // grows without the copy that a vector would make
+  int64_t served_ = 0;
+  std::deque<Place> latest_;
   std::mutex growing_;
 };

@@ -3,7 +3,8 @@
 #pragma once
 
 #include <cstdint>
-#include <numeric>
+#include <functional>
+#include <random>
 #include <stdexcept>
 #include <utility>
 
@@ -15,12 +16,30 @@ inline uint64_t random_bits(uint64_t seed, uint64_t draw) {
   return bits ^ (bits >> 31);
 }
 
-// Fills `values` with first, first + 1, ... in a random order (Fisher-Yates).
-inline void fill_shuffled(int64_t* values, int64_t count, int64_t first, uint64_t seed) {
-  std::iota(values, values + count, first);
-  for (int64_t last = count - 1; last > 0; --last) {
-    std::swap(values[last], values[random_bits(seed, last) % (last + 1)]);
-  }
+// Gives a Fisher-Yates shuffle the partner of each place, from the last place down. A copy goes on independently.
+struct Draws {
+  std::function<int64_t(int64_t)> partner;
+};
+
+inline Draws split_mix_draws(uint64_t seed) {
+  return {[seed](int64_t place) { return random_bits(seed, place) % (place + 1); }};
+}
+
+// Those of numpy.random.RandomState(seed).shuffle, which numpy promises never to change: a Mersenne Twister's bits,
+// masked, and drawn again while they are too large.
+inline Draws numpy_draws(uint32_t seed) {
+  return {[twister = std::mt19937(seed)](int64_t place) mutable {
+    const uint64_t mask = ~uint64_t{0} >> __builtin_clzll(place);
+    while (true) {
+      uint64_t bits = twister();
+      if (place > UINT32_MAX) bits = bits << 32 | twister();
+      if (const int64_t partner = bits & mask; partner <= place) return partner;
+    }
+  }};
+}
+
+inline void shuffle(int64_t* values, int64_t count, Draws& draws) {
+  for (int64_t last = count - 1; last > 0; --last) std::swap(values[last], values[draws.partner(last)]);
 }
 
 // Item `position` of a shuffle of 0 .. count - 1 that is never stored, as an epoch may have billions of samples.

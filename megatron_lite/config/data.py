@@ -65,6 +65,9 @@ class DataConfig(TokenizerConfig):
         "megatron gives the training samples of megatron-core, whose order depends on the run's length.",
         choices=("native", "megatron"),
     )
+    data_cache_path: str | None = option(
+        None, "Where large sample indexes and the tokens of text are kept. Default: ~/.cache/megatron_lite."
+    )
     reset_attention_mask: bool = option(False, "Tokens attend only within their document, which ends with its EOD.")
     reset_position_ids: bool = option(False, "Positions start again from 0 after each EOD token.")
     eod_mask_loss: bool = option(False, "Take no loss where the input is the EOD token.")
@@ -141,7 +144,6 @@ class TextDataConfig(FieldsConfig, ReadingConfig):
 
     train_data: tuple[str, ...] = option((), "Files, folders or globs of records. --fields defaults to 'text'.")
     valid_data: tuple[str, ...] = option((), "The same for validation. Default: what --split cuts off.")
-    data_cache_path: str | None = option(None, "Where their tokens are kept. Default: ~/.cache/megatron_lite.")
 
     def check(self) -> None:
         super().check()

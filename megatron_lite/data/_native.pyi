@@ -1,6 +1,6 @@
 """The C++ extension, built from csrc/. Anything out of bounds is an IndexError."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,15 +14,50 @@ def permuted(position: int, count: int, seed: int) -> int:
 def first_misplaced_document(lengths: np.ndarray, byte_offsets: np.ndarray, token_bytes: int) -> int:
     """Returns the first document with a negative length or that does not follow on from the one before, or -1."""
 
-class SampleIndex:
-    """The samples of the stream made by joining the documents listed in `order`."""
+class DamagedIndex(Exception):
+    """Stored bytes are not those that were written."""
 
-    def __init__(
-        self, tokens: np.ndarray, lengths: np.ndarray, byte_offsets: np.ndarray, order: np.ndarray, seq_length: int
-    ) -> None: ...
-    def __len__(self) -> int: ...
-    def read(self, samples: Sequence[int]) -> np.ndarray:
-        """Returns one row of seq_length + 1 tokens for each sample."""
+class Draws:
+    """The random numbers of Fisher-Yates shuffles."""
+
+    @staticmethod
+    def split_mix(seed: int) -> Draws:
+        """Returns those of `shuffled_range`."""
+    @staticmethod
+    def numpy(seed: int) -> Draws:
+        """Returns those of numpy's `RandomState(seed).shuffle`. Each shuffle goes on where the one before ended."""
+
+class ShuffleTable:
+    """Writes and reads the bytes of a stored shuffle, as csrc/shuffle_table.h lays them out. It holds none itself."""
+
+    def __init__(self, count: int, item_bytes: int, salt: int) -> None: ...
+    @property
+    def nbytes(self) -> int: ...
+    def write(
+        self,
+        parts: Sequence[int],
+        draws: Draws,
+        lengths: np.ndarray | None,
+        block_bits: int,
+        scratch: int,
+        write: Callable[[bytes], object],
+    ) -> None:
+        """Cuts 0 .. count - 1 into parts of these sizes, shuffles each, and passes the table to `write` piece by piece.
+
+        With `lengths`, the items are documents, whose numbers start from 0 again after the last. A part of more than
+        2^block_bits items takes 8 bytes for each in the open file `scratch`.
+        """
+    def items(self, content: np.ndarray, places: Sequence[int]) -> list[int]: ...
+    def tokens(
+        self,
+        content: np.ndarray,
+        tokens: np.ndarray,
+        lengths: np.ndarray,
+        byte_offsets: np.ndarray,
+        starts: Sequence[int],
+        count: int,
+    ) -> np.ndarray:
+        """Joins the table's documents into a stream, and returns a row of `count` of its tokens for each start."""
 
 class HalvingBlend:
     """Interleaves sources by whole weights, in logarithmic time and with no table."""
@@ -34,7 +69,7 @@ class HalvingBlend:
         """Returns how many of the first `length` positions each source serves."""
 
 class GreedyBlend:
-    """Interleaves sources as Megatron does, by shares that add up to 1. It keeps 16 bytes for each position so far."""
+    """Interleaves sources as Megatron does, by shares that add up to 1. It goes through all earlier positions."""
 
     def __init__(self, shares: Sequence[float]) -> None: ...
     def locate(self, position: int) -> tuple[int, int]: ...

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import sentencepiece
 from hypothesis import settings
 
 from megatron_lite.config.preprocess import PreprocessConfig
-from megatron_lite.data.indexed.dataset import IndexedDataset
+from megatron_lite.data.indexed.dataset import HEADER, IndexedDataset
 from megatron_lite.data.indexed.preprocess import preprocess
 from megatron_lite.data.indexed.writer import DatasetWriter, explain_write_errors
 
@@ -28,6 +29,17 @@ WORDS = {"<unk>": 0, "</s>": 1, "a": 2, "b": 3, "c": 4, "<s>": 5}
 def write_corpus(prefix: Path, documents: Sequence[Sequence[int]], vocab_size: int = 60_000) -> str:
     with write_dataset(prefix, vocab_size) as builder:
         builder.add(documents)
+    return str(prefix)
+
+
+def write_lengths(prefix: str | Path, lengths: np.ndarray) -> str:
+    """Documents of these lengths, whose ids count up. It is quick for millions, and overwrites files in place."""
+    ends = 2 * np.cumsum(lengths, dtype=np.int64)
+    with open(f"{prefix}.idx", "wb") as index:
+        index.write(HEADER.pack(b"MMIDIDX\0\0", 1, 8, len(lengths), len(lengths) + 1))
+        for array in (lengths.astype(np.int32), ends - 2 * lengths, np.arange(len(lengths) + 1)):
+            array.tofile(index)
+    (np.arange(lengths.sum()) % 59_999).astype(np.uint16).tofile(f"{prefix}.bin")
     return str(prefix)
 
 

@@ -77,7 +77,7 @@ def fuzz(native, rounds, seed):
             outcomes[f"damaged files {read_damaged_files(native, rng, Path(folder))}"] += 1
             for misuse in (misuse_sample_index, misuse_orders, misuse_builder):
                 outcome = "refused"
-                with suppress(IndexError, ValueError):
+                with suppress(IndexError, ValueError, native.DamagedIndex):
                     misuse(native, rng, Path(folder))
                     outcome = "served"
                 outcomes[f"{misuse.__name__} {outcome}"] += 1
@@ -127,13 +127,18 @@ def misuse_sample_index(native, rng, folder):
     tokens = np.zeros(rng.randrange(60), rng.choice([np.uint8, np.uint16, np.int32, np.int64]))
     lengths = np.array([number(rng, 20) for _ in range(count)], np.int64).astype(np.int32)
     offsets = np.array([number(rng, 40) for _ in range(count - (rng.random() < 0.1))], np.int64)
-    order = np.array([number(rng, count) for _ in range(rng.randrange(5))], np.int64)
     native.first_misplaced_document(lengths, offsets, tokens.itemsize)
-    index = native.SampleIndex(tokens, lengths, offsets, order, rng.choice([*range(-1, 12), 2**63 - 1]))
-    for array in (offsets, order):
+    parts = [rng.randrange(-1, 70) for _ in range(rng.randrange(3))]
+    table = native.ShuffleTable(sum(parts) if rng.random() < 0.9 else number(rng, 99), rng.choice([4, 8]), 0)
+    draws, pieces = rng.choice([native.Draws.split_mix, native.Draws.numpy])(rng.getrandbits(32)), []
+    with open(folder / "scratch", "w+b") as scratch:
+        table.write(parts, draws, lengths, rng.randrange(-1, 8), scratch.fileno(), pieces.append)
+    content = np.frombuffer(b"".join(pieces), np.uint8).copy()
+    for array in (offsets, lengths, content):
         if len(array) and rng.random() < 0.2:
-            array[rng.randrange(len(array))] = rng.choice(EDGES)
-    index.read([rng.choice([number(rng, len(index) + 1), len(index) - 1]) for _ in range(rng.randint(1, 2))])
+            array[rng.randrange(len(array))] = np.array(rng.choice(EDGES)).astype(array.dtype)
+    table.items(content, [number(rng, 9)])
+    table.tokens(content, tokens, lengths, offsets, [number(rng, 99)], rng.choice([*range(-1, 12), 2**63 - 1]))
 
 
 def misuse_orders(native, rng, folder):

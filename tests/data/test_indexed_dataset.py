@@ -13,6 +13,7 @@ from megatron_lite.data import _native
 from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
 from megatron_lite.data.indexed.merge import merge
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.data.pretrain.sample_index import SampleIndex, Shuffle
 from megatron_lite.utils.errors import UserError
 from tests.data.corpora import corpus_bytes, read_corpus, write_corpus, write_dataset
 
@@ -77,8 +78,9 @@ def test_offsets_beyond_32_bits(tmp_path):
 
     assert corpus[2][-1] == 77
     assert corpus.count_tokens(range(3)) == 3 * length
-    index = _native.SampleIndex(corpus.tokens, corpus.lengths, corpus.byte_offsets, np.arange(3), 1)
-    assert index.read([3 * length - 2]).tolist() == [[0, 77]]
+    index = SampleIndex(corpus, range(3), Shuffle("split_mix", 0, (3,)))
+    end_of_last = (_native.shuffled_range(0, 3, 0).tolist().index(2) + 1) * length
+    assert index.read(corpus, [end_of_last - 2], 1).tolist() == [[0, 77]]
     assert PackedSamples(corpus, range(3), 1, 100, seed=0).batch([3 * length - 2])["tokens"].tolist() == [[0]]
     with pytest.raises(UserError, match="token id 77"):
         corpus.scan_ids(77)

@@ -2,8 +2,7 @@
 
 import math
 import os
-import subprocess
-import sys
+import weakref
 from collections import Counter
 from itertools import pairwise
 
@@ -224,20 +223,14 @@ def test_the_fingerprint_follows_the_split_but_not_the_location(corpus, tmp_path
     assert open_data(copy).fingerprint == open_data(corpus).fingerprint != open_data(corpus, split="7,2,1").fingerprint
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_million_documents_cost_tens_of_bytes_each(tmp_path):
-    script = """
-import mmap, sys
-from megatron_lite.data.pretrain.splits import DataConfig, open_datasets
-resident = lambda: int(open("/proc/self/statm").read().split()[1]) * mmap.PAGESIZE
-before = resident()
-data = open_datasets(DataConfig(data_path=(sys.argv[1],)), 8, 10, 0)
-for epoch in range(5):
-    data.train.batch([epoch * data.train.per_epoch])
-print(resident() - before)
-"""
-    prefix = write_corpus(tmp_path / "c", [[1, 2]] * 1_000_000)
-    assert int(subprocess.check_output([sys.executable, "-c", script, prefix])) / 1_000_000 < 90
+def test_the_indexes_of_past_epochs_are_dropped(corpus):
+    train = open_data(corpus).train
+    train.batch([0])
+    first = weakref.ref(train._indices[0]._entry)
+    train.batch([train.per_epoch])
+    assert first() is not None
+    train.batch([2 * train.per_epoch])
+    assert first() is None
 
 
 def test_the_fingerprint_and_the_blend_are_the_same_in_every_version(corpus, other_corpus):

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_lite.data import _native
+from megatron_lite.data.indexed.index_cache import CacheEntry, IndexCache, Write
+from megatron_lite.data.indexed.mapping import map_file
 from megatron_lite.utils.errors import UserError, require
 
 _MAGIC = b"MMIDIDX\0\0"
@@ -22,30 +24,36 @@ _REMAKE = "Copy both files again, or run the preprocessing again."
 SCAN_WINDOWS = 64
 _SCAN_WINDOW_ITEMS = 1 << 17
 _CHUNK_TOKENS = 1 << 20
+_DIGEST_BYTES = 32
 
 
 class IndexedDataset:
     """A checked pair of token files. A "document" is what the format calls a sequence, as in Megatron's GPT."""
 
-    def __init__(self, prefix: str | Path) -> None:
+    def __init__(self, prefix: str | Path, cache: IndexCache | None = None) -> None:
+        """With a `cache`, a large .idx is read in full only by the first process that opens it."""
         self.prefix = str(prefix)
         self.bin_path, self.idx_path = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
-        token_type, self.lengths, self.byte_offsets, self._boundaries = _parse_index(self.idx_path)
-        content = _map_file(self.bin_path)
-        expected = int(self.lengths.sum(dtype=np.int64)) * token_type.itemsize
+        self.cache = cache
+        index, idx_status = _map_file(self.idx_path)
+        token_type, self.lengths, self.byte_offsets, self._boundaries = _parse_index(self.idx_path, index)
+        self._token_bytes = token_type.itemsize
+        self.lengths_digest = self._check_once(idx_status)
+        content, bin_status = _map_file(self.bin_path)
+        expected = self.tokens_before(len(self)) * token_type.itemsize
         require(
             len(content) == expected,
             f"{self.bin_path} has {len(content):,} bytes, but {self.idx_path.name} describes {expected:,}: "
             f"it is {'truncated or ' if len(content) < expected else ''}from another run. {_REMAKE}",
         )
         self.tokens = np.frombuffer(content, token_type)
-        self._mapped = {path: path.stat() for path in (self.bin_path, self.idx_path)}
+        self._mapped = {self.bin_path: bin_status, self.idx_path: idx_status}
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __getitem__(self, document: int) -> np.ndarray:
-        start = int(self.byte_offsets[document]) // self.tokens.itemsize
+        start = int(self.byte_offsets[document]) // self._token_bytes
         return self.tokens[start : start + int(self.lengths[document])]
 
     def boundaries(self) -> np.ndarray:
@@ -74,8 +82,21 @@ class IndexedDataset:
     def token_chunks(self) -> Iterator[np.ndarray]:
         return (self.tokens[start : start + _CHUNK_TOKENS] for start in range(0, len(self.tokens), _CHUNK_TOKENS))
 
+    def tokens_before(self, document: int) -> int:
+        """Counts the tokens of all earlier documents. `document` may be one past the last."""
+        if document == 0:
+            return 0
+        return int(self.byte_offsets[document - 1]) // self._token_bytes + int(self.lengths[document - 1])
+
     def count_tokens(self, documents: range) -> int:
-        return int(self.lengths[documents.start : documents.stop].sum(dtype=np.int64))
+        return self.tokens_before(documents.stop) - self.tokens_before(documents.start)
+
+    def require_same_lengths(self) -> None:
+        """Fails if the lengths are no longer those that `lengths_digest` stands for. It reads them all."""
+        require(
+            hashlib.sha256(self.lengths.data).digest() == self.lengths_digest,
+            f"{self.idx_path} was overwritten while it was being read. Restore it, and launch again.",
+        )
 
     def check_ids(self, ids: np.ndarray, vocab_size: int) -> None:
         """Refuses ids, read from this file, that the model has no embedding for."""
@@ -98,6 +119,30 @@ class IndexedDataset:
             digest.update(window.data)
         return digest.hexdigest()
 
+    def _check_once(self, status: os.stat_result) -> bytes:
+        """Checks that each document follows on from the one before, and returns a digest of their lengths."""
+        # No program can set the time of the last change, so a file that is rewritten never keeps its key.
+        stamp = (os.path.realpath(self.idx_path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        entry = CacheEntry(self.cache, "checked", stamp, 2 * _DIGEST_BYTES, self._check, cost=self.lengths.nbytes)
+        return entry.read(_verified_digest)
+
+    def _check(self, write: Write, scratch: Path | None) -> None:
+        bad = _native.first_misplaced_document(self.lengths, self.byte_offsets, self._token_bytes)
+        if bad >= 0:
+            raise UserError(
+                f"{self.idx_path} is corrupt: document {bad:,}, of {self.lengths[bad]:,} tokens at byte "
+                f"{self.byte_offsets[bad]:,}, does not follow on from those before it. {_REMAKE}"
+            )
+        digest = hashlib.sha256(self.lengths.data).digest()
+        write(digest + hashlib.sha256(digest).digest())
+
+
+def _verified_digest(content: np.ndarray) -> bytes:
+    digest, checksum = content[:_DIGEST_BYTES].tobytes(), content[_DIGEST_BYTES:].tobytes()
+    if hashlib.sha256(digest).digest() != checksum:
+        raise _native.DamagedIndex("a checksum is wrong")
+    return digest
+
 
 def find_prefix(given: str, flag: str = "--data-path") -> str:
     """Returns the prefix that the user means, who may have added an extension or left out `_text_document`."""
@@ -114,9 +159,8 @@ def find_prefix(given: str, flag: str = "--data-path") -> str:
     raise UserError(f"{flag} {given}: the files {stem}.bin and {stem}.idx do not exist. {hint}")
 
 
-def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
+def _parse_index(path: Path, content: memoryview) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarray]:
     """Returns the token type, each document's length and offset, and the boundaries."""
-    content = _map_file(path)
     token_type, count, boundary_count = _parse_header(path, content)
     boundaries_at = HEADER.size + 12 * count
     expected = boundaries_at + 8 * boundary_count
@@ -132,12 +176,6 @@ def _parse_index(path: Path) -> tuple[np.dtype, np.ndarray, np.ndarray, np.ndarr
         boundary_count and boundaries[0] == 0 and 0 <= boundaries[-1] <= count,
         f"{path} is corrupt: its document boundaries do not run from 0 to {count:,}. {_REMAKE}",
     )
-    bad = _native.first_misplaced_document(lengths, byte_offsets, token_type.itemsize)
-    if bad >= 0:
-        raise UserError(
-            f"{path} is corrupt: document {bad:,}, of {lengths[bad]:,} tokens at byte {byte_offsets[bad]:,}, does not "
-            f"follow on from those before it. {_REMAKE}"
-        )
     return token_type, lengths, byte_offsets, boundaries
 
 
@@ -158,11 +196,9 @@ def _parse_header(path: Path, content: memoryview) -> tuple[np.dtype, int, int]:
     return np.dtype(_TOKEN_TYPES[type_code]), count, boundary_count
 
 
-def _map_file(path: Path) -> memoryview:
+def _map_file(path: Path) -> tuple[memoryview, os.stat_result]:
     try:
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            return memoryview(_native.MappedFile(file.fileno(), size) if size else b"")  # no map is empty
+        return map_file(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. A corpus needs both the .bin and the .idx.") from None
 

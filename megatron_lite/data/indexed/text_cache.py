@@ -4,20 +4,20 @@ So it is shuffled, split and resumed by the same pure function, and no rank toke
 """
 
 import hashlib
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from megatron_lite.config.data import DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.preprocess import PreprocessConfig
+from megatron_lite.data.indexed.cache import build_once, cache_folder
 from megatron_lite.data.indexed.preprocess import preprocess
 from megatron_lite.data.indexed.resume_point import file_stamp
 from megatron_lite.data.indexed.writer import explain_write_errors
 from megatron_lite.data.readers.files import find_input_files
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.utils.errors import require
-from megatron_lite.utils.files import draft_folder, try_lock
 
 _NOTICES = "notices.txt"  # every start repeats them, such as a count of skipped records
 _RECIPE = 2  # raise it when the same text and flags would give other tokens
@@ -46,30 +46,18 @@ def _tokenized(
     require(all(file.size is not None for file in files), f"{flag} must name files, as a resume reads them again.")
     content = [hashlib.sha256(path.read_bytes()).hexdigest() for path in tokenizer.files]
     key = hashlib.sha256(repr([_RECIPE, flags, content, *map(file_stamp, files)]).encode()).hexdigest()[:16]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "megatron_lite")
-    folder = Path(text.data_cache_path or home).expanduser() / key
+    folder = cache_folder(data.data_cache_path) / key
     flags |= {name: getattr(data, name) for name in TokenizerConfig.options()}
     flags["tokenizer"] = data.tokenizer or tokenizer.name
     config = PreprocessConfig(input=tuple(names), output_prefix=Path(files[0].path).name, **flags)
     with explain_write_errors(folder):
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with folder.with_suffix(".lock").open("w") as lock:
-                try_lock(lock, wait=True)  # the lock only saves work
-                if not folder.exists():
-                    _build(folder, config)
+        build_once(folder, partial(_tokenize_into, config))
         notices += [line for line in (folder / _NOTICES).read_text().splitlines() if line not in tokenizer.notices]
     return str(folder / config.output_prefixes()[0])
 
 
-def _build(folder: Path, config: PreprocessConfig) -> None:
-    """Tokenizes into a draft folder and renames it to `folder`, unless another rank has published its own first."""
-    with draft_folder(folder.parent) as draft:
-        notices: list[str] = []
-        preprocess(replace(config, output_prefix=str(draft / config.output_prefix)), True, notices.append)
-        (draft / _NOTICES).write_text("".join(f"{notice}\n" for notice in notices))
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.exists():
-                raise
+def _tokenize_into(config: PreprocessConfig, folder: Path) -> None:
+    folder.mkdir()
+    notices: list[str] = []
+    preprocess(replace(config, output_prefix=str(folder / config.output_prefix)), True, notices.append)
+    (folder / _NOTICES).write_text("".join(f"{notice}\n" for notice in notices))

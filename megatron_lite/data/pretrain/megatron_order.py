@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 
 from megatron_lite.data import _native
+from megatron_lite.data.indexed.dataset import IndexedDataset
 from megatron_lite.data.pretrain.blend import BlendedSamples
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
+from megatron_lite.data.pretrain.sample_index import SampleIndex, Shuffle
 from megatron_lite.utils.errors import require
 
 # A last epoch of which the run needs less than this fraction is shuffled apart from the others.
@@ -25,29 +26,24 @@ class MegatronSamples(PackedSamples):
         epochs = -(-(wanted * self.seq_length + 1) // self.token_count)
         before_last = self._samples_in(epochs - 1)
         is_last_short = epochs > 1 and wanted - before_last < int(_SHORT_EPOCH * self.per_epoch)
-        self._epochs = epochs
-        self._mixed_epochs = epochs - 1 if is_last_short else epochs
+        mixed_epochs = epochs - 1 if is_last_short else epochs
+        self._sample_count, mixed_samples = self._samples_in(epochs), self._samples_in(mixed_epochs)
+        shuffle = Shuffle(
+            "numpy",
+            seed,
+            document_parts=(mixed_epochs * len(self.documents), (epochs - mixed_epochs) * len(self.documents)),
+            sample_parts=(mixed_samples, self._sample_count - mixed_samples),
+        )
+        self._whole_run = SampleIndex(self.corpus, self.documents, shuffle)
 
     def _samples_in(self, epochs: int) -> int:
         return (epochs * self.token_count - 1) // self.seq_length
 
-    def _read(self, positions: Sequence[int]) -> np.ndarray:
-        if not len(positions):
-            return super()._read(positions)
-        index, samples = self._shuffled
-        return index.read([samples[position % len(samples)] for position in positions])
-
-    @cached_property
-    def _shuffled(self) -> tuple[_native.SampleIndex, np.ndarray]:
-        # numpy promises that this legacy generator never changes. The four shuffles must draw from it in this order.
-        generator = np.random.RandomState(self._seed)
-        documents = np.tile(np.arange(self.documents.start, self.documents.stop, dtype=np.int64), self._epochs)
-        samples = np.arange(self._samples_in(self._epochs))
-        mixed_documents = self._mixed_epochs * len(self.documents)
-        mixed_samples = self._samples_in(self._mixed_epochs)
-        for part in (*np.split(documents, [mixed_documents]), *np.split(samples, [mixed_samples])):
-            generator.shuffle(part)
-        return self._join(documents), samples
+    def _read(self, files: IndexedDataset, positions: Sequence[int]) -> np.ndarray:
+        if not len(positions):  # a blend asks for the shapes, which must not build an index
+            return super()._read(files, positions)
+        samples = self._whole_run.samples_at([position % self._sample_count for position in positions])
+        return self._whole_run.read(files, samples, self.seq_length)
 
 
 def in_megatron_order(

@@ -7,11 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from megatron_lite.config.data import MASK_SUFFIX, PATH_OPTIONS, DataConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.data.indexed.dataset import SCAN_WINDOWS, IndexedDataset, find_prefix
+from megatron_lite.data.indexed.index_cache import IndexCache
 from megatron_lite.data.indexed.meta import read_meta
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
 from megatron_lite.utils.errors import require
@@ -36,10 +35,11 @@ def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int
     count = len(config.prefixes())
     require(count, "There is no data to train on. Give --data-path PREFIX, or --mock-data.")
     fractions_by_option: list[Sequence[float]] = [config.split_shares(), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
+    cache = IndexCache(config.data_cache_path, count)
     sources = []
     for name, fractions in zip(PATH_OPTIONS, fractions_by_option, strict=True):
         for number, (weight, prefix) in enumerate(config.sources(name)):
-            corpus = IndexedDataset(find_prefix(prefix, flag_name(name)))
+            corpus = IndexedDataset(find_prefix(prefix, flag_name(name)), cache)
             corpus.scan_ids(vocab_size, _scan_windows(count))
             seeds = (derive_seed(seed, number), None, None)  # only training depends on the seed
             mask = open_loss_mask(corpus)
@@ -122,9 +122,9 @@ def open_loss_mask(corpus: IndexedDataset) -> IndexedDataset | None:
     prefix, meta = corpus.prefix + MASK_SUFFIX, read_meta(corpus.prefix)
     if not (meta.has_loss_mask if meta else os.path.exists(f"{prefix}.idx")):
         return None
-    mask = IndexedDataset(prefix)
+    mask = IndexedDataset(prefix, corpus.cache)
     require(
-        np.array_equal(mask.lengths, corpus.lengths),
+        mask.lengths_digest == corpus.lengths_digest,
         f"{mask.idx_path} is the loss mask of other documents than {corpus.idx_path}'s. Preprocess the text again.",
     )
     return mask

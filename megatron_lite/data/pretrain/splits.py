@@ -118,7 +118,8 @@ def already_open(data: Datasets, **unused: object) -> Datasets:
 def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> Datasets:
     train, valid = (MockSamples(seq_length, vocab_size, derive_seed(seed, split)) for split in (TRAIN, VALID))
     has_valid = config.split_shares()[VALID] > 0
-    return Datasets(train, valid if has_valid else None, test=None, why_no_valid=None, fingerprint="mock")
+    notices = ["--data-cache-path has no effect with --mock-data."] if config.data_cache_path else []
+    return Datasets(train, valid if has_valid else None, None, why_no_valid=None, fingerprint="mock", notices=notices)
 
 
 def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_samples: int | None) -> Datasets:
