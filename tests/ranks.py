@@ -116,7 +116,7 @@ def build_engine(flags, world):
     model = model_class(source.architecture(stored), length, length if model_class.is_encoder_decoder else 0)
     adapt = partial(add_adapters, LoraConfig.from_values(settings.lora)) if settings.lora else None
     engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer, settings.run.seed, adapt)
-    weights = stored.weights if stored else RandomWeights(settings.run.seed)
+    weights = stored.weights if stored else RandomWeights.for_job(settings.run.seed, settings.compute)
     engine.zero.load("frozen", weights)
     engine.zero.load("weight", AdapterWeights(0) if adapt else weights)
     return engine, settings

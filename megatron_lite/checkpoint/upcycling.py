@@ -27,7 +27,7 @@ class _UpcycledTensors(StoredTensors):
     source: StoredTensors
     wanted: Mapping[str, LogicalTensor]
     granularity: int
-    seed: int
+    random: RandomWeights
 
     def read_into(self, out: Tensor, part: Slice) -> None:
         name = part.tensor.name
@@ -39,7 +39,7 @@ class _UpcycledTensors(StoredTensors):
             out.zero_()
             return None
         tensor = self.wanted[name]
-        RandomWeights(self.seed).read_into(whole := torch.empty(tensor.shape), tensor.whole())
+        self.random.read_into(whole := torch.empty(tensor.shape), tensor.whole())
         if name.endswith(".gate.weight"):
             whole = whole[:: self.granularity].repeat_interleave(self.granularity, dim=0)
         out.copy_(whole[part.box.within(tensor.whole().box)])
@@ -55,7 +55,7 @@ class _UpcycledTensors(StoredTensors):
         out.copy_(values * self.granularity if is_down else values)
 
 
-def upcycled(stored: StoredModel, options: Mapping[str, Any], granularity: int, seed: int) -> StoredModel:
+def upcycled(stored: StoredModel, options: Mapping[str, Any], granularity: int, random: RandomWeights) -> StoredModel:
     """Returns a dense model's weights as a mixture of experts with those options, and a random router."""
     dense = family_named(stored.record.family).stored_config(stored.record.config)
     require(isinstance(dense, DecoderConfig), f"{stored.folder} holds a {stored.record.family}, which has no experts.")
@@ -71,7 +71,7 @@ def upcycled(stored: StoredModel, options: Mapping[str, Any], granularity: int, 
         config.num_experts % granularity == config.moe_router_topk % granularity == 0,
         f"--moe-upcycling-granularity {granularity} must divide --num-experts and --moe-router-topk.",
     )
-    weights = _with_new_tensors(stored, config, granularity, seed)
+    weights = _with_new_tensors(stored, config, granularity, random)
     record = replace(stored.record, config=asdict(config), adapter=None)
     return replace(stored, record=record, tensors={WEIGHT: weights}, state=None, base=None, merged=None)
 
@@ -80,15 +80,19 @@ def with_router_bias(stored: StoredModel) -> StoredModel:
     """Returns a mixture of experts with a bias of zero in its routers. A run can go on from it."""
     require(stored.base is None, f"{stored.folder} holds LoRA adapters, whose routers cannot be given a bias.")
     record = replace(stored.record, config={**stored.record.config, "moe_router_enable_expert_bias": True})
-    weights = _with_new_tensors(stored, DecoderConfig.from_stored(record.config), granularity=1, seed=0)
+    weights = _with_new_tensors(
+        stored, DecoderConfig.from_stored(record.config), granularity=1, random=RandomWeights(0)
+    )
     return replace(stored, record=record, tensors={**stored.tensors, WEIGHT: weights})
 
 
-def _with_new_tensors(stored: StoredModel, config: DecoderConfig, granularity: int, seed: int) -> StoredTensors:
+def _with_new_tensors(
+    stored: StoredModel, config: DecoderConfig, granularity: int, random: RandomWeights
+) -> StoredTensors:
     if not stored.weights.tensors:  # a dry run needs none
         return stored.weights
     family = family_named(stored.record.family)
     stored.weights.require_match(family.stored_model(stored.record.config).logical_tensors())
     wanted = family.model(config, 1).logical_tensors()
     shapes = {name: StoredTensor(tensor.shape, ()) for name, tensor in wanted.items()}
-    return _UpcycledTensors(stored.folder, shapes, stored.weights, wanted, granularity, seed)
+    return _UpcycledTensors(stored.folder, shapes, stored.weights, wanted, granularity, random)

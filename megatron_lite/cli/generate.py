@@ -49,6 +49,7 @@ _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
 _FOR_TRAINING = (
     *("recompute_granularity", "recompute_num_layers", "recompute_method", "checkpoint_activations"),
     *("deepspeed", "deepspeed_config", "grad_reduce_in_bf16", "hidden_dropout", "attention_dropout"),
+    "use_cpu_initialization",
 )
 
 

@@ -180,6 +180,9 @@ class ComputeConfig(OptionGroup):
     compile: bool | None = option(
         None, "Compile the layers with torch.compile, and on a GPU use our Triton kernels. Default: on GPU only."
     )
+    use_cpu_initialization: bool | None = option(
+        None, "Draw initial weights with numpy on the host, which is slow and gives others. Default: on CPU only."
+    )
     checkpoint_activations: bool = option(False, "Keep only each layer's input, and recompute the rest in backward.")
     recompute_granularity: str | None = option(
         None,
@@ -246,4 +249,5 @@ class ComputeConfig(OptionGroup):
             device=device,
             precision=self.precision or ("bf16" if on_gpu else "fp32"),
             compile=on_gpu if self.compile is None else self.compile,
+            use_cpu_initialization=not on_gpu if self.use_cpu_initialization is None else self.use_cpu_initialization,
         )

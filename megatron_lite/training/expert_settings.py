@@ -1,6 +1,7 @@
 """What a command's settings mean for a model with experts: upcycling, a new bias, and what to tell the user."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from megatron_lite.checkpoint.stored_model import StoredModel
@@ -10,6 +11,7 @@ from megatron_lite.config.run import RunConfig
 from megatron_lite.config.settings import ConvertSettings, ModelSettings, RankSettings, TrainingSettings
 from megatron_lite.models.family import Family
 from megatron_lite.models.registry import huggingface_form
+from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.utils.errors import UserError, require
 
 
@@ -34,8 +36,10 @@ def with_experts(stored: StoredModel, options: Mapping[str, Any], settings: Mode
         "--moe-use-upcycling copies its MLPs into experts.",
     )
     require(not (training and training.lora), "Upcycle with convert first: LoRA needs a stored model.")
-    seed = training.run.seed if training else RunConfig.seed
-    return upcycled(stored, options, choice.moe_upcycling_granularity, seed)
+    random = RandomWeights(RunConfig.seed)
+    if training:  # the new tensors are read before a rank has its GPU, and in a dry run, so the CPU draws them
+        random = RandomWeights.for_job(training.run.seed, replace(training.compute, device="cpu"))
+    return upcycled(stored, options, choice.moe_upcycling_granularity, random)
 
 
 def review_experts(config: DecoderConfig, family: Family, settings: ModelSettings, is_upcycled: bool) -> Iterator[str]:

@@ -102,7 +102,7 @@ class Job:
 
     def tensor_sources(self) -> dict[str, TensorSource]:
         """Returns where each state of the engine comes from."""
-        stored, random = self.load_plan.stored, RandomWeights(self.settings.run.seed)
+        stored, random = self.load_plan.stored, RandomWeights.for_job(self.settings.run.seed, self.settings.compute)
         if stored is None:
             return {FROZEN: random, WEIGHT: random}
         if self.load_plan.resumes:

@@ -129,8 +129,9 @@ class Verification:
         optimizer_class = AdamW if self.optimizer_class.depends_on_layout else self.optimizer_class
         adapt = partial(freeze, names=self.frozen)
         engine = TrainEngine(model, world, layout, compute, optimizer, seed, adapt, optimizer_class)
+        weights = _LivelyWeights.for_job(seed, self.settings.compute)  # the layout's generator, for the reference too
         for state_name in (FROZEN, WEIGHT):
-            engine.zero.load(state_name, _LivelyWeights(seed))
+            engine.zero.load(state_name, weights)
         return engine
 
 
