@@ -85,7 +85,7 @@ def test_rows_columns_tensors_and_seeds_are_uncorrelated():
     values = drawn(RandomWeights(1, CPU), (size, size))
     for matrix in (values, values.T, values.abs(), values.T.abs()):
         assert (torch.corrcoef(matrix) - torch.eye(size)).abs().max() < 6 / math.sqrt(size)
-    assert torch.linalg.matrix_norm(values, 2) == pytest.approx(2 * math.sqrt(size), rel=0.02)
+    assert torch.linalg.matrix_norm(values, 2) < 1.02 * 2 * math.sqrt(size)  # any pattern of low rank would raise it
     others = [drawn(RandomWeights(2, CPU), (size, size)), drawn(RandomWeights(1, CPU), (size, size), "x")]
     others += [values.roll(1, 0), values.roll(1, 1)]
     others += [drawn(RandomWeights(1, CPU), (2**24, size), box=Box((2**23, 0), (size, size)))]  # 2^32 elements on

@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import sentencepiece
 
@@ -11,6 +12,7 @@ from megatron_lite.data.indexed.dataset import IndexedDataset
 from megatron_lite.data.pretrain.splits import open_datasets
 from megatron_lite.data.samples import IGNORED_LABEL
 from tests.commands import SMALL, column, pretrain, read_metrics, refusal, run
+from tests.data.corpora import write_lengths
 
 FIELDS = "'[question+context],<|bos|>,answer'"
 
@@ -70,3 +72,16 @@ def test_each_validation_source_has_its_own_loss(text, corpus, tmp_path):
     pretrain(f"{flags} --valid-data-path {qa} --eval-iters 2", tmp_path / "one")
     (both,), (one,) = (read_metrics(tmp_path / name, "valid_loss") for name in ("both", "one"))
     assert both["valid_loss/qa_fields"] == one["valid_loss"] != both["valid_loss/sample"]
+
+
+def test_ranks_share_the_sample_index_of_token_files_and_resume_on_it(tmp_path):
+    prefix = write_lengths(tmp_path / "large", np.arange(2_000_000) % 2)
+    flags = f"{SMALL} --vocab-size 60000 --data-path {prefix} --train-iters 2 --eval-iters 0"
+    expected = pretrain(f"{flags} --data-cache-path {prefix}.bin/unusable", tmp_path / "private")
+    flags += f" --data-cache-path {tmp_path}/cache --save {tmp_path}/run --exit-interval 1"
+    pretrain(f"{flags} --dp 2", tmp_path / "shared")
+    (index,) = tmp_path.glob("cache/index-*")
+    built = index.stat().st_mtime_ns
+    shared = pretrain(f"{flags} --pp 2", tmp_path / "shared")
+    assert column(shared, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    assert index.stat().st_mtime_ns == built
