@@ -30,6 +30,7 @@ from megatron_lite.layers.objective import Objective
 from megatron_lite.models.family import Transformer
 from megatron_lite.models.model import Model
 from megatron_lite.models.registry import presets
+from megatron_lite.planning.auto_layout import settle_layout
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.job import Job, plan_job, require_installed
 from megatron_lite.training.load_plan import LoadPlan, as_eval_only
@@ -116,6 +117,7 @@ def verify(
         resolved = _resolve(model, argv, settings, environment)
         source = ModelSource(resolved)
         built = _build(model, objective, resolved, source, source.load_plan() if isinstance(model, str) else LoadPlan())
+        resolved, _ = settle_layout(built, resolved)
         return verification_task(
             built, CheckedSamples.of(samples, built, resolved.run.seed), resolved, _patterns(freeze)
         )

@@ -9,6 +9,7 @@ from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
+from megatron_lite.planning.auto_layout import with_planned_layout
 from megatron_lite.training.job import Job
 from megatron_lite.training.trainer import run_job
 
@@ -17,7 +18,7 @@ def launch_training(plan: Callable[[Environment], Job], run: Callable[[Job, Worl
     """Runs the job that `plan` makes, by default to its end. Returns what `run` does, or None for a dry run."""
     # Autograd imports the second on its first call, which takes each rank a second or two.
     preload = [__name__, "torch.fx.experimental.symbolic_shapes"]
-    return launch(lambda environment: _task(plan(environment), environment, run or _run), preload)
+    return launch(lambda environment: _task(with_planned_layout(plan(environment)), environment, run or _run), preload)
 
 
 def _run(job: Job, world: World) -> None:

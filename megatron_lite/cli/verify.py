@@ -10,6 +10,7 @@ from megatron_lite.data.samples import MockSamples
 from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.rank import Task
 from megatron_lite.pipeline.partition import partition_model
+from megatron_lite.planning.auto_layout import settle_layout
 from megatron_lite.training.model_source import named_model
 from megatron_lite.training.verify import verification_task
 from megatron_lite.utils.errors import require
@@ -23,6 +24,7 @@ def main(argv: Sequence[str]) -> None:
 
 def _task(settings: PretrainSettings) -> Task:
     full_size = named_model(settings)
+    settings, _ = settle_layout(full_size, settings)
     partition_model(full_size, settings.layout)
     model = full_size.scaled_down(settings.layout)
     samples = model.mock_samples(settings.run.seed)

@@ -1,35 +1,50 @@
 """The machines that a job is planned for."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
+from typing import Any
 
 from megatron_lite.config.options import OptionGroup, option
-from megatron_lite.utils.gpus import GPUS, GpuSpec
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.gpus import CPU, GPUS, GpuSpec, gpu_key
+from megatron_lite.utils.machine import Machine
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(OptionGroup):
-    """Cluster (for the planner and --dry-run)."""
+    """Cluster (for the planner, --layout auto and --dry-run)."""
 
+    layout: str | None = option(
+        None,
+        "At each start, the planner chooses the layout, micro-batch and recomputation flags that are not given.",
+        choices=("auto",),
+    )
     dry_run: bool = option(
         False, "Rehearse the job without a GPU, ranks or weights, and report its memory, FLOPs and traffic."
     )
     gpus: int = option(
         MISSING,
-        "GPUs in all. Default for --dry-run: those of the launcher or the layout.",
+        "GPUs in all. Default: those of the launcher, or else of the layout, or for --layout auto of this machine.",
         aliases=("world_size",),
         at_least=1,
     )
-    gpus_per_node: int = option(8, "GPUs in each machine.", at_least=1)
-    gpu: str = option("h100", "The card.", choices=tuple(GPUS))
+    gpus_per_node: int = option(8, "GPUs in each machine. --layout auto asks the launcher.", at_least=1)
+    gpu: str = option("h100", "The card, or cpu for CPU ranks. --layout auto asks the device.", choices=(*GPUS, "cpu"))
     gpu_memory_gib: float | None = option(None, "Default: the card's.", above=0)
-    network_gbps: float = option(400.0, "Gbit/s between machines, for each GPU.", above=0)
+    network_gbps: float = option(
+        400.0, "Gbit/s between machines, for each GPU. CPU ranks all share one such link.", above=0
+    )
     efficiency: float = option(0.62, "The share of the card's peak that a layer with large matmuls reaches.", above=0)
     top: int = option(8, "Layouts to show.", at_least=1)
     timeline: str | None = option(None, "Draw the best layout's schedule into this SVG file.")
 
     @property
+    def is_cpu(self) -> bool:
+        return self.gpu == "cpu"
+
+    @property
     def gpu_spec(self) -> GpuSpec:
-        return GPUS[self.gpu]
+        return CPU if self.is_cpu else GPUS[self.gpu]
 
     @property
     def memory_bytes(self) -> float:
@@ -41,3 +56,19 @@ class ClusterConfig(OptionGroup):
         return (
             self.gpu_spec.link_bandwidth if is_local else min(self.gpu_spec.link_bandwidth, self.network_gbps * 1e9 / 8)
         )
+
+
+def options_from_machine(machine: Machine, device: str | None, ranks: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the cluster options that describe a job of `ranks` ranks on machines like this one."""
+    per_node = machine.ranks or ranks
+    if device == "cpu":
+        card = given.get("gpu", "cpu")
+        memory = machine.host_memory_gib / per_node if machine.host_memory_gib and card == "cpu" else None
+    else:
+        card, memory = given.get("gpu") or gpu_key(machine.gpu_name), machine.gpu_memory_gib
+        require(
+            card,
+            f"--layout auto does not know the card '{machine.gpu_name}'. Name the most similar one with --gpu: "
+            f"{', '.join(GPUS)}.",
+        )
+    return {"gpus_per_node": per_node, "gpu": card, "gpu_memory_gib": memory}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from megatron_lite.config.cluster import ClusterConfig
+from megatron_lite.config.cluster import ClusterConfig, options_from_machine
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.deepspeed_json import with_deepspeed_json
 from megatron_lite.config.flags import as_flags, parse_flags
@@ -14,6 +14,8 @@ from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import OptionGroup, flag_name
 from megatron_lite.config.settings import PlanSettings, RankSettings, Settings, TrainingSettings
 from megatron_lite.config.t5 import T5Config
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.machine import Machine
 
 AnySettings = TypeVar("AnySettings", bound=Settings)
 Values = dict[str, Any]  # of options, by field name
@@ -28,6 +30,7 @@ class Environment:
 
     world_size: int | None = None  # the launcher's, or None if we are to start the ranks
     has_gpu: bool = False
+    first_machine: Callable[[], Machine] = Machine  # describes rank 0's, so that all ranks plan with the same facts
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,12 @@ class Command(Generic[AnySettings]):
         values = self.with_defaults(values)
         hints = typing.get_type_hints(self.settings)
         fields: Values = {"explicit": frozenset(named & set(values))}
-        if issubclass(self.settings, RankSettings):
-            fields |= self._placed(values, environment, notices)
-            if not issubclass(self.settings, PlanSettings):
-                values.setdefault("gpus", fields["layout"].world_size)
+        if self._leaves_layout_open(values):
+            fields |= self._unplaced(values, environment, notices)
+        elif issubclass(self.settings, RankSettings):
+            layout = _in_world(LayoutConfig.from_values(values), values, environment)
+            fields |= {"layout": layout, "compute": _compute(values, environment, notices)}
+            values.setdefault("gpus", layout.world_size)
         for name, hint in hints.items():
             if name not in fields and isinstance(hint, type) and issubclass(hint, OptionGroup):
                 fields[name] = hint.from_values(values)
@@ -70,27 +75,66 @@ class Command(Generic[AnySettings]):
         fields |= {name: value for name, value in overrides.items() if name in hints}
         return self.settings(**fields, notices=tuple(notices))
 
+    def _leaves_layout_open(self, values: Values) -> bool:
+        return issubclass(self.settings, PlanSettings) or values.get("layout") == "auto"
+
     def _with_deepspeed_json(self, values: Values, environment: Environment, notices: list[str]) -> Values:
         if "deepspeed_config" not in values:
             return values
-        if issubclass(self.settings, PlanSettings):
+        if self._leaves_layout_open(values):
             return with_deepspeed_json(values, None, notices)
         grid = LayoutConfig(**{name: values[name] for name in ("tp", "pp", "cp", "dp", "ep") if name in values})
         return with_deepspeed_json(values, _in_world(grid, values, environment).replicas, notices)
 
-    def _placed(self, values: Values, environment: Environment, notices: list[str]) -> Values:
-        """Returns the layout and the compute settings, with what the world and the device decide filled in."""
-        layout = LayoutConfig.from_values(values)
+    def _unplaced(self, values: Values, environment: Environment, notices: list[str]) -> Values:
+        """Returns the fields of settings whose layout the planner is to choose, and adds the cluster to `values`."""
+        given = _options_of((LayoutConfig,), values)
+        # These two can be checked only together with the sizes that are still open.
+        layout = LayoutConfig.from_values({k: v for k, v in values.items() if k not in ("dp", "pipeline_layers")})
         if issubclass(self.settings, PlanSettings):
-            return {"layout": layout, "compute": ComputeConfig.from_values(values).on_machine(has_gpu=True)}
-        is_dry_run = values.get("dry_run", False)
-        for name in ("device", "distributed_backend"):
-            if is_dry_run and values.get(name) in ("cpu", "gloo"):
-                notices.append(
-                    f"{flag_name(name)} {values.pop(name)} has no effect on a dry run, which rehearses GPUs."
-                )
-        compute = ComputeConfig.from_values(values).on_machine(is_dry_run or environment.has_gpu)
-        return {"layout": _in_world(layout, values, environment), "compute": compute}
+            compute = ComputeConfig.from_values(values).on_machine(has_gpu=values.get("gpu") != "cpu")
+            if compute.device == "cpu":
+                values.setdefault("gpu", "cpu")
+        else:
+            require(
+                "global_batch_size" in values,
+                "--layout auto needs --global-batch-size, as the default follows the layout and so would the result.",
+            )
+            compute = _compute(values, environment, notices)
+            smallest = LayoutConfig(**{name: given[name] for name in ("tp", "pp", "cp", "ep") if name in given})
+            ranks = smallest.world_size // smallest.replicas * given.get("dp", smallest.replicas)
+            values |= _cluster_of_job(values, environment, compute, ranks, notices)
+        return {"layout": layout, "compute": compute, "given_layout": given}
+
+
+def _compute(values: Values, environment: Environment, notices: list[str]) -> ComputeConfig:
+    """Returns the compute settings, with what the device decides filled in."""
+    is_dry_run = values.get("dry_run", False)
+    require(
+        not (is_dry_run and values.get("gpu") == "cpu"), "A dry run rehearses GPUs, so --gpu cpu has none to rehearse."
+    )
+    for name in ("device", "distributed_backend"):
+        if is_dry_run and values.get(name) in ("cpu", "gloo"):
+            notices.append(f"{flag_name(name)} {values.pop(name)} has no effect on a dry run, which rehearses GPUs.")
+    return ComputeConfig.from_values(values).on_machine(is_dry_run or environment.has_gpu)
+
+
+def _cluster_of_job(
+    values: Values, environment: Environment, compute: ComputeConfig, least_ranks: int, notices: list[str]
+) -> Values:
+    """Returns the cluster options that --layout auto plans with. `least_ranks` is what the given sizes need."""
+    if values.get("dry_run"):  # its cluster is not this machine
+        return {"gpus": values.get("gpus", environment.world_size or least_ranks)}
+    require(
+        compute.device == "cpu" or values.get("gpu") != "cpu", "--gpu cpu plans for CPU ranks, so add --device cpu."
+    )
+    machine = environment.first_machine()
+    of_machine = max(least_ranks, machine.gpus if compute.device == "cuda" else 1)
+    ranks = environment.world_size or values.get("gpus", of_machine)
+    if values.get("gpus", ranks) != ranks:
+        notices.append(f"--gpus {values['gpus']} has no effect, as the launcher started {ranks} ranks.")
+    given = _options_of((ClusterConfig,), values)
+    return options_from_machine(machine, compute.device, ranks, given) | given | {"gpus": ranks}
 
 
 def _in_world(layout: LayoutConfig, values: Values, environment: Environment) -> LayoutConfig:

@@ -79,9 +79,12 @@ class TrainingSettings(RankSettings):
     legacy: LegacyConfig
     cluster: ClusterConfig
     lora: Mapping[str, Any]  # the LoRA options that were given, as a resume takes the others from its checkpoint
+    # The layout options that were given, while the planner has yet to choose the others. `layout` is then a stand-in.
+    given_layout: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        last_rank, ranks = max(self.output.profile_ranks), self.layout.world_size
+        last_rank = max(self.output.profile_ranks)
+        ranks = self.layout.world_size if self.given_layout is None else self.cluster.gpus
         require(last_rank < ranks, f"--profile-ranks names rank {last_rank}, but there are {ranks}, counted from 0.")
         for name in ("lr_decay_iters", "lr_warmup_iters", "lr_wsd_decay_iters"):
             require(
@@ -103,7 +106,7 @@ class TrainingSettings(RankSettings):
         evaluating = ["eval_interval", "eval_interval_epochs", "eval_micro_batch_size"]
         has_no_end = style in ("constant", "inverse-square-root", "WarmupLR")
         dynamic_scale = set(LossScaleConfig.options()) - {"loss_scale"}
-        cluster = set(ClusterConfig.options()) - {"dry_run", "top"}
+        cluster = set(ClusterConfig.options()) - {"dry_run", "layout", "top"}
         rule = UnusedFlagRule
         unused = self.unused_flag_notices(
             rule(not is_fp16, LossScaleConfig.options(), "without --fp16"),
@@ -119,13 +122,19 @@ class TrainingSettings(RankSettings):
             rule(has_no_end, ["lr_decay_iters", "lr_decay_samples"], f"with the {style} style"),
             rule(style == "constant", ["min_lr"], "with the constant style"),
             rule(not self.checkpoint.save, ["save_optim", "async_save"], "without --save"),
-            rule(self.layout.dp_cp == 1, ["grad_reduce_in_bf16"], "without --dp or --cp"),
             rule(self.compute.device == "cpu", ["share_gpus"], "on the CPU"),
-            rule(not self.cluster.dry_run, cluster, "without --dry-run"),
+            rule(not (self.cluster.dry_run or self.cluster.layout), cluster, "without --dry-run or --layout auto"),
             rule(True, ["top"], "outside the planner"),
+        )
+        on_layout = self.layout_notices() if self.given_layout is None else []
+        return [*self.notices, *self.legacy.notices(), *unused, *on_layout]
+
+    def layout_notices(self) -> list[str]:
+        """Returns those of the training notices that need the layout to be settled."""
+        notices = self.unused_flag_notices(
+            UnusedFlagRule(self.layout.dp_cp == 1, ["grad_reduce_in_bf16"], "without --dp or --cp"),
             *self.layout.unused_flag_rules(),
         )
-        notices = [*self.notices, *self.legacy.notices(), *unused]
         batch = self.run.samples_per_step(self.layout.replicas)
         if self.run.train_iters == 0:
             notices.append("No step is trained, so the flags for training have no effect.")

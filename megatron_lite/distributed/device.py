@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from megatron_lite.utils.errors import require
-from megatron_lite.utils.machine import usable_cores
+from megatron_lite.utils.machine import Machine, usable_cores
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,6 +27,15 @@ def require_devices(device_type: str, local_ranks: int, shares_gpus: bool = Fals
         f"This layout needs {needed} GPUs on this machine, which has {torch.cuda.device_count()}. "
         "Choose a smaller layout, or rehearse it with --device cpu or --dry-run.",
     )
+
+
+def describe_machine(local_ranks: int | None = None) -> Machine:
+    """Describes this machine, on which a launcher has started `local_ranks` ranks."""
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    if not torch.cuda.is_available():
+        return Machine(local_ranks, host_memory)
+    card = torch.cuda.get_device_properties(0)
+    return Machine(local_ranks, host_memory, torch.cuda.device_count(), card.name, card.total_memory / 2**30)
 
 
 def claim_device(device_type: str, local_rank: int, local_ranks: int) -> torch.device:

@@ -9,19 +9,22 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from megatron_lite.config.resolve import Environment
-from megatron_lite.distributed.device import require_devices
+from megatron_lite.distributed.device import describe_machine, require_devices
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.rank import Task, describe_failure
 from megatron_lite.distributed.rank_info import RankInfo, launcher_rank_info
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.machine import Machine
 
 _FAILURE_KEY = "failure"
 _POLL_SECONDS = 1.0
@@ -36,14 +39,15 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
     """
     rank_info = launcher_rank_info(os.environ)
     if rank_info is None:
-        return run_locally(prepare(Environment(None, torch.cuda.is_available())), preload)[0]
+        return run_locally(prepare(Environment(None, torch.cuda.is_available(), describe_machine)), preload)[0]
     store = _connect(rank_info)
     own_connection = store.clone()  # type: ignore[attr-defined]
     has_finished = threading.Event()
     watcher = threading.Thread(target=_exit_on_failure_elsewhere, args=(own_connection, has_finished), daemon=True)
     watcher.start()
     try:
-        task = prepare(Environment(rank_info.world_size, torch.cuda.is_available()))
+        first_machine = partial(_first_machine, rank_info, store)
+        task = prepare(Environment(rank_info.world_size, torch.cuda.is_available(), first_machine))
         result = None
         if task.device == "cuda" and torch.cuda.device_count() == 1 and "RANK" not in os.environ:
             rank_info = RankInfo(rank_info.rank, rank_info.world_size)  # srun can show each task its own GPU alone
@@ -111,9 +115,17 @@ def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
     return name
 
 
+def _first_machine(rank_info: RankInfo, store: dist.Store) -> Machine:
+    """Describes rank 0's machine. Machines may differ, and all ranks must plan the same layout."""
+    if rank_info.rank == 0:
+        store.set("machine", json.dumps(asdict(describe_machine(rank_info.local_size))))
+    return Machine(**json.loads(store.get("machine")))
+
+
 def _require_agreement(task: Task, rank_info: RankInfo, store: dist.Store) -> None:
     """Fails unless this rank has rank 0's job. It uses the store, as ranks that disagree may not form a group."""
     if rank_info.rank == 0:
+        store.compare_set("machine", "", "{}")  # or a rank that alone was given --layout auto would wait for it
         store.set("signature", json.dumps(task.signature))
     store.wait(["signature"], task.timeout)
     first = json.loads(store.get("signature"))

@@ -28,6 +28,7 @@ class Transformer(Model):
         """The lengths are the most tokens in a sample's source and in its target."""
         self.config, self.seq_length, self.target_length = config, seq_length, target_length
         self.has_dropout = config.hidden_dropout > 0 or config.attention_dropout > 0
+        self.has_attention_dropout = config.attention_dropout > 0
         self.objective = Objective()
 
     @classmethod

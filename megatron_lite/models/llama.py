@@ -76,6 +76,7 @@ _PRESETS: dict[str, dict[str, Any]] = {
     "llama3-70b": decoder_shape(80, 8192, 28672, 64, 8) | _LLAMA_3,
     "llama3.1-8b": decoder_shape(32, 4096, 14336, 32, 8) | _LLAMA_3_1,
     "llama3.1-70b": decoder_shape(80, 8192, 28672, 64, 8) | _LLAMA_3_1,
+    "llama3.1-405b": decoder_shape(126, 16384, 53248, 128, 8) | _LLAMA_3_1,
     "llama3.2-1b": decoder_shape(16, 2048, 8192, 32, 8) | _LLAMA_3_2,
     "llama3.2-3b": decoder_shape(28, 3072, 8192, 24, 8) | _LLAMA_3_2,
 }

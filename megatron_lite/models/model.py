@@ -27,6 +27,7 @@ class Model(ABC):
 
     seq_length: int  # the most tokens in a sample; of an encoder and a decoder, in its source
     has_dropout = False
+    has_attention_dropout = False  # whose masks follow the layout
     has_experts = False
     needs_last_load = False  # whether its routers' loss rests on the experts' load in the last step
     supports_context_parallel = False

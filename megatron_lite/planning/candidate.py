@@ -38,6 +38,7 @@ class Candidate:
     micro_batch: int
     global_batch: int
     optimizer: type[Optimizer] = AdamW
+    trained_share: float = 1.0  # of the parameters; LoRA's adapters count as a share of the weights that they adapt
 
     @cached_property
     def partition(self) -> Partition:

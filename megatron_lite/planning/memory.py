@@ -54,11 +54,14 @@ def _state(candidate: Candidate, state: ModelState) -> tuple[float, float, float
     def sharded(size: float, from_stage: int) -> float:
         return size / state.shards if layout.zero_stage >= from_stage else size
 
-    weights, gradients = sharded(parameters * candidate.element_bytes, 3), sharded(parameters * 4, 2)
+    weights, gradients = (
+        sharded(parameters * candidate.element_bytes, 3),
+        sharded(parameters * 4 * candidate.trained_share, 2),
+    )
     main_parameters = 0 if candidate.element_bytes == 4 else parameters * 4
     if layout.offload:
         return weights if layout.zero_stage < 3 else 0, gradients if layout.zero_stage < 2 else 0, 0
-    return weights, gradients, sharded(state.optimizer_bytes + main_parameters, 1)
+    return weights, gradients, sharded((state.optimizer_bytes + main_parameters) * candidate.trained_share, 1)
 
 
 def _working(candidate: Candidate, rank: int) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from megatron_lite.config.options import OptionGroup
-from megatron_lite.config.settings import PlanSettings
+from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.candidate import Candidate
@@ -30,10 +30,14 @@ class Plan:
     time: StepTime
 
 
-def rank_layouts(model: Model, settings: PlanSettings) -> list[Plan]:
+def rank_layouts(
+    model: Model, settings: TrainingSettings, held: Mapping[str, Any] | None = None, trained_share: float = 1.0
+) -> list[Plan]:
     """Returns the best plan for each shape of the mesh and each schedule, the fastest first."""
     cluster, global_batch = settings.cluster, settings.run.global_batch_size
-    bounded = [(least_seconds(c, cluster), flags, c) for flags, c in _candidates(model, settings)]
+    bounded = [
+        (least_seconds(c, cluster), flags, c) for flags, c in _candidates(model, settings, held or {}, trained_share)
+    ]
     require(
         bounded, f"No layout divides this model and {global_batch} samples among {cluster.gpus} GPUs with these flags."
     )
@@ -61,7 +65,9 @@ def rank_layouts(model: Model, settings: PlanSettings) -> list[Plan]:
     return ranked
 
 
-def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str, Any], Candidate]]:
+def _candidates(
+    model: Model, settings: TrainingSettings, held: Mapping[str, Any], trained_share: float
+) -> Iterator[tuple[dict[str, Any], Candidate]]:
     cluster, run = settings.cluster, settings.run
     divisors = [count for count in range(1, cluster.gpus + 1) if cluster.gpus % count == 0]
     sets_recompute = {"checkpoint_activations", "recompute_num_layers", "recompute_method"} & settings.explicit
@@ -75,6 +81,7 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
         "micro_batch_size": [None] if run.accumulation_steps else [1, 2, 4, 8],
         "recompute_granularity": [None] if sets_recompute else [None, "selective", "full"],
     }
+    open_choices |= {name: [value] for name, value in held.items()}
     for group in (settings.layout, settings.compute, run):
         open_choices |= {
             name: [getattr(group, name)] for name in settings.explicit & group.options().keys() & open_choices.keys()
@@ -86,7 +93,7 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
         if choices["pp"] == 1 and choices["pipeline_schedule"] != open_choices["pipeline_schedule"][0]:
             continue
         with suppress(UserError):
-            layout = _with_choices(settings.layout, choices).in_world(cluster.gpus)
+            layout = _with_choices(settings.layout, {**choices, **(settings.given_layout or {})}).in_world(cluster.gpus)
             batch = run.global_batch_size or 0
             if run.accumulation_steps:  # a DeepSpeed JSON has fixed the micro-batches of a step
                 size = choices["micro_batch_size"] or batch // (run.accumulation_steps * layout.replicas)
@@ -95,7 +102,7 @@ def _candidates(model: Model, settings: PlanSettings) -> Iterator[tuple[dict[str
                 choices["micro_batch_size"] = size
             model.check_layout(layout)
             compute = _with_choices(settings.compute, choices)
-            candidate = Candidate(model, layout, compute, choices["micro_batch_size"], batch, optimizer)
+            candidate = Candidate(model, layout, compute, choices["micro_batch_size"], batch, optimizer, trained_share)
             is_supported = layout.cp == 1 or model.supports_context_parallel
             if is_supported and candidate.partition:  # which raises if there are too many stages
                 yield choices, candidate

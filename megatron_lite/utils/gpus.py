@@ -1,4 +1,4 @@
-"""The makers' figures for common GPUs."""
+"""The makers' figures for common GPUs, and measured ones for a CPU core."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,15 @@ GPUS = {
     "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9),
 }
 
+# One core of the Xeon in docs/performance.md, in fp32. Its link is gloo on loopback, which all ranks share.
+CPU = GpuSpec((), 80e9, 4, 10e9, 1e9)
+
+
+def gpu_key(driver_name: str) -> str | None:
+    """Returns what --gpu calls the card that the driver reports under this name."""
+    words = driver_name.replace("-", " ").split()
+    return next((key for key, spec in GPUS.items() if set(spec.reported_as) <= set(words)), None)
+
 
 def gpu_named(driver_name: str) -> GpuSpec | None:
-    words = driver_name.replace("-", " ").split()
-    return next((spec for spec in GPUS.values() if set(spec.reported_as) <= set(words)), None)
+    return GPUS.get(gpu_key(driver_name) or "")

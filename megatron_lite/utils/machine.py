@@ -3,12 +3,24 @@
 import importlib.util
 import os
 import time
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from megatron_lite.utils.errors import require
 
 STARTED_AT = time.time()  # the package imports this first, so it is as near to the program's start as we can see
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The facts about a machine that --layout auto plans with. None of them is timed, so they never vary."""
+
+    ranks: int | None = None  # that a launcher started on it
+    host_memory_gib: float | None = None
+    gpus: int = 0
+    gpu_name: str = ""  # as the driver reports it
+    gpu_memory_gib: float | None = None
 
 
 def usable_cores() -> int:
