@@ -8,14 +8,16 @@ from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.commands import PLAN
 from megatron_lite.config.flags import as_flags
 from megatron_lite.config.settings import PlanSettings
+from megatron_lite.planning.auto_layout import held_options
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
+from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.training.model_source import named_model, pretraining_command
 from megatron_lite.utils.errors import require
 
 _HEADER = (
-    f"{'step':>71}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>32}\n"
-    " TP  PP  CP   DP  EP ZeRO schedule     micro recompute   bubble       s   per GPU  MFU"
+    f"{'step':>79}{'tokens/s':>10}{'GiB on the fullest GPU':>38}{'GB sent a step':>32}\n"
+    " TP  PP  CP    DP  EP   ZeRO schedule      micro recompute       bubble       s   per GPU  MFU"
     "  weights grads optim activ. work  total     TP    CP    EP    PP    DP"
 )
 
@@ -29,7 +31,10 @@ def main(argv: Sequence[str]) -> None:
     require(batch, "--global-batch-size is required: the layouts are compared on the same batch.")
     model = named_model(settings)
     tokens = batch * model.seq_length
-    plans = rank_layouts(model, settings)
+    held, notices = held_options(model, settings) if cluster.layout else ({}, [])
+    plans = rank_layouts(model, settings, cluster.top, held)
+    for notice in notices:
+        print(notice)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
     for plan in plans:
         print(
@@ -39,25 +44,32 @@ def main(argv: Sequence[str]) -> None:
         )
     print(f"\n{_command(plans[0], settings, pretraining_command(type(model)).script)}")
     if cluster.timeline:
-        write_timeline(cluster.timeline, plans[0].time.timeline, plans[0].candidate.layout)
+        write_timeline(cluster.timeline, step_timeline(plans[0].candidate, cluster), plans[0].candidate.layout)
 
 
 def _row(plan: Plan, tokens_per_s: float, mfu_per_token: float) -> str:
     candidate, layout = plan.candidate, plan.candidate.layout
+    zero = _with_count(str(layout.zero_stage), layout.zero_shard_size)
+    schedule = _with_count(layout.schedule, layout.virtual_stages)
+    recompute = _with_count(candidate.compute.recompute or "none", candidate.compute.recomputed_layers)
     sizes = (*astuple(plan.memory), plan.memory.total)
     memory = "".join(f"{size / 2**30:{width}.1f}" for size, width in zip(sizes, (9, 6, 6, 7, 5, 7), strict=True))
     return (
-        f"{layout.tp:3}{layout.pp:4}{layout.cp:4}{layout.replicas:5}{layout.ep:4}{layout.zero_stage:5} "
-        f"{layout.schedule:13}{candidate.micro_batch:5} "
-        f"{candidate.compute.recompute or 'none':10}{plan.time.timeline.bubble:8.1%}{plan.time.seconds:8.2f}"
+        f"{layout.tp:3}{layout.pp:4}{layout.cp:4}{layout.replicas:6}{layout.ep:4}{zero:>7} "
+        f"{schedule:14}{candidate.micro_batch:5} "
+        f"{recompute:14}{plan.time.bubble:8.1%}{plan.time.seconds:8.2f}"
         f"{tokens_per_s:10,.0f}{tokens_per_s * mfu_per_token:5.0%}{memory} "
         + "".join(f"{size / 1e9:6.0f}" for size in plan.time.traffic.values())
     )
 
 
+def _with_count(name: str, count: int | None) -> str:
+    return f"{name}/{count}" if count else name
+
+
 def _command(plan: Plan, settings: PlanSettings, script: str) -> str:
     cluster = settings.cluster
-    left_out = ("top", "timeline") if cluster.dry_run else tuple(ClusterConfig.options())
+    left_out = ("top", "timeline", "layout") if cluster.dry_run else tuple(ClusterConfig.options())
     words = [word for name, typed in settings.as_typed.items() if name not in left_out for word in typed]
     words += as_flags({name: value for name, value in plan.choices.items() if name not in settings.explicit}, ())
     if not settings.names_data:

@@ -50,13 +50,6 @@ class ClusterConfig(OptionGroup):
     def memory_bytes(self) -> float:
         return (self.gpu_memory_gib or self.gpu_spec.memory_gib) * 2**30
 
-    def bandwidth(self, span: int) -> float:
-        """Bytes/s in each direction, for a group whose members lie within runs of `span` consecutive ranks."""
-        is_local = self.gpus <= self.gpus_per_node or self.gpus_per_node % span == 0
-        return (
-            self.gpu_spec.link_bandwidth if is_local else min(self.gpu_spec.link_bandwidth, self.network_gbps * 1e9 / 8)
-        )
-
 
 def options_from_machine(machine: Machine, device: str | None, ranks: int, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the cluster options that describe a job of `ranks` ranks on machines like this one."""

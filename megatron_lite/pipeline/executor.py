@@ -11,7 +11,7 @@ from megatron_lite.distributed.mesh import Mesh
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
-from megatron_lite.pipeline.simulator import Program, Transfer, check_transfers, simulate
+from megatron_lite.pipeline.simulator import Program, Transfer, rank_program
 from megatron_lite.pipeline.stage import Activations, BlockHooks, Stage
 from megatron_lite.pipeline.sums import NamedSums
 from megatron_lite.utils.errors import UserError
@@ -107,7 +107,8 @@ class Executor:
 
     def _program(self, schedule: Schedule) -> Program:
         if schedule not in self._programs:
-            programs = simulate(schedule, self._partition.costs()).programs()
-            check_transfers(programs)
-            self._programs[schedule] = programs[self._rank]
+            # The first stage checks all programs for deadlocks. The others would only repeat that.
+            self._programs[schedule] = rank_program(
+                schedule, self._partition.costs(), self._rank, check=self._rank == 0
+            )
         return self._programs[schedule]

@@ -3,7 +3,9 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import lru_cache
+
+import numpy as np
 
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.models.costs import BlockInfo, Cost
@@ -49,10 +51,11 @@ def partition_blocks(blocks: Sequence[BlockInfo], layout: LayoutConfig) -> Parti
         f"--pp {layout.pp} makes {layout.stages} stages, but the model has only {len(blocks)} parts to deal out, "
         f"{len(layers)} of them layers. Use fewer stages.",
     )
+    sizes: Sequence[int]
     if layout.pipeline_layers:
         sizes = _sizes_as_given(layout.pipeline_layers, layers, len(blocks))
     else:
-        sizes = _balanced_sizes([block.cost.total for block in blocks], placement)
+        sizes = _balanced_sizes(tuple(block.cost.total for block in blocks), placement)
     edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return Partition(tuple(blocks), tuple(range(start, stop) for start, stop in edges), placement)
 
@@ -66,42 +69,50 @@ def _sizes_as_given(counts: Sequence[int], layers: Sequence[int], block_count: i
     return [stop - start for start, stop in itertools.pairwise(edges)]
 
 
-class _Candidate(NamedTuple):
-    """One way to size the stages. Of two, the one that compares as smaller is better balanced."""
-
-    rank_costs: list[float]  # the largest first
-    stage_costs: list[float]  # the largest first
-    sizes: list[int]  # in a tie, early stages get less: they hold the activations of more micro-batches
-
-
-def _balanced_sizes(costs: Sequence[float], placement: Sequence[int]) -> list[int]:
+@lru_cache(maxsize=64)  # a start-up asks several times
+def _balanced_sizes(costs: tuple[float, ...], placement: tuple[int, ...]) -> tuple[int, ...]:
     """Returns each stage's number of blocks.
 
     It starts from equal counts, and moves one block from a stage to another for as long as that helps.
     """
-    running = [0.0, *itertools.accumulate(costs)]
-    stages = range(len(placement))
+    count = len(placement)
+    running = np.array([0.0, *itertools.accumulate(costs)])
+    shares = _rounded((running - running[:, None]) / running[-1], 9)  # of the blocks from one edge to another
+    stages_by_rank = np.argsort(placement, kind="stable").reshape(max(placement) + 1, -1)
 
-    def rate(sizes: list[int]) -> _Candidate:
-        edges = itertools.pairwise([0, *itertools.accumulate(sizes)])
-        stage_costs = [round((running[stop] - running[start]) / running[-1], 9) for start, stop in edges]
-        rank_costs = [0.0] * (max(placement) + 1)
-        for rank, cost in zip(placement, stage_costs, strict=True):
-            rank_costs[rank] += cost
-        rounded = [round(cost, 7) for cost in rank_costs]
-        return _Candidate(sorted(rounded, reverse=True), sorted(stage_costs, reverse=True), sizes)
+    def imbalance(sizes: np.ndarray) -> np.ndarray:
+        """Rates each row of sizes. Of two ratings, the one that is smaller where they first differ is better."""
+        stops = sizes.cumsum(axis=1)
+        stage_costs = shares[stops - sizes, stops]
+        rank_costs = _rounded(stage_costs[:, stages_by_rank].cumsum(axis=2)[:, :, -1], 7)  # added up in order
+        largest_first = [np.sort(each, axis=1)[:, ::-1] for each in (rank_costs, stage_costs)]
+        # In a tie, early stages get less: they hold the activations of more micro-batches.
+        return np.hstack([*largest_first, sizes])
 
-    best = rate([len(split_range(len(costs), len(placement), stage)) for stage in stages])
-    before = None
-    while best != before:
-        before = best
-        for giver, taker in itertools.permutations(stages, 2):
-            if best.sizes[giver] > 1:
-                sizes = list(best.sizes)
-                sizes[giver] -= 1
-                sizes[taker] += 1
-                best = min(best, rate(sizes))
-    return best.sizes
+    sizes = np.array([len(split_range(len(costs), count, stage)) for stage in range(count)])
+    rating = imbalance(sizes[None])[0]
+    one_block = np.eye(count, dtype=int)
+    has_moved = True
+    while has_moved:
+        has_moved = False
+        for giver in range(count):
+            first_taker = 0
+            while sizes[giver] > 1 and first_taker < count:
+                trials = sizes - one_block[giver] + one_block[first_taker:]
+                ratings = imbalance(trials)
+                decisive = (ratings != rating).argmax(axis=1)
+                better = np.flatnonzero(ratings[np.arange(len(trials)), decisive] < rating[decisive])
+                if not len(better):
+                    break
+                sizes, rating, has_moved = trials[better[0]], ratings[better[0]], True
+                first_taker += better[0] + 1
+    return tuple(sizes.tolist())
+
+
+def _rounded(values: np.ndarray, digits: int) -> np.ndarray:
+    """Rounds exactly, as Python does. NumPy's own rounding errs near a half."""
+    distinct = np.unique(values)
+    return np.array([round(value, digits) for value in distinct.tolist()])[np.searchsorted(distinct, values)]
 
 
 def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> str | None:
@@ -112,10 +123,15 @@ def recompute_mode(index: int, partition: Partition, compute: ComputeConfig) -> 
 
 def partition_model(model: Model, layout: LayoutConfig) -> Partition:
     """Assigns a model's blocks to the stages, or raises `UserError` if the model cannot take this layout."""
+    require_layout(model, layout)
+    return partition_blocks(model.blocks(), layout)
+
+
+def require_layout(model: Model, layout: LayoutConfig) -> None:
+    """Raises `UserError` if the model cannot be split over this layout's axes."""
     require(
         layout.cp == 1 or model.supports_context_parallel,
         f"{type(model).__name__} does not support context parallelism. Drop --cp {layout.cp}.",
     )
     require(layout.ep == 1 or model.has_experts, f"--ep {layout.ep} deals out experts, and this model has none.")
     model.check_layout(layout)
-    return partition_blocks(model.blocks(), layout)

@@ -3,15 +3,16 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
 
+from megatron_lite.utils.garbage import without_garbage_collection
 from megatron_lite.utils.ranges import split_range
 
 
-class ActionKind(Enum):
+class ActionKind(StrEnum):
     FORWARD = "F"
     BACKWARD = "B"
     WEIGHTS = "W"  # the weight gradients that a backward pass deferred
@@ -32,7 +33,7 @@ class Action(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     placement: tuple[int, ...]  # the pipeline rank of each stage
-    actions: tuple[tuple[Action, ...], ...]  # for each rank
+    actions: tuple[tuple[Action, ...], ...] = field(hash=False)  # for each rank; too many to hash in every step
     micro_batches: int
     kinds: tuple[ActionKind, ...]  # what each stage does once for each micro-batch
 
@@ -43,14 +44,13 @@ class Schedule:
         stage = action.stage + 1 if action.kind is F else action.stage - 1
         return action._replace(stage=stage) if 0 <= stage < len(self.placement) else None
 
-    def prerequisites(self, action: Action) -> list[Action]:
-        kind, stage, micro_batch = action
+    def prerequisite(self, kind: ActionKind, stage: int) -> tuple[ActionKind, int] | None:
+        """Returns the kind and the stage of the pass that a micro-batch must have finished just before this one."""
         if kind is F:
-            return [Action(F, stage - 1, micro_batch)] if stage else []
+            return (F, stage - 1) if stage else None
         if kind is W:
-            return [Action(B, stage, micro_batch)]
-        later = [Action(B, stage + 1, micro_batch)] if stage + 1 < len(self.placement) else []
-        return [Action(F, stage, micro_batch), *later]
+            return B, stage
+        return (B, stage + 1) if stage + 1 < len(self.placement) else (F, stage)
 
 
 def place_stages(name: str, ranks: int, stages: int) -> tuple[int, ...]:
@@ -60,6 +60,7 @@ def place_stages(name: str, ranks: int, stages: int) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=8)
+@without_garbage_collection()
 def training_schedule(name: str, ranks: int, stages: int, micro_batches: int) -> Schedule:
     placement = place_stages(name, ranks, stages)
     plan, kinds = _PLANS[name]

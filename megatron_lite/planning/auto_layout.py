@@ -12,6 +12,7 @@ from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import rank_layouts
+from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.training.job import Job
 from megatron_lite.utils.errors import require
@@ -41,10 +42,10 @@ def settle_layout(
     )
     cluster = settings.cluster
     held, notices = held_options(model, settings, has_lora_dropout)
-    (plan,) = rank_layouts(model, replace(settings, cluster=replace(cluster, top=1)), held, trained_share)
+    (plan,) = rank_layouts(model, settings, 1, held, trained_share)
     candidate = plan.candidate
     if cluster.timeline and not cluster.dry_run:  # which draws it itself
-        write_timeline(cluster.timeline, plan.time.timeline, candidate.layout)
+        write_timeline(cluster.timeline, step_timeline(candidate, cluster), candidate.layout)
     chosen = as_flags({name: value for name, value in plan.choices.items() if name not in settings.explicit}, ())
     choice = (
         f"--layout auto chose {' '.join(chosen) or 'nothing, as all was given,'} for {cluster.gpus} x {cluster.gpu}. "

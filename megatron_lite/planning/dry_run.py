@@ -16,7 +16,7 @@ from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import USABLE_MEMORY
-from megatron_lite.planning.step_time import step_time
+from megatron_lite.planning.step_time import step_time, step_timeline
 from megatron_lite.rehearsal.steps import rehearse_steps
 from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import HostBatch, make_micro_batches
@@ -149,7 +149,7 @@ def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     time = step_time(candidate, cluster)
     yield f"The planner predicts {peak_memory(candidate).total / 2**30:,.2f} GiB, and {time.seconds:,.2f} s a step."
     if cluster.timeline:
-        write_timeline(cluster.timeline, time.timeline, settings.layout)
+        write_timeline(cluster.timeline, step_timeline(candidate, cluster), settings.layout)
 
 
 def _require_usable_save(job: Job) -> None:

@@ -1,12 +1,16 @@
 """The tensors that a rank holds at its peak. The runtime, its libraries and fragmentation come on top."""
 
-import math
-import operator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from functools import lru_cache
 
-from megatron_lite.pipeline.simulator import peak_activations
-from megatron_lite.planning.candidate import Candidate, ModelState
-from megatron_lite.tensor_parallel.head import tokens_per_chunk
+import numpy as np
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.pipeline.schedules import training_schedule
+from megatron_lite.pipeline.simulator import pass_order, peak_activations
+from megatron_lite.planning.blocks import BlockShare, element_bytes
+from megatron_lite.planning.candidate import Candidate, RankParameters
+from megatron_lite.planning.stages import Stages
 
 
 @dataclass(frozen=True)
@@ -21,77 +25,68 @@ class Memory:
 
     @property
     def total(self) -> float:
-        return sum(astuple(self))
+        return self.weights + self.gradients + self.optimizer + self.activations + self.working
 
 
 def peak_memory(candidate: Candidate) -> Memory:
-    """Of the fullest rank."""
-    stages = candidate.partition.stages
-    kept, kept_for_weights = (
-        [sum(candidate.bytes_of(i, getattr(candidate.usages[i], kind)) for i in stage) for stage in stages]
-        for kind in ("kept", "kept_for_weights")
+    """Returns the memory of the fullest rank."""
+    activations, in_blocks = _activations(
+        candidate.stages, candidate.blocks, candidate.layout.schedule, candidate.enough_micro_batches
     )
-    for number, stage in enumerate(stages):
-        kept[number] += sum(_received_tokens(candidate, index) for index in stage)
-    schedule = candidate.schedule
-    ranks = []
-    for rank in range(candidate.layout.pp):
-        dense, experts = (_state(candidate, state) for state in candidate.states(rank))
-        weights, gradients, optimizer = map(operator.add, dense, experts)
-        activations = peak_activations(schedule, rank, kept, kept_for_weights)
-        ranks.append(Memory(weights, gradients, optimizer, activations, _working(candidate, rank)))
-    return max(ranks, key=lambda memory: memory.total)
+    by_rank = np.array([*_model_state(candidate), activations, _working(candidate, in_blocks)])
+    return Memory(*by_rank[:, by_rank.sum(axis=0).argmax()].tolist())
 
 
-def _received_tokens(candidate: Candidate, index: int) -> float:
-    routing = candidate.usages[index].routing
-    return candidate.sent_tokens(index) if routing and routing.keeps_tokens else 0.0
+def least_memory(candidate: Candidate) -> float:
+    """Returns a bound that needs no schedule: the model state of the fullest rank."""
+    return float(np.sum(_model_state(candidate), axis=0).max())
 
 
-def _state(candidate: Candidate, state: ModelState) -> tuple[float, float, float]:
-    layout, parameters = candidate.layout, state.parameters
-
-    def sharded(size: float, from_stage: int) -> float:
-        return size / state.shards if layout.zero_stage >= from_stage else size
-
-    weights, gradients = (
-        sharded(parameters * candidate.element_bytes, 3),
-        sharded(parameters * 4 * candidate.trained_share, 2),
-    )
-    main_parameters = 0 if candidate.element_bytes == 4 else parameters * 4
-    if layout.offload:
-        return weights if layout.zero_stage < 3 else 0, gradients if layout.zero_stage < 2 else 0, 0
-    return weights, gradients, sharded((state.optimizer_bytes + main_parameters) * candidate.trained_share, 1)
+def _model_state(candidate: Candidate) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the bytes of weights, gradients and optimizer state on each pipeline rank."""
+    element, state_bytes = element_bytes(candidate.compute), candidate.optimizer.state_bytes
+    moments = state_bytes("matrix"), state_bytes("embedding")
+    return _state(candidate.parameters, candidate.layout, element, moments, candidate.trained_share)
 
 
-def _working(candidate: Candidate, rank: int) -> float:
-    layout, compute, largest = candidate.layout, candidate.compute, 0.0
-    for index in candidate.partition.blocks_of(rank):
-        usage, plain = candidate.usages[index], candidate.model.usage(index, None, bool(compute.compile))
-        # What is recomputed, and the gradients of the widest activations.
-        working = 1.5 * candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, usage.kept)
-        if compute.mlp_chunk_size:  # of the MLP's part of that, one chunk's
-            without_mlp = candidate.model.usage(index, "mlp", bool(compute.compile))
-            mlp = candidate.bytes_of(index, plain.kept) - candidate.bytes_of(index, without_mlp.kept)
-            working -= 1.5 * mlp * max(0, 1 - compute.mlp_chunk_size / (candidate.samples * candidate.model.seq_length))
-        if layout.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
-            working += usage.cp_comm * candidate.samples * candidate.share(index) * (2 * candidate.element_bytes + 12)
-        if usage.routing:  # two copies of the tokens for each of their experts, and those on their way
-            copies = 2 * usage.routing.top_k * usage.output * candidate.samples * candidate.element_bytes / layout.tp
-            working += copies + 2 * candidate.sent_tokens(index)
-        tokens, vocabulary = usage.logits
-        if vocabulary:
-            width = -(-vocabulary // layout.tp)
-            logits = width * tokens_per_chunk(math.ceil(tokens * candidate.samples), width, compute.device or "cpu")
-            is_in_place = compute.compile or candidate.element_bytes == 4
-            working += logits * (candidate.element_bytes if is_in_place else 14)
-        largest = max(largest, working)
-    sizes = sorted(map(candidate.block_size, candidate.partition.blocks_of(rank)))
-    bucket = sizes[-1]
+@lru_cache(maxsize=16)
+def _state(
+    counts: RankParameters, layout: LayoutConfig, element: int, moments: tuple[float, float], trained: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def held(from_stage: int, matrix_bytes: float, table_bytes: float) -> np.ndarray:
+        dense, experts = counts.layers * matrix_bytes + counts.tables * table_bytes, counts.experts * matrix_bytes
+        if layout.zero_stage < from_stage:
+            return dense + experts
+        return np.zeros_like(dense) if layout.offload else dense / layout.dp_shard + experts / layout.edp_shard
+
+    main = 0 if element == 4 else 4
+    optimizer = held(1, *(size + main for size in moments))
+    return held(3, element, element), trained * held(2, 4, 4), trained * optimizer
+
+
+@lru_cache(maxsize=256)
+def _activations(
+    stages: Stages, blocks: tuple[BlockShare, ...], schedule: str, micro_batches: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each pipeline rank's peak of kept activations, and the most that one of its blocks adds to them."""
+    order = _pass_order(schedule, len(stages.by_rank), len(stages.by_stage), micro_batches)
+    kept = stages.stage_sums([block.kept for block in blocks])
+    kept_for_weights = stages.stage_sums([block.kept_for_weights for block in blocks])
+    return peak_activations(order, kept, kept_for_weights), stages.rank_maxima([block.working for block in blocks])
+
+
+@lru_cache(maxsize=256)
+def _pass_order(schedule: str, ranks: int, stages: int, micro_batches: int) -> np.ndarray:
+    return pass_order(training_schedule(schedule, ranks, stages, micro_batches))
+
+
+def _working(candidate: Candidate, in_blocks: np.ndarray) -> np.ndarray:
+    layout, counts, gradient_bytes = candidate.layout, candidate.parameters, 4 * candidate.trained_share
     # gloo's reduce-scatter receives every other rank's term before it adds.
-    receiving = 4 * bucket * (1 - 1 / layout.dp_shard) if compute.device == "cpu" and layout.zero_stage else 0
+    receives = candidate.compute.device == "cpu" and layout.zero_stage
+    receiving = counts.largest_block * (gradient_bytes * (1 - 1 / layout.dp_shard) if receives else 0)
     if layout.zero_stage < 2:
-        return max(largest, receiving)
+        return np.maximum(in_blocks, receiving)
     # One block's gradients are whole while others are being reduced. Weights are prefetched up to twice the largest.
-    whole = 4 * sum(sizes[-3:]) + 2 * candidate.element_bytes * bucket * (layout.zero_stage == 3)
-    return largest + whole + receiving
+    prefetched = 2 * element_bytes(candidate.compute) * counts.largest_block if layout.zero_stage == 3 else 0
+    return in_blocks + gradient_bytes * counts.three_largest_blocks + prefetched + receiving

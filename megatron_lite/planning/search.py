@@ -1,112 +1,182 @@
-"""Tries the layouts that the user's flags leave open, and ranks those that fit."""
+"""Finds the fastest layouts that fit, among those that the user's flags leave open.
 
+It settles the mesh, the schedule, ZeRO and recomputation in turn, and always goes on with the partial choice that has
+the lowest bound on its time. So few layouts are ever simulated, and the work does not grow with the number of GPUs.
+"""
+
+import bisect
+import heapq
 import itertools
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
-from megatron_lite.config.options import OptionGroup
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.candidate import Candidate
-from megatron_lite.planning.memory import Memory, peak_memory
-from megatron_lite.planning.step_time import StepTime, least_seconds, step_time
-from megatron_lite.utils.errors import UserError, require
+from megatron_lite.planning.choices import Choices, recomputing
+from megatron_lite.planning.memory import Memory, least_memory, peak_memory
+from megatron_lite.planning.passes import whole_model_seconds
+from megatron_lite.planning.step_time import StepTime, least_pipeline_seconds, least_seconds, step_time
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.garbage import without_garbage_collection
 
-AnyGroup = TypeVar("AnyGroup", bound=OptionGroup)
-
-_SHORTEST_SHARE = 4096  # tokens; with fewer, a ring's transfers cannot hide
-_MOST_EP = 64
 USABLE_MEMORY = 0.9  # the rest is for the CUDA context, NCCL and fragmentation
 
 
 @dataclass(frozen=True)
 class Plan:
-    choices: Mapping[str, Any]  # the options that the planner has set
     candidate: Candidate
     memory: Memory
     time: StepTime
 
-
-def rank_layouts(
-    model: Model, settings: TrainingSettings, held: Mapping[str, Any] | None = None, trained_share: float = 1.0
-) -> list[Plan]:
-    """Returns the best plan for each shape of the mesh and each schedule, the fastest first."""
-    cluster, global_batch = settings.cluster, settings.run.global_batch_size
-    bounded = [
-        (least_seconds(c, cluster), flags, c) for flags, c in _candidates(model, settings, held or {}, trained_share)
-    ]
-    require(
-        bounded, f"No layout divides this model and {global_batch} samples among {cluster.gpus} GPUs with these flags."
-    )
-    best: dict[tuple[object, ...], Plan] = {}
-    ranked: list[Plan] = []
-    smallest = float("inf")
-    for bound, flags, candidate in sorted(bounded, key=lambda entry: entry[0]):
-        layout = candidate.layout
-        shape = (layout.tp, layout.pp, layout.cp, layout.ep, layout.schedule)
-        if len(ranked) == cluster.top and bound >= ranked[-1].time.seconds:
-            break
-        if shape in best and bound >= best[shape].time.seconds:
-            continue
-        memory = peak_memory(candidate)
-        smallest = min(smallest, memory.total)
-        if memory.total <= USABLE_MEMORY * cluster.memory_bytes:
-            plan = Plan(flags, candidate, memory, step_time(candidate, cluster))
-            best[shape] = min(best.get(shape, plan), plan, key=lambda each: each.time.seconds)
-            ranked = sorted(best.values(), key=lambda each: each.time.seconds)[: cluster.top]
-    require(
-        ranked,
-        f"No layout fits: the smallest needs {smallest / 2**30:,.1f} GiB on a GPU, of which "
-        f"{USABLE_MEMORY * cluster.memory_bytes / 2**30:,.1f} are usable. Add GPUs, or lower --seq-length.",
-    )
-    return ranked
-
-
-def _candidates(
-    model: Model, settings: TrainingSettings, held: Mapping[str, Any], trained_share: float
-) -> Iterator[tuple[dict[str, Any], Candidate]]:
-    cluster, run = settings.cluster, settings.run
-    divisors = [count for count in range(1, cluster.gpus + 1) if cluster.gpus % count == 0]
-    sets_recompute = {"checkpoint_activations", "recompute_num_layers", "recompute_method"} & settings.explicit
-    open_choices: dict[str, list[Any]] = {
-        "tp": [count for count in divisors if count <= cluster.gpus_per_node],
-        "pp": [count for count in divisors if count <= 32],
-        "cp": [count for count in divisors if count == 1 or model.seq_length // count >= _SHORTEST_SHARE],
-        **({"ep": [count for count in divisors if count <= _MOST_EP]} if model.has_experts else {}),
-        "pipeline_schedule": ["1f1b", "interleaved", "zero-bubble", "zbv"],
-        "zero_stage": [1, 2, 3],
-        "micro_batch_size": [None] if run.accumulation_steps else [1, 2, 4, 8],
-        "recompute_granularity": [None] if sets_recompute else [None, "selective", "full"],
-    }
-    open_choices |= {name: [value] for name, value in held.items()}
-    for group in (settings.layout, settings.compute, run):
-        open_choices |= {
-            name: [getattr(group, name)] for name in settings.explicit & group.options().keys() & open_choices.keys()
+    @property
+    def choices(self) -> dict[str, Any]:
+        """Returns the options that the planner varies. Those that this plan has no use for are None."""
+        layout, compute = self.candidate.layout, self.candidate.compute
+        return {
+            "tp": layout.tp,
+            "pp": layout.pp,
+            "cp": layout.cp if layout.cp > 1 else None,
+            "ep": layout.ep if self.candidate.model.has_experts else None,
+            "pipeline_schedule": layout.schedule if layout.stages > 1 else None,
+            "virtual_stages": layout.virtual_stages,
+            "zero_stage": layout.zero_stage,
+            "zero_shard_size": layout.zero_shard_size,
+            "micro_batch_size": self.candidate.micro_batch,
+            "recompute_granularity": compute.recompute_granularity,
+            "recompute_num_layers": compute.recompute_num_layers,
         }
-    require(settings.layout.ep == 1 or model.has_experts, "--ep deals out experts, and this model has none.")
-    optimizer = optimizer_named(settings.optimizer.optimizer)
-    for values in itertools.product(*open_choices.values()):
-        choices = dict(zip(open_choices, values, strict=True))
-        if choices["pp"] == 1 and choices["pipeline_schedule"] != open_choices["pipeline_schedule"][0]:
-            continue
-        with suppress(UserError):
-            layout = _with_choices(settings.layout, {**choices, **(settings.given_layout or {})}).in_world(cluster.gpus)
-            batch = run.global_batch_size or 0
-            if run.accumulation_steps:  # a DeepSpeed JSON has fixed the micro-batches of a step
-                size = choices["micro_batch_size"] or batch // (run.accumulation_steps * layout.replicas)
-                if size * run.accumulation_steps * layout.replicas != batch:
-                    continue
-                choices["micro_batch_size"] = size
-            model.check_layout(layout)
-            compute = _with_choices(settings.compute, choices)
-            candidate = Candidate(model, layout, compute, choices["micro_batch_size"], batch, optimizer, trained_share)
-            is_supported = layout.cp == 1 or model.supports_context_parallel
-            if is_supported and candidate.partition:  # which raises if there are too many stages
-                yield choices, candidate
 
 
-def _with_choices(group: AnyGroup, choices: Mapping[str, Any]) -> AnyGroup:
-    return replace(group, **{name: value for name, value in choices.items() if name in group.options()})
+@dataclass(frozen=True)
+class _Branch:
+    """A partial choice. No plan that `refine` leads to takes less than `seconds`."""
+
+    seconds: float
+    candidate: Candidate
+    refine: Callable[[Candidate], Iterator["_Branch"]] | None  # None once all is settled and `seconds` is exact
+
+
+@without_garbage_collection()
+def rank_layouts(
+    model: Model,
+    settings: TrainingSettings,
+    count: int,
+    held: Mapping[str, Any] | None = None,
+    trained_share: float = 1.0,
+) -> list[Plan]:
+    """Returns up to `count` plans, the fastest first, of which no two have the same mesh and schedule."""
+    search, cluster = _Search(model, settings, held or {}, trained_share), settings.cluster
+    plans = [Plan(each, peak_memory(each), step_time(each, cluster)) for each in itertools.islice(search.run(), count)]
+    require(
+        plans or search.smallest < math.inf,
+        f"No layout divides this model and {settings.run.global_batch_size} samples among {cluster.gpus} x "
+        f"{cluster.gpu} with these flags. {search.choices.refusal}".strip(),
+    )
+    require(
+        plans,
+        f"No layout fits: the smallest needs at least {search.smallest / 2**30:,.1f} GiB on a rank, of which "
+        f"{search.usable / 2**30:,.1f} are usable. Add GPUs, or lower --seq-length.",
+    )
+    return plans
+
+
+class _Search:
+    def __init__(self, model: Model, settings: TrainingSettings, held: Mapping[str, Any], trained_share: float) -> None:
+        self.choices, self._cluster = Choices(model, settings, held), settings.cluster
+        self.usable = USABLE_MEMORY * self._cluster.memory_bytes
+        self.smallest = math.inf  # the least memory that any layout has been found to need
+        self._new_candidate = partial(
+            Candidate,
+            model,
+            compute=settings.compute,
+            global_batch=settings.run.global_batch_size or 0,
+            optimizer=optimizer_named(settings.optimizer.optimizer),
+            trained_share=trained_share,
+        )
+
+    def run(self) -> Iterator[Candidate]:
+        """Yields the best candidate of each mesh and schedule, the fastest first."""
+        # A branch's path through the choices breaks ties.
+        queue: list[tuple[float, tuple[int, ...], _Branch]] = []
+
+        def add(branches: Iterator[_Branch], path: tuple[int, ...]) -> None:
+            for number, branch in enumerate(branches):
+                heapq.heappush(queue, (round(branch.seconds, 9), (*path, number), branch))
+
+        add(self._meshes(), ())
+        found = set()
+        while queue:
+            _, path, branch = heapq.heappop(queue)
+            layout = branch.candidate.layout
+            shape = (layout.tp, layout.pp, layout.cp, layout.ep, layout.schedule)
+            is_mesh = len(path) == 1  # whose schedule is still open
+            if shape in found and not is_mesh:
+                continue
+            if branch.refine:
+                add(branch.refine(branch.candidate), path)
+            else:
+                found.add(shape)
+                yield branch.candidate
+
+    def _meshes(self) -> Iterator[_Branch]:
+        for layout, micro_batch in self.choices.meshes():
+            candidate = self._new_candidate(layout=layout, micro_batch=micro_batch)
+            # Without recomputation or deferred weight gradients, which can only add time.
+            plain = replace(candidate, layout=replace(layout, pipeline_schedule="1f1b", virtual_stages=None))
+            one_pass = whole_model_seconds(plain, self._cluster)
+            yield _Branch(one_pass * candidate.micro_batches / layout.pp, candidate, self._pipelines)
+
+    def _pipelines(self, mesh: Candidate) -> Iterator[_Branch]:
+        for layout in self.choices.pipelines(mesh.layout):
+            candidate = replace(mesh, layout=layout)
+            yield _Branch(least_pipeline_seconds(candidate, self._cluster), candidate, self._zero_stages)
+
+    def _zero_stages(self, pipeline: Candidate) -> Iterator[_Branch]:
+        for layout in self.choices.zero_stages(pipeline.layout):
+            candidate = replace(pipeline, layout=layout)
+            # Hybrid sharding needs more memory, and so at least this much recomputation.
+            if bounds := [least_pipeline_seconds(each, self._cluster) for each in self._fitting(candidate)]:
+                yield _Branch(min(bounds), candidate, self._shardings)
+
+    def _shardings(self, sharded: Candidate) -> Iterator[_Branch]:
+        for layout in self.choices.shardings(sharded.layout):
+            for candidate in self._fitting(replace(sharded, layout=layout)):
+                yield _Branch(least_seconds(candidate, self._cluster), candidate, self._simulated)
+
+    def _simulated(self, candidate: Candidate) -> Iterator[_Branch]:
+        yield _Branch(step_time(candidate, self._cluster).seconds, candidate, None)
+
+    def _fitting(self, candidate: Candidate) -> list[Candidate]:
+        """Returns the candidate if it fits, or else one for each granularity with the fewest layers that make room."""
+        if (state := least_memory(candidate)) > self.usable:
+            self.smallest = min(self.smallest, state)
+            return []
+        if self._fits(candidate):
+            return [candidate]
+        most = max(candidate.stages.partition.layer_counts())
+        fitting: list[Candidate] = []
+        for granularity in reversed(self.choices.granularities()):
+            with_layers = partial(_recomputing, candidate, granularity, most)
+            if self._fits(with_layers(most)):
+                fitting.insert(0, self._first_to_fit(with_layers, most))
+            elif not fitting:  # even the leanest is too large
+                break
+        return fitting
+
+    def _first_to_fit(self, with_layers: Callable[[int], Candidate], most: int) -> Candidate:
+        return with_layers(bisect.bisect(range(most), False, lo=1, key=lambda layers: self._fits(with_layers(layers))))
+
+    def _fits(self, candidate: Candidate) -> bool:
+        needed = peak_memory(candidate).total
+        self.smallest = min(self.smallest, needed)
+        return needed <= self.usable
+
+
+def _recomputing(candidate: Candidate, granularity: str, most: int, layers: int) -> Candidate:
+    """Returns the candidate with that many layers of each stage recomputed, where no stage has more than `most`."""
+    return replace(candidate, compute=recomputing(candidate.compute, granularity, layers if layers < most else None))

@@ -39,7 +39,7 @@ def test_the_best_plan_is_a_command_that_training_accepts(tmp_path, capsys):
 
 def test_the_planner_says_when_nothing_fits():
     assert "No layout fits: the smallest needs" in refusal("plan", f"{SEVEN_B} --gpus 2 --gpu rtx-4090")
-    assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 7 --pp 1 --tp 1")
+    assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 7 --tp 2")
 
 
 def test_cards_are_known_by_the_drivers_names():

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,14 @@ from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.models.costs import BlockInfo, Cost
 from megatron_lite.pipeline.partition import partition_blocks
 from megatron_lite.pipeline.schedules import Action, B, F, forward_schedule, training_schedule
-from megatron_lite.pipeline.simulator import ScheduleError, Transfer, check_transfers, peak_activations, simulate
+from megatron_lite.pipeline.simulator import (
+    ScheduleError,
+    Transfer,
+    check_transfers,
+    pass_order,
+    peak_activations,
+    simulate,
+)
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 KINDS = [("1f1b", 1), ("zero-bubble", 1), ("zbv", 2), *(("interleaved", chunks) for chunks in (1, 2, 3, 4))]
@@ -24,7 +32,9 @@ def test_every_action_runs_once_and_no_transfer_can_block_for_ever(kind, ranks, 
     training = training_schedule(name, ranks, stages, micro_batches)
     costs = [Cost(*(random.choice([0, 1, 1, 2.5, 7]) for _ in range(3))) for _ in range(stages)]
     for schedule in (training, forward_schedule(training.placement, micro_batches)):
-        programs = simulate(schedule, costs).programs()
+        timeline = simulate(schedule, costs)
+        programs = timeline.programs()
+        assert [timeline.programs([rank])[0] for rank in range(ranks)] == programs
         check_transfers(programs)
         actions = [step for program in programs for step in program if isinstance(step, Action)]
         assert len(set(actions)) == len(actions) == len(schedule.kinds) * stages * micro_batches
@@ -43,7 +53,7 @@ def idle_and_memory(name, ranks, chunks, micro_batches):
     stages = ranks * chunks
     schedule = training_schedule(name, ranks, stages, micro_batches)
     timeline = simulate(schedule, [Cost(1, 1, 1)] * stages)
-    memory = max(peak_activations(schedule, rank, [1] * stages, [1] * stages) for rank in range(ranks))
+    memory = max(peak_activations(pass_order(schedule), np.ones(stages), np.ones(stages)))
     return timeline.duration / chunks - 3 * micro_batches, memory / chunks, timeline
 
 

@@ -1,0 +1,148 @@
+"""What one block costs one rank: its parameters, and a micro-batch's arithmetic, memory and traffic."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from megatron_lite.config.layout import ComputeConfig
+from megatron_lite.distributed.device import DTYPES
+from megatron_lite.expert_parallel.dispatch import chance_of_visit
+from megatron_lite.models.costs import BlockInfo, BlockUsage, Cost, Footprint
+from megatron_lite.models.model import Model
+from megatron_lite.sharding.parameters import declared_parameters
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.head import tokens_per_chunk
+
+_SELECTIVE_SHARE = 0.1  # of a forward pass, that selective recomputation repeats
+
+
+class BlockSplit(NamedTuple):
+    """The parts of a layout that decide a rank's share of a block."""
+
+    tp: int
+    cp: int
+    ep: int
+    sequence_parallel: bool
+    micro_batch: int
+
+
+@dataclass(frozen=True, eq=False)
+class BlockShare:
+    """A block on the first rank of TP and EP, whose shards are the largest. Sizes are in bytes, for one micro-batch."""
+
+    is_layer: bool
+    dense: Mapping[str, int]  # the elements of each parameter
+    experts: int  # the elements of the local experts
+    flops: Cost
+    recomputed: float  # the share of the forward pass that runs twice
+    is_selective: bool  # which repeats no transfer
+    kept: float  # from forward to backward
+    kept_for_weights: float  # from then to a deferred weight gradient
+    working: float  # what lives only within the block
+    output: float
+    tp_bytes: float  # these three are sent in a forward pass
+    cp_bytes: float
+    ep_bytes: float
+    tp_collectives: float
+
+
+class BlockKinds(NamedTuple):
+    """A model's blocks, of which alike layers are of one kind, so that each kind is worked out once."""
+
+    blocks: tuple[BlockInfo, ...]
+    examples: tuple[int, ...]  # the first block of each kind
+    kind_of: tuple[int, ...]  # for each block
+
+
+@lru_cache(maxsize=4)
+def block_kinds(model: Model) -> BlockKinds:
+    blocks = tuple(model.blocks())
+    keys = [(block.cost, model.usage(i, None, True)) if block.is_layer else i for i, block in enumerate(blocks)]
+    distinct = list(dict.fromkeys(keys))
+    return BlockKinds(blocks, tuple(map(keys.index, distinct)), tuple(map(distinct.index, keys)))
+
+
+@lru_cache(maxsize=4096)
+def block_shares(model: Model, split: BlockSplit, compute: ComputeConfig, mode: str | None) -> tuple[BlockShare, ...]:
+    """Returns a rank's share of each kind of block, if layers recompute as `mode` says."""
+    kinds = block_kinds(model)
+    return tuple(_block_share(model, index, kinds.blocks[index], split, compute, mode) for index in kinds.examples)
+
+
+def element_bytes(compute: ComputeConfig) -> int:
+    return DTYPES[compute.precision or "fp32"].itemsize
+
+
+def _block_share(
+    model: Model, index: int, block: BlockInfo, split: BlockSplit, compute: ComputeConfig, mode: str | None
+) -> BlockShare:
+    mode = mode if block.is_layer else None
+    if compute.mlp_chunk_size:  # which recomputes the MLP
+        mode = {None: "mlp", "attention": "full"}.get(mode, mode)
+    usage, plain, without_mlp = (model.usage(index, each, bool(compute.compile)) for each in (mode, None, "mlp"))
+    samples, element = split.micro_batch / split.cp, element_bytes(compute)
+    stream = model.activation_type(DTYPES[compute.precision or "fp32"]).itemsize  # of what passes between blocks
+    local_stream = stream / (split.tp if split.sequence_parallel else 1)
+    dense, (whole, all_experts) = _parameters(model, index, split.tp)[0], _parameters(model, index, 1)
+    share = sum(dense.values()) / sum(whole.values()) if whole else 1 / split.tp
+
+    def size(footprint: Footprint) -> float:
+        return (
+            (footprint.tp_sharded * share + footprint.replicated) * element + footprint.sp_sharded * local_stream
+        ) * samples
+
+    experts, sent_tokens = 0, 0.0
+    # What is recomputed, and the gradients of the widest activations.
+    working = 1.5 * size(plain.kept) - size(usage.kept) + _logits_bytes(usage, samples, split.tp, compute)
+    if compute.mlp_chunk_size:  # of the MLP's part of that, one chunk's
+        mlp = size(plain.kept) - size(without_mlp.kept)
+        working -= 1.5 * mlp * max(0, 1 - compute.mlp_chunk_size / (samples * model.seq_length))
+    if split.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
+        working += usage.cp_comm * samples * share * (2 * element + 12)
+    if routing := usage.routing:
+        local_experts, tokens = -(-routing.experts // split.ep), usage.output * samples * element / split.tp
+        experts = all_experts // routing.experts * local_experts
+        if split.ep > 1:  # the rank's own are among them
+            sent_tokens = tokens * split.ep * chance_of_visit(routing.experts, local_experts, routing.top_k)
+        working += 2 * routing.top_k * tokens + 2 * sent_tokens  # two copies for each expert, and those on their way
+    cost, part = block.cost, samples * share
+    return BlockShare(
+        is_layer=block.is_layer,
+        dense=dense,
+        experts=experts,
+        flops=Cost(cost.forward * part, cost.input_gradient * part, cost.weight_gradient * part),
+        recomputed=_SELECTIVE_SHARE if mode == "selective" else usage.recomputed,
+        is_selective=mode == "selective",
+        kept=size(usage.kept) + (sent_tokens if routing and routing.keeps_tokens else 0.0),
+        kept_for_weights=size(usage.kept_for_weights),
+        working=working,
+        output=usage.output * samples * local_stream,
+        tp_bytes=usage.tp_comm * samples * (element + stream) * (1 - 1 / split.tp),  # a gather and a reduce-scatter
+        cp_bytes=usage.cp_comm * part * element * (split.cp - 1),
+        ep_bytes=2 * sent_tokens * (1 - 1 / split.ep),  # tokens to the experts, and results back
+        tp_collectives=(4 if block.is_layer else 2) if usage.tp_comm and split.tp > 1 else 0,
+    )
+
+
+def _logits_bytes(usage: BlockUsage, samples: float, tp: int, compute: ComputeConfig) -> float:
+    tokens, vocabulary = usage.logits
+    if not vocabulary:
+        return 0.0
+    width, element = -(-vocabulary // tp), element_bytes(compute)
+    logits = width * tokens_per_chunk(math.ceil(tokens * samples), width, compute.device or "cpu")
+    is_in_place = compute.compile or element == 4
+    return logits * (element if is_in_place else 14)
+
+
+@lru_cache(maxsize=1024)
+def _parameters(model: Model, index: int, ranks: int) -> tuple[dict[str, int], int]:
+    """Counts each dense parameter on the first of that many TP ranks, and those of all experts together."""
+    with torch.device("meta"):
+        block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))))
+    shardings = [sharding for _, _, sharding in declared_parameters(block)]
+    dense = {sharding.name: sharding.numel for sharding in shardings if not sharding.experts}
+    return dense, sum(sharding.numel for sharding in shardings if sharding.experts)

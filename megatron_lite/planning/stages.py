@@ -1,0 +1,51 @@
+"""A model's pipeline stages as counts of each kind of block, so that a sum over a stage or a rank is cheap."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.models.model import Model
+from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.planning.blocks import block_kinds
+
+
+@dataclass(frozen=True, eq=False)
+class Stages:
+    """The columns of the counts are each kind of block without recomputation, and then each with it."""
+
+    partition: Partition
+    by_stage: np.ndarray
+    by_rank: np.ndarray
+
+    def stage_sums(self, values: Sequence[float]) -> np.ndarray:
+        return (self.by_stage * values).sum(axis=1)  # no matmul, whose rounding may differ between machines
+
+    def rank_sums(self, values: Sequence[float]) -> np.ndarray:
+        return (self.by_rank * values).sum(axis=1)
+
+    def rank_maxima(self, values: Sequence[float]) -> np.ndarray:
+        return ((self.by_rank > 0) * values).max(axis=1)
+
+
+def count_stages(model: Model, layout: LayoutConfig, recomputed_layers: int | None) -> Stages:
+    """Counts the blocks, where the first `recomputed_layers` of each stage recompute, or all for None."""
+    return _counted(model, layout.pp, layout.schedule, layout.stages, layout.pipeline_layers, recomputed_layers)
+
+
+@lru_cache(maxsize=2048)
+def _counted(
+    model: Model, pp: int, schedule: str, stages: int, layers: tuple[int, ...], recomputed_layers: int | None
+) -> Stages:
+    kinds = block_kinds(model)
+    layout = LayoutConfig(pp=pp, pipeline_schedule=schedule, virtual_stages=stages // pp, pipeline_layers=layers)
+    partition, count = partition_blocks(kinds.blocks, layout), len(kinds.examples)
+    by_stage, by_rank = np.zeros((stages, 2 * count)), np.zeros((pp, 2 * count))
+    for number, stage in enumerate(partition.stages):
+        recomputing = [index for index in stage if kinds.blocks[index].is_layer][:recomputed_layers]
+        for index in stage:
+            by_stage[number, kinds.kind_of[index] + (count if index in recomputing else 0)] += 1
+        by_rank[partition.placement[number]] += by_stage[number]
+    return Stages(partition, by_stage, by_rank)
