@@ -51,17 +51,19 @@ class ClusterConfig(OptionGroup):
         return (self.gpu_memory_gib or self.gpu_spec.memory_gib) * 2**30
 
 
-def options_from_machine(machine: Machine, device: str | None, ranks: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the cluster options that describe a job of `ranks` ranks on machines like this one."""
-    per_node = machine.ranks or ranks
-    if device == "cpu":
-        card = given.get("gpu", "cpu")
-        memory = machine.host_memory_gib / per_node if machine.host_memory_gib and card == "cpu" else None
-    else:
-        card, memory = given.get("gpu") or gpu_key(machine.gpu_name), machine.gpu_memory_gib
+def options_from_machine(machine: Machine, device: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the cluster options that describe machines like this one. What it does not say is left out."""
+    card, memory = given.get("gpu"), None
+    if device == "cuda":
+        card, memory = card or gpu_key(machine.gpu_name), machine.gpu_memory_gib
         require(
-            card,
+            card or not machine.gpu_name,
             f"--layout auto does not know the card '{machine.gpu_name}'. Name the most similar one with --gpu: "
             f"{', '.join(GPUS)}.",
         )
-    return {"gpus_per_node": per_node, "gpu": card, "gpu_memory_gib": memory}
+    elif card in (None, "cpu"):
+        card = "cpu"
+        if machine.host_memory_gib and machine.ranks:
+            memory = machine.host_memory_gib / machine.ranks
+    found = {"gpus_per_node": machine.ranks, "gpu": card, "gpu_memory_gib": memory}
+    return {name: value for name, value in found.items() if value}

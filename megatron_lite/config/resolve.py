@@ -2,7 +2,7 @@
 
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from megatron_lite.config.cluster import ClusterConfig, options_from_machine
@@ -133,8 +133,10 @@ def _cluster_of_job(
     ranks = environment.world_size or values.get("gpus", of_machine)
     if values.get("gpus", ranks) != ranks:
         notices.append(f"--gpus {values['gpus']} has no effect, as the launcher started {ranks} ranks.")
+    if environment.world_size is None:  # we start all ranks here
+        machine = replace(machine, ranks=ranks)
     given = _options_of((ClusterConfig,), values)
-    return options_from_machine(machine, compute.device, ranks, given) | given | {"gpus": ranks}
+    return options_from_machine(machine, compute.device, given) | given | {"gpus": ranks}
 
 
 def _in_world(layout: LayoutConfig, values: Values, environment: Environment) -> LayoutConfig:

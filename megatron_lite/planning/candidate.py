@@ -68,9 +68,12 @@ class Candidate:
         pp, count = self.layout.pp, self.micro_batches
         if count < 4 * pp:
             return count
-        # Three rounds, of which the first is as large as the real first one.
-        surplus = -(-count // (count // pp)) - pp
-        return 3 * pp + (min(count % pp, 3 * surplus) if self.layout.schedule == "interleaved" else 0)
+        if self.layout.schedule != "interleaved":
+            return 3 * pp
+        # A rank holds parts of at most three rounds, so it takes three of each size that the real rounds have.
+        rounds = count // pp
+        size, larger = divmod(count, rounds)
+        return min(3, larger) * (size + 1) + min(3, rounds - larger) * size
 
 
 @lru_cache(maxsize=1024)

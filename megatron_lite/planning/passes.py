@@ -1,5 +1,6 @@
 """The time of a micro-batch's passes through the stages, with the transfers of TP, CP and EP inside them."""
 
+import math
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -77,9 +78,7 @@ def _block_time(
     block: BlockShare, split: BlockSplit, element: int, defers_weights: bool, trained: float, cluster: ClusterConfig
 ) -> BlockTime:
     links, flops, spec = links_of(cluster), block.flops, cluster.gpu_spec
-    peak = spec.flops if element == 2 or cluster.is_cpu else spec.flops / 16
-    half_speed = _HALF_SPEED_FLOPS_ON_CPU if cluster.is_cpu else _HALF_SPEED_FLOPS
-    per_flop = (1 + half_speed / max(flops.forward, 1)) / (peak * cluster.efficiency)
+    per_flop = _seconds_per_flop(max(flops.forward, 1), element, cluster)
     forward, backward = flops.forward * per_flop, flops.input_gradient * per_flop
     tp = block.tp_bytes * links.ring(split.tp, 1)
     cp = block.cp_bytes * links.sends(split.cp, split.tp)
@@ -103,6 +102,14 @@ def _block_time(
     in_backward = TP_PASSES[1] * tp + CP_PASSES[1] * cp + EP_PASSES[1] * ep
     repeated = 0.0 if block.is_selective else block.recomputed
     return BlockTime(cost, tp + cp + ep, in_backward + repeated * (tp + cp + ep))
+
+
+def _seconds_per_flop(forward_flops: float, element: int, cluster: ClusterConfig) -> float:
+    """Small blocks are slower: a GPU by a fixed time for each, and a CPU as narrow matmuls reuse less of its cache."""
+    rate = cluster.gpu_spec.flops * cluster.efficiency
+    if cluster.is_cpu:
+        return (1 + math.sqrt(_HALF_SPEED_FLOPS_ON_CPU / forward_flops)) / rate
+    return (1 + _HALF_SPEED_FLOPS / forward_flops) / (rate if element == 2 else rate / 16)
 
 
 @lru_cache(maxsize=1024)

@@ -28,7 +28,7 @@ GPUS = {
 }
 
 # One core of the Xeon in docs/performance.md, in fp32. Its link is gloo on loopback, which all ranks share.
-CPU = GpuSpec((), 95e9, 4, 10e9, 0.6e9)
+CPU = GpuSpec((), 110e9, 4, 10e9, 0.6e9)
 
 
 def gpu_key(driver_name: str) -> str | None:
