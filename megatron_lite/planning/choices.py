@@ -1,10 +1,10 @@
 """The values that the planner tries for each option that the user's flags leave open."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from megatron_lite.config.layout import SCHEDULES, ComputeConfig, LayoutConfig
@@ -31,7 +31,9 @@ class Choices:
         if "micro_batch_size" in settings.explicit:
             self._fixed["micro_batch_size"] = settings.run.micro_batch_size
         self._block_count = len(model.blocks())
-        self.refusal = ""  # why the last mesh that the world allows was refused
+        # Checking a layout is slow, and each comes up once for every micro-batch size.
+        self._replace: Callable[..., LayoutConfig] = cache(replace)
+        self.refusal = ""  # why the first mesh that the world allows was refused
 
     def meshes(self) -> Iterator[tuple[LayoutConfig, int]]:
         """Yields each mesh that the model takes, with each micro-batch size."""
@@ -64,7 +66,7 @@ class Choices:
         for schedule in self._values("pipeline_schedule", list(SCHEDULES)):
             for chunks in self._values("virtual_stages", interleaved if schedule == "interleaved" else [None]):
                 with suppress(UserError):
-                    pipeline = replace(
+                    pipeline = self._replace(
                         layout, pipeline_schedule=schedule, virtual_stages=chunks, pipeline_layers=layers
                     )
                     if pipeline.stages <= self._block_count:
@@ -75,7 +77,7 @@ class Choices:
     def zero_stages(self, layout: LayoutConfig) -> Iterator[LayoutConfig]:
         for stage in self._values("zero_stage", [1, 2, 3]):
             with suppress(UserError):
-                yield replace(layout, zero_stage=stage, zero_shard_size=self._fixed.get("zero_shard_size"))
+                yield self._replace(layout, zero_stage=stage, zero_shard_size=self._fixed.get("zero_shard_size"))
 
     def shardings(self, layout: LayoutConfig) -> Iterator[LayoutConfig]:
         """Yields the layout as it is, and then sharded over only the replicas in a few machines."""
@@ -84,7 +86,7 @@ class Choices:
             limits = (max(1, machines * self._cluster.gpus_per_node // layout.tp) for machines in _SHARDING_MACHINES)
             sizes = {max(size for size in _divisors(layout.dp_cp) if size <= limit) for limit in limits}
             for size in sorted(sizes - {1, layout.dp_cp}, reverse=True):
-                yield replace(layout, zero_shard_size=size)
+                yield self._replace(layout, zero_shard_size=size)
 
     def granularities(self) -> list[str]:
         """Returns the kinds of recomputation to try, the leanest last, or none if the user has settled it."""

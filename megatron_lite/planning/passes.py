@@ -31,7 +31,7 @@ class BlockTime:
 class Passes:
     """Seconds for one micro-batch. The arrays of links have a row for each pipeline rank and a column for each link."""
 
-    costs: tuple[Cost, ...]  # of each stage
+    by_stage: np.ndarray  # a row for each stage, with the three parts of its `Cost`
     handed_on: float  # bytes between two stages
     transfer: float  # for those
     busy: np.ndarray  # on each rank
@@ -39,6 +39,10 @@ class Passes:
     occupied: np.ndarray  # each link, by TP, CP, EP and PP together
     free_in_forward: np.ndarray  # each link, during the layers' forward passes
     free_in_backward: np.ndarray
+
+    @property
+    def costs(self) -> list[Cost]:
+        return [Cost(*row) for row in self.by_stage.tolist()]
 
 
 def passes_of(candidate: Candidate, cluster: ClusterConfig) -> Passes:
@@ -142,7 +146,7 @@ def _passes(
         return np.maximum(0, in_layers - pipeline)
 
     return Passes(
-        costs=tuple(map(Cost, forward.tolist(), backward.tolist(), weights.tolist())),
+        by_stage=np.column_stack([forward, backward, weights]),
         handed_on=handed_on,
         transfer=transfer,
         busy=np.bincount(stages.partition.placement, forward + backward + weights),

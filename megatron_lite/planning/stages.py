@@ -39,13 +39,18 @@ def count_stages(model: Model, layout: LayoutConfig, recomputed_layers: int | No
 def _counted(
     model: Model, pp: int, schedule: str, stages: int, layers: tuple[int, ...], recomputed_layers: int | None
 ) -> Stages:
-    kinds = block_kinds(model)
-    layout = LayoutConfig(pp=pp, pipeline_schedule=schedule, virtual_stages=stages // pp, pipeline_layers=layers)
-    partition, count = partition_blocks(kinds.blocks, layout), len(kinds.examples)
+    kinds, partition = block_kinds(model), _partition(model, pp, schedule, stages, layers)
+    count = len(kinds.examples)
     by_stage, by_rank = np.zeros((stages, 2 * count)), np.zeros((pp, 2 * count))
     for number, stage in enumerate(partition.stages):
-        recomputing = [index for index in stage if kinds.blocks[index].is_layer][:recomputed_layers]
+        recomputing = set([index for index in stage if kinds.blocks[index].is_layer][:recomputed_layers])
         for index in stage:
             by_stage[number, kinds.kind_of[index] + (count if index in recomputing else 0)] += 1
-        by_rank[partition.placement[number]] += by_stage[number]
+    np.add.at(by_rank, list(partition.placement), by_stage)
     return Stages(partition, by_stage, by_rank)
+
+
+@lru_cache(maxsize=256)
+def _partition(model: Model, pp: int, schedule: str, stages: int, layers: tuple[int, ...]) -> Partition:
+    layout = LayoutConfig(pp=pp, pipeline_schedule=schedule, virtual_stages=stages // pp, pipeline_layers=layers)
+    return partition_blocks(block_kinds(model).blocks, layout)

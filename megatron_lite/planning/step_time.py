@@ -74,5 +74,5 @@ def _simulated_seconds(passes: Passes, schedule: str, micro_batches: int) -> flo
 
 
 def _simulate(passes: Passes, schedule: str, micro_batches: int) -> Timeline:
-    actions = training_schedule(schedule, len(passes.busy), len(passes.costs), micro_batches)
+    actions = training_schedule(schedule, len(passes.busy), len(passes.by_stage), micro_batches)
     return simulate(actions, passes.costs, passes.transfer)

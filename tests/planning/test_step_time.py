@@ -37,7 +37,7 @@ def on_cpu(flags, gbps):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved --virtual-stages 3", "zero-bubble", "zbv"])
-@pytest.mark.parametrize("batch", [16, 27, 41, 67])
+@pytest.mark.parametrize("batch", [16, 35, 41, 67])
 def test_a_few_micro_batches_stand_for_all(schedule, batch):
     candidate = candidate_of(f"--model llama3-8b --pp 4 --pipeline-schedule {schedule} --global-batch-size {batch}")
     layout, cluster = candidate.layout, ClusterConfig(gpus=4, gpus_per_node=1)

@@ -69,7 +69,7 @@ def test_errors_at_the_start_are_reported(tmp_path):
     for flags, message in {
         "--gpus 12 --tp 8": "--gpus gives 12 ranks, which is not a multiple of --tp 8",
         "--gpus 0": "--gpus is 0",
-        "--gpus 16 --global-batch-size 8": "--global-batch-size",
+        "--gpu cpu": "rehearses GPUs",
         "--tp 64": "--tp 64",
         f"--no-mock-data --data-path {tmp_path}/missing": "missing",
         f"--save {tmp_path}/file/run": "file",
