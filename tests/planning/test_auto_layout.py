@@ -101,7 +101,7 @@ def test_it_chooses_nothing_that_the_job_refuses():
 
 @pytest.mark.parametrize("flags", ["--attention-dropout 0.3", "--optimizer adam8bit --hidden-size 48"])
 def test_what_follows_the_layout_stays_as_in_one_process(flags, tmp_path):
-    flags = f"{SMALL} --vocab-size 64 --mock-data --train-iters 3 {flags}"
+    flags = f"{SMALL} --vocab-size 64 --mock-data --train-iters 3 --global-batch-size 32 {flags}"
     alone = column(pretrain(flags, tmp_path / "alone"), "loss")
     auto = pretrain(f"{flags} --layout auto --gpus 4 --pp 2", tmp_path / "auto")
     assert column(auto, "loss") == pytest.approx(alone, rel=1e-5)
@@ -114,6 +114,9 @@ def test_the_user_is_told_what_is_held():
     job = planned(f"{flags} --attention-dropout 0.1", 4)
     assert job.settings.layout.replicas == 4 and "keeps --tp 1 --cp 1 --micro-batch-size 1" in job.notices[1]
     assert planned(f"{flags} --attention-dropout 0.1 --tp 2", 4).settings.layout.tp == 2
+    layout = planned(f"{flags} --optimizer adam8bit", 4).settings.layout
+    assert (layout.tp, layout.zero_stage) == (1, 0)
+    assert planned(f"{flags} --optimizer adam8bit --zero-stage 2", 4).settings.layout.dp_shard == 4
 
 
 @pytest.mark.quick

@@ -62,9 +62,10 @@ def test_a_collective_uses_the_network_links_of_all_its_members_in_a_machine():
 
 @pytest.mark.quick
 def test_no_step_is_shorter_than_all_its_traffic_on_a_shared_link():
-    time = on_cpu("--tp 2 --pp 2 --dp 2 --zero-stage 3", 0.01)
-    longest_axis = 8 * max(time.traffic.values()) / (0.01e9 / 8)
-    assert time.seconds > 1.15 * longest_axis
+    """Alone, this pipeline's sends would hide behind TP's transfers."""
+    time = on_cpu("--tp 2 --pp 2 --pipeline-schedule interleaved --virtual-stages 4 --global-batch-size 64", 0.01)
+    sends = time.traffic["pp"] * 7 / 8  # the first and the last stage send only one way
+    assert time.seconds >= 4 * (time.traffic["tp"] + sends) / (0.01e9 / 8) * (1 - 1e-9)
 
 
 @pytest.mark.quick
