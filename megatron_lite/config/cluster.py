@@ -1,43 +1,69 @@
 """The machines that a job is planned for."""
 
+from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
+from typing import Any
 
 from megatron_lite.config.options import OptionGroup, option
-from megatron_lite.utils.gpus import GPUS, GpuSpec
+from megatron_lite.utils.errors import require
+from megatron_lite.utils.gpus import CPU, GPUS, GpuSpec, gpu_key
+from megatron_lite.utils.machine import Machine
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(OptionGroup):
-    """Cluster (for the planner and --dry-run)."""
+    """Cluster (for the planner, --layout auto and --dry-run)."""
 
+    layout: str | None = option(
+        None,
+        "At each start, the planner chooses the layout, micro-batch and recomputation flags that are not given.",
+        choices=("auto",),
+    )
     dry_run: bool = option(
         False, "Rehearse the job without a GPU, ranks or weights, and report its memory, FLOPs and traffic."
     )
     gpus: int = option(
         MISSING,
-        "GPUs in all. Default for --dry-run: those of the launcher or the layout.",
+        "GPUs in all. Default: those of the launcher, or else of the layout, or for --layout auto of this machine.",
         aliases=("world_size",),
         at_least=1,
     )
-    gpus_per_node: int = option(8, "GPUs in each machine.", at_least=1)
-    gpu: str = option("h100", "The card.", choices=tuple(GPUS))
+    gpus_per_node: int = option(8, "GPUs in each machine. --layout auto asks the launcher.", at_least=1)
+    gpu: str = option("h100", "The card, or cpu for CPU ranks. --layout auto asks the device.", choices=(*GPUS, "cpu"))
     gpu_memory_gib: float | None = option(None, "Default: the card's.", above=0)
-    network_gbps: float = option(400.0, "Gbit/s between machines, for each GPU.", above=0)
+    network_gbps: float = option(
+        400.0, "Gbit/s between machines, for each GPU. CPU ranks all share one such link.", above=0
+    )
     efficiency: float = option(0.62, "The share of the card's peak that a layer with large matmuls reaches.", above=0)
     top: int = option(8, "Layouts to show.", at_least=1)
     timeline: str | None = option(None, "Draw the best layout's schedule into this SVG file.")
 
     @property
+    def is_cpu(self) -> bool:
+        return self.gpu == "cpu"
+
+    @property
     def gpu_spec(self) -> GpuSpec:
-        return GPUS[self.gpu]
+        return CPU if self.is_cpu else GPUS[self.gpu]
 
     @property
     def memory_bytes(self) -> float:
         return (self.gpu_memory_gib or self.gpu_spec.memory_gib) * 2**30
 
-    def bandwidth(self, span: int) -> float:
-        """Bytes/s in each direction, for a group whose members lie within runs of `span` consecutive ranks."""
-        is_local = self.gpus <= self.gpus_per_node or self.gpus_per_node % span == 0
-        return (
-            self.gpu_spec.link_bandwidth if is_local else min(self.gpu_spec.link_bandwidth, self.network_gbps * 1e9 / 8)
+
+def options_from_machine(machine: Machine, device: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the cluster options that describe machines like this one. What it does not say is left out."""
+    card, memory = given.get("gpu"), None
+    if device == "cuda":
+        card, memory = card or gpu_key(machine.gpu_name), machine.gpu_memory_gib
+        require(
+            card or not machine.gpu_name,
+            f"--layout auto does not know the card '{machine.gpu_name}'. Name the most similar one with --gpu: "
+            f"{', '.join(GPUS)}.",
         )
+    elif card in (None, "cpu"):
+        card = "cpu"
+        if machine.host_memory_gib and machine.ranks:
+            memory = machine.host_memory_gib / machine.ranks
+    found = {"gpus_per_node": machine.ranks, "gpu": card, "gpu_memory_gib": memory}
+    return {name: value for name, value in found.items() if value}
