@@ -25,6 +25,7 @@ from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.training.trainer import run_job
+from megatron_lite.zero.replicas import compare_replicas
 
 BATCH, LR, DECAY, CLIP, EPS = 12, 1e-2, 0.1, 1.0, 1e-4
 DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --adam-eps {EPS} --seq-length 13"
@@ -172,6 +173,7 @@ def train_on_this_rank(flags, steps, loss_scale, sample_options, world):
         history.append(
             (result.loss, result.grad_norm, own_pieces(engine, "gradient", result.grad_scale), result.metrics)
         )
+        assert compare_replicas(engine.zero) is None
         engine.update(result, settings.learning_rate.lr)
     valid_loss = engine.evaluate([step_batches(engine, settings, steps, **sample_options)]).means()["loss"]
     engine.zero.wait()

@@ -82,13 +82,13 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def try_lock(file: int | IO[str], *, wait: bool = False, busy_errors: Collection[int] = (errno.EAGAIN,)) -> bool:
+def try_lock(file: int | IO[str], *, busy_errors: Collection[int] = (errno.EAGAIN,)) -> bool:
     """Locks an open file until it is closed. Returns False if another process has the lock.
 
     Any error but the `busy_errors` counts as success, as some cluster file systems have no locks.
     """
     try:
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return error.errno not in busy_errors
     return True

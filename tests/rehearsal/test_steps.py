@@ -14,10 +14,14 @@ from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.layers.mlp import MLP
 from megatron_lite.layers.transformer import TransformerLayer
 from megatron_lite.rehearsal.device import RehearsalError
+from megatron_lite.rehearsal.world import rehearsed_rank
 from megatron_lite.training import block_options
 from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.model_source import named_model
+from megatron_lite.zero.replicas import compare_replicas
 from tests.commands import ROOT
-from tests.ranks import RaggedSamples, build_engine
+from tests.ranks import RaggedSamples, build_engine, read_flags
 from tests.rehearsal.rehearsing import rehearse
 
 EIGHT_B, QWEN = "--model llama3-8b --seq-length 8192", "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
@@ -69,6 +73,16 @@ def test_experts_wait_only_under_ep_and_once_in_a_layers_forward_pass(flags, wai
     steps = rehearse(f"{flags} --num-layers 2 --seq-length 4096")
     assert_sound(steps, waits=waits)
     assert steps[-1].counts.launches["grouped_wgrad"] <= 2 * 2 * 2 * 2, "it loops over the experts"
+
+
+@pytest.mark.parametrize("flags", ["--zero-stage 0", "--zero-stage 2 --offload --zero-shard-size 2"])
+def test_replicas_are_compared_on_the_device_with_one_wait_for_each_group(flags):
+    with rehearsed_rank(0, 8) as (world, device):
+        settings = read_flags(f"--dry-run {ONE_LAYER} --tp 2 --dp 4 {flags}")
+        engine = TrainEngine(named_model(settings), world, settings.layout, settings.compute, settings.optimizer)
+        counts = device.start_counting()
+        compare_replicas(engine.zero)
+    assert counts.waits["a copy to the host"] == counts.launches["allreduce_"] > 1
 
 
 def test_experts_compile_once_for_all_lengths():

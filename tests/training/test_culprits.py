@@ -1,4 +1,7 @@
-"""A stopped rank, a slow rank, a NaN and a flipped bit are each named."""
+"""A stopped rank, a slow rank, a NaN and a flipped bit are each named.
+
+That sound replicas are never blamed is checked in each step of `train_on_ranks`, under every layout.
+"""
 
 import json
 import re
@@ -90,18 +93,6 @@ def test_a_nan_names_its_block(fault, layout, expected):
 def test_a_flipped_bit_is_named_and_not_saved(tmp_path, fault, ranks, layout, expected):
     message = failure(ranks, fault, f"{layout} --replica-check-interval 4 --save {tmp_path} --save-interval 4")
     assert message.startswith("At step 4,") and expected in message and not saved_steps(tmp_path), message
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "--tp 3 --pp 2 --tie-embeddings --bf16 --qkv-bias --hidden-dropout 0.1 --no-sequence-parallel",
-        "--dp 4 --zero-stage 2 --zero-shard-size 2 --offload --optimizer adam8bit",
-        "--tp 2 --cp 2 --num-experts 3 --ep 2 --zero-stage 0",
-    ],
-)
-def test_sound_replicas_are_equal_in_every_step(tmp_path, layout):
-    assert len(pretrain(f"{FLAGS} {layout} --replica-check-interval 1", tmp_path / "metrics")) == 6
 
 
 @pytest.mark.gpu
