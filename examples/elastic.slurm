@@ -15,6 +15,9 @@ switch=$OUT/time-is-up
 rm -f "$switch"
 trap 'touch "$switch"' USR1
 
+# With a store that outlives its ranks, torchrun cannot take in a machine or replace rank 0's.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+
 # This script's machine holds the rendezvous. If it fails, SLURM itself requeues the job.
 nodes=$SLURM_JOB_NUM_NODES
 srun --no-kill --kill-on-bad-exit=0 --wait=0 torchrun --nnodes "${MIN_NODES:-$(((nodes + 1) / 2))}:$nodes" \

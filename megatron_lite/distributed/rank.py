@@ -18,6 +18,8 @@ from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.distributed.rank_info import RankInfo
 from megatron_lite.utils.errors import UserError
 
+_LOST_CONNECTION = re.compile(r"Connection closed by peer \S+|Read error \S+ Connection reset by peer")
+
 
 @dataclass(frozen=True)
 class Task:
@@ -81,5 +83,7 @@ def describe_failure(error: BaseException, rank: int) -> str:
             f"Rank {rank} had no answer from another rank within --distributed-timeout-minutes, which ends the job. "
             f"That rank has hung or lost its connection. The back end says: {str(error).splitlines()[0]}"
         )
+    if isinstance(error, RuntimeError) and (lost := _LOST_CONNECTION.search(str(error))):
+        return f"Rank {rank} has lost another rank, which ends the job. The back end says: {lost[0]}"
     *details, cause = traceback.format_exception(error)
     return f"Rank {rank} failed, which ends the job.\n{''.join(details)}{cause.rstrip()}"

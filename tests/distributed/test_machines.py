@@ -51,7 +51,7 @@ def test_a_job_goes_from_six_ranks_to_five_and_three_and_back_by_itself(machines
     def start(machine):
         logs.append(tmp_path / f"log{len(logs)}")
         command = f"{launcher} --nproc-per-node {3 - machine} {PROGRAM} {local_data[machine % 2]} {flags} {elastic}"
-        return machines.start(machine, command, logs[-1])
+        return machines.start(machine, command, logs[-1], TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
 
     def said():
         return "".join(log.read_text() for log in logs)
