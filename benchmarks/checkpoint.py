@@ -10,19 +10,16 @@ import time
 from functools import partial
 from pathlib import Path
 
+from benchmarks.reference_step import ReferenceStep, seconds_of
 from benchmarks.train import write_model
 from megatron_lite.checkpoint.saver import Saver
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.commands import VERIFY
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.rank import Task
 from megatron_lite.models.registry import preset_named
-from megatron_lite.training.engine import TrainEngine
-from megatron_lite.training.model_source import named_model
 
 # The command reports its own peak: the kernel's figure for a child would include the process that started it.
 _CONVERT = """
@@ -40,33 +37,37 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=given.folder) as folder:
-        pauses = run_locally(Task(partial(_pauses, Path(folder), given.rounds), 2))[0]
-        blocking, background = (statistics.median(pauses[mode]) for mode in (False, True))
-        print(
-            f"llama-56m at DP 2: a blocking save takes {blocking:.2f} s, and one in the background holds training up "
-            f"for {background:.3f} s ({background / blocking:.2f} of it; the first, {pauses[True][0]:.2f} s)."
-        )
+        print("llama-56m at DP 2: the seconds of a step, and those in which training waits for the save before it.")
+        for mode, rounds in run_locally(Task(partial(_steps_with_saves, Path(folder), given.rounds), 2))[0].items():
+            step, pause = map(statistics.median, zip(*rounds, strict=True))
+            print(f"{mode:12}{step:8.2f}{pause:8.3f}")
         _conversions(Path(folder))
 
 
-def _pauses(folder: Path, rounds: int, world: World) -> dict[bool, list[float]]:
-    settings = VERIFY.resolve(["--model", "llama-56m", "--device", "cpu"], Environment(world.group.size))
-    model = named_model(settings)
-    engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer).zero
-    configs = {
-        mode: CheckpointConfig(save=str(folder / str(mode)), async_save=mode, save_total_limit=1)
-        for mode in (False, True)
-    }
-    savers = {mode: Saver(config, world, ModelRecord("llama", {}), {}) for mode, config in configs.items()}
-    pauses: dict[bool, list[float]] = {False: [], True: []}
+def _steps_with_saves(folder: Path, rounds: int, world: World) -> dict[str, list[tuple[float, float]]]:
+    reference = ReferenceStep("", world)
+    savers: dict[str, Saver | None] = {"no save": None}
+    for mode, is_async in (("background", True), ("blocking", False)):
+        config = CheckpointConfig(save=str(folder / mode), async_save=is_async, save_total_limit=1)
+        savers[mode] = Saver(config, world, ModelRecord("llama", {}), {})
+    seconds: dict[str, list[tuple[float, float]]] = {mode: [] for mode in savers}
     for step in range(rounds):
         for mode, saver in savers.items():
-            world.group.gather_objects(None)
-            started = time.perf_counter()
-            saver.save(step, engine.checkpoint_pieces(with_optimizer=True, with_frozen=False), {"scores": {}})
-            pauses[mode].append(max(world.group.gather_objects(time.perf_counter() - started)))
-            saver.wait()
-    return pauses
+            world.group.barrier()
+            seconds[mode].append(max(world.group.gather_objects(_step_with_save(reference, saver, step))))
+    reference.engine.zero.wait()
+    return seconds
+
+
+def _step_with_save(reference: ReferenceStep, saver: Saver | None, step: int) -> tuple[float, float]:
+    if saver is None:
+        return seconds_of(reference.run), 0.0
+    started = time.perf_counter()
+    saver.save(step, reference.engine.zero.checkpoint_pieces(with_optimizer=True, with_frozen=False), {"scores": {}})
+    pauses = [time.perf_counter() - started]
+    reference.run(lambda: pauses.append(seconds_of(saver.wait_for_copy)))
+    pauses.append(seconds_of(saver.wait))
+    return time.perf_counter() - started, sum(pauses)
 
 
 def _conversions(folder: Path) -> None:
@@ -86,7 +87,7 @@ def _conversions(folder: Path) -> None:
         ]
         started = time.perf_counter()
         peak = float(subprocess.check_output([sys.executable, "-c", _CONVERT, *flags], text=True).split()[-1]) * 2**20
-        shard = max(os.path.getsize(file) for file in (folder / target).glob("*.safetensors"))
+        shard = max(os.path.getsize(file) for file in (folder / target).iterdir())
         print(
             f"llama3.2-1b in fp32 to {target}: {time.perf_counter() - started:.0f} s, peak {peak / 1e6:,.0f} MB "
             f"(largest shard {shard / 1e6:,.0f} MB, largest tensor {largest / 1e6:,.0f} MB)."

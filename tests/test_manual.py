@@ -33,7 +33,7 @@ MODELS = {
 CAPS = {"--pp": 2, "--train-iters": 2, "--seq-length": 32, "--max-target-length": 4, "--eval-iters": 1}
 FOREIGN_FLAGS = {
     *("--help", "--data", "--micro-batch", "--global-batch", "--kill-on-bad-exit", "--hostfile", "--module"),
-    *("--nnodes", "--nproc-per-node", "--max-restarts"),
+    *("--nnodes", "--nproc-per-node", "--max-restarts", "--shutdown-timeout"),
 }
 TEXT = " ".join(topics[name] for name in sorted(topics)).split()
 
