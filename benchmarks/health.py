@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-from datetime import timedelta
 from functools import partial
 
 from benchmarks.reference_step import ReferenceStep, seconds_of
@@ -38,7 +37,8 @@ def _measure(layout: str, rounds: int, world: World) -> str:
     reference.engine.zero.wait()
     log = WaitLog(world.device)
     each_wait = seconds_of(lambda: log.watch(AsyncWork(), "a transfer", (0, 1)).wait(), 100_000)
-    each_beat = seconds_of(Heartbeat(world, timedelta(minutes=10), print)._beat, 200)
+    heartbeat = Heartbeat(world, Task.timeout, Task.silence, print)
+    each_beat = seconds_of(lambda: heartbeat._beat(heartbeat._report()), 200)
     costs = {
         f"logging {waits:,} waits": waits * each_wait,
         "heartbeats": step / poll_seconds(world.group.size) * each_beat,

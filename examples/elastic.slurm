@@ -24,7 +24,7 @@ srun --no-kill --kill-on-bad-exit=0 --wait=0 torchrun --nnodes "${MIN_NODES:-$((
     --nproc-per-node "${RANKS_PER_NODE:-gpu}" --max-restarts 20 \
     --rdzv-backend c10d --rdzv-id "$SLURM_JOB_ID" --rdzv-endpoint "$(hostname):${PORT:-29500}" \
     pretrain_llama.py --layout auto --save "$OUT/checkpoints" --save-interval-minutes 10 --save-total-limit 3 \
-    --kill-switch-path "$switch" --metrics-file "$OUT/metrics.jsonl" "$@" &
+    --kill-switch-path "$switch" --metrics-file "$OUT/metrics.jsonl" --data-cache-path "$OUT/cache" "$@" &
 step=$!
 while kill -0 $step 2> /dev/null; do wait $step || true; done  # the signal ends a wait early
 status=0

@@ -31,10 +31,10 @@ BATCH, LR, DECAY, CLIP, EPS = 12, 1e-2, 0.1, 1.0, 1e-4
 DEFAULTS = f"--device cpu --lr {LR} --weight-decay {DECAY} --clip-grad {CLIP} --adam-eps {EPS} --seq-length 13"
 
 
-def on_ranks(count, function, *arguments, device="cpu", timeout=Task.timeout):
+def on_ranks(count, function, *arguments, device="cpu", **timeouts):
     """Each rank's result of function(*arguments, world)."""
     shares_gpus = device == "cuda" and count > torch.cuda.device_count()
-    task = Task(partial(function, *arguments), count, device, timeout, shares_gpus=shares_gpus)
+    task = Task(partial(function, *arguments), count, device, shares_gpus=shares_gpus, **timeouts)
     return run_locally(task, preload=["tests.preload"])
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,11 @@ def write_index(
     files = {name: [write_file(folder / name, [content])] for name, content in whole_files.items()}
     for number, extent in sorted(shards):
         files.setdefault(shard_name(number), []).append(extent)
+    try:
+        for name, extents in files.items():
+            _check_size(folder / name, extents)
+    except DamagedCheckpoint as error:
+        raise UserError(f"Nothing is saved, as {error} Earlier checkpoints are untouched.") from None
     index = {
         "format": FORMAT,
         "version": VERSION,
@@ -116,9 +122,13 @@ def find_damage(stored: StoredModel, rank: int = 0, ranks: int = 1) -> list[str]
 
 
 def _check_size(path: Path, extents: Sequence[Extent]) -> None:
-    if not path.is_file():
-        raise DamagedCheckpoint(f"{path} is missing.")
-    size, expected = path.stat().st_size, max(extent.offset + extent.size for extent in extents)
+    try:
+        with path.open("rb") as file:  # on NFS, only opening gives the size that other machines have written
+            size, expected = os.fstat(file.fileno()).st_size, max(extent.offset + extent.size for extent in extents)
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{path} is missing.") from None
+    except OSError as error:
+        raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}.") from None
     if size != expected:
         fault = "truncated" if size < expected else "damaged"
         raise DamagedCheckpoint(f"{path} is {fault}: it has {size:,} bytes, and was saved with {expected:,}.")

@@ -20,6 +20,7 @@ from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.utils.console import warn
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import UNFINISHED, read_json, rename_durably, try_lock, write_atomically
+from megatron_lite.utils.lease import Lease, LeaseWatcher
 
 _LOCK = ".lock"
 _SCORES = "scores.json"
@@ -88,10 +89,9 @@ class RunLock:
 
     def _acquire(self) -> None:
         self._run.mkdir(parents=True, exist_ok=True)
-        if _launcher_job() and lock_holder(self._run)[1].endswith(_launcher_job()):
-            (self._run / _LOCK).unlink(missing_ok=True)
-        self._file = (self._run / _LOCK).open("a+")
-        self._wait_for_lock(self._file)
+        path = self._run / _LOCK
+        self._file = self._wait_for_lock(path)
+        self._lease = Lease(path)
         self._file.truncate(0)
         print(
             self.job, f"process {os.getpid()} on {socket.gethostname()}{_launcher_job()}", file=self._file, flush=True
@@ -99,14 +99,22 @@ class RunLock:
         os.fsync(self._file)
 
     def release(self) -> None:
+        self._lease.release()
         self._file.close()
 
-    def _wait_for_lock(self, file: IO[str]) -> None:
+    def _wait_for_lock(self, path: Path) -> IO[str]:
+        file, watcher = path.open("a+"), LeaseWatcher(path)
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS
         while time.monotonic() < deadline:
             if try_lock(file, busy_errors=(errno.EAGAIN, errno.EACCES)):
-                return
+                return file
+            watcher.idle_seconds()
             time.sleep(0.1)
+        file.close()
+        is_ours = _launcher_job() and lock_holder(self._run)[1].endswith(_launcher_job())
+        if is_ours and watcher.idle_seconds() > 0.8 * _LOCK_PATIENCE_SECONDS:
+            path.unlink(missing_ok=True)
+            return self._wait_for_lock(path)
         raise UserError(
             f"Another job ({lock_holder(self._run)[1]}) is saving to {self._run}. Stop it, or choose another --save."
         )

@@ -26,6 +26,7 @@ from megatron_lite.checkpoint.snapshot import Snapshot
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.checkpoint.writers import Writers
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.distributed.device import use_device
 from megatron_lite.distributed.heartbeat import SilenceDetector
 from megatron_lite.distributed.mesh import World, poll_seconds
 from megatron_lite.sharding.parameters import Slice
@@ -53,7 +54,7 @@ class Saver:
         self._job = str(world.group.first_value(self._lock and self._lock.job))
         self._timeout_seconds = world.timeout.total_seconds() if world.timeout else 0
         self._require_shared_folder()
-        self._thread = ThreadPoolExecutor(1, "save")
+        self._thread = ThreadPoolExecutor(1, "save", initializer=use_device, initargs=(world.device,))
         self._writers, self._snapshot = Writers(world, self._job), Snapshot(world.device)
         self._manifest: Manifest | None = None
         self._table: Future[PieceTable] | None = None  # on rank 0
@@ -140,7 +141,7 @@ class Saver:
             if self._lock:
                 self._commit(step, folder, state, self._lock)
         except OSError as error:
-            with suppress(OSError):
+            with suppress(OSError):  # this rank has not reported, so the step can no longer be published
                 (folder / shard_name(manifest.file)).unlink()
             if self._lock:
                 self._lock.require_held()

@@ -17,6 +17,7 @@ from megatron_lite.sharding.parameters import Slice
 
 MOST_FILES = 1024  # in a larger world, neighbouring ranks share a file
 _ALIGNMENT = 4 << 20  # of their extents, so that no two machines write to one page or one stripe
+_PIECES_AT_A_TIME = 10_000  # the store takes no message above 8 MiB
 
 
 class Writers:
@@ -30,10 +31,13 @@ class Writers:
     def join(self, parts: Sequence[tuple[str, Slice]]) -> Manifest:
         """Takes room in this rank's file for its parts, in every save to come."""
         file = self._rank // self._ranks_per_file
-        size = ELEMENT_BYTES * sum(part.box.numel for _, part in parts)
-        room = math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+        room = math.ceil(_size(parts) / _ALIGNMENT) * _ALIGNMENT
         manifest = Manifest.of(parts, file, offset=self._store.add(f"size/{file}", room) - room)
-        self._store.append(f"manifests/{file}", json.dumps(manifest) + "\n")
+        offset = manifest.offset
+        for start in range(0, len(parts), _PIECES_AT_A_TIME):
+            some = parts[start : start + _PIECES_AT_A_TIME]
+            self._store.append(f"manifests/{file}", json.dumps(Manifest.of(some, file, offset)) + "\n")
+            offset += _size(some)
         self._store.add("joined", 1)
         return manifest
 
@@ -42,7 +46,8 @@ class Writers:
 
     def take_manifests(self) -> Iterator[Manifest]:
         for file in range(math.ceil(self._ranks / self._ranks_per_file)):
-            yield from (Manifest(*json.loads(line)) for line in self._take(f"manifests/{file}"))
+            yield from (Manifest(*json.loads(line)) for line in self._lines(f"manifests/{file}"))
+            self._store.delete_key(f"manifests/{file}")
 
     def report(self, step: int, extent: Extent | None) -> None:
         """Says that this rank's extent is on the disk. A rank without pieces has none."""
@@ -54,20 +59,21 @@ class Writers:
 
     def unreported(self, step: int) -> set[int]:
         """Returns the ranks that have yet to write their part of that step."""
-        self._store.append(f"extents/{step}", "")  # a get would wait for a key that is missing
-        reported = {json.loads(line)[0] for line in self._store.get(f"extents/{step}").splitlines()}
+        reported = {json.loads(line)[0] for line in self._lines(f"extents/{step}")}
         return set(range(self._ranks)) - reported
 
     def extents(self, step: int) -> list[tuple[int, Extent]]:
         """Returns each extent with its file's number."""
-        reports = map(json.loads, self._store.get(f"extents/{step}").splitlines())
+        reports = map(json.loads, self._lines(f"extents/{step}"))
         return [(rank // self._ranks_per_file, Extent(*extent)) for rank, extent in reports if extent]
 
     def forget(self, step: int) -> None:
         for key in (f"extents/{step}", f"reported/{step}"):
             self._store.delete_key(key)
 
-    def _take(self, key: str) -> list[bytes]:
-        lines = self._store.get(key).splitlines()
-        self._store.delete_key(key)
-        return lines
+    def _lines(self, key: str) -> list[bytes]:
+        return self._store.get(key).splitlines() if self._store.check([key]) else []
+
+
+def _size(parts: Sequence[tuple[str, Slice]]) -> int:
+    return ELEMENT_BYTES * sum(part.box.numel for _, part in parts)

@@ -8,7 +8,7 @@ from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.commands import PLAN
 from megatron_lite.config.flags import as_flags
 from megatron_lite.config.settings import PlanSettings
-from megatron_lite.planning.auto_layout import held_options
+from megatron_lite.planning.auto_layout import pinned_options
 from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 from megatron_lite.planning.step_time import step_timeline
@@ -31,8 +31,8 @@ def main(argv: Sequence[str]) -> None:
     require(batch, "--global-batch-size is required: the layouts are compared on the same batch.")
     model = named_model(settings)
     tokens = batch * model.seq_length
-    held, notices = held_options(model, settings) if cluster.layout else ({}, [])
-    plans = rank_layouts(model, settings, cluster.top, held)
+    pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])
+    plans = rank_layouts(model, settings, cluster.top, pinned)
     for notice in notices:
         print(notice)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")

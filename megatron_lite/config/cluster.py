@@ -1,5 +1,6 @@
 """The machines that a job is planned for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any
@@ -51,11 +52,17 @@ class ClusterConfig(OptionGroup):
         return (self.gpu_memory_gib or self.gpu_spec.memory_gib) * 2**30
 
 
-def options_from_machine(machine: Machine, device: str | None, given: Mapping[str, Any]) -> dict[str, Any]:
+def options_from_machine(
+    machine: Machine, device: str | None, given: Mapping[str, Any], shares_gpus: bool
+) -> dict[str, Any]:
     """Returns the cluster options that describe machines like this one. What it does not say is left out."""
     card, memory = given.get("gpu"), None
     if device == "cuda":
         card, memory = card or gpu_key(machine.gpu_name), machine.gpu_memory_gib
+        if memory and card in GPUS and "gpu" in given:  # which may name the smallest of unlike cards
+            memory = min(memory, GPUS[card].memory_gib)
+        if memory and machine.ranks and shares_gpus:
+            memory /= math.ceil(machine.ranks / machine.gpus)
         require(
             card or not machine.gpu_name,
             f"--layout auto does not know the card '{machine.gpu_name}'. Name the most similar one with --gpu: "

@@ -1,5 +1,6 @@
 """A DeepSpeed JSON is another way to give flags, under either engine."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -128,8 +129,15 @@ def _read_batch(merge: _Merge, replicas: int | None) -> None:
     accumulation = merge.take(key, int)
     require(accumulation is None or accumulation > 0, f"{merge.path} sets {key} to {accumulation}, which is below 1.")
     gives_a_size = {"train_batch_size", "train_micro_batch_size_per_gpu"} & merge.keys
+    if flags.get("layout") == "auto":
+        if accumulation:
+            merge.notices.append(f"{key} in {merge.path} has no effect, as --layout auto follows the global batch.")
+        return
     if key not in merge.keys and gives_a_size and not {"micro_batch_size", "global_batch_size"} <= set(flags):
         accumulation = 1
+        if replicas and "global_batch_size" in flags:  # which then need not divide by DP
+            flags["micro_batch_size"] = math.ceil(flags["global_batch_size"] / replicas)
+            return
     if replicas is None:
         flags["accumulation_steps"] = accumulation
     elif accumulation:

@@ -12,7 +12,7 @@ class HealthConfig(OptionGroup):
 
     replica_check_interval: int = option(
         100,
-        "Steps between comparisons of the state that several ranks hold. A difference ends the run. 0 turns them off.",
+        "Steps between comparisons of the state that several ranks hold. One also precedes each save. 0 turns all off.",
         aliases=("check_weight_hash_across_dp_replicas_interval",),
         at_least=0,
     )

@@ -207,6 +207,9 @@ class ComputeConfig(OptionGroup):
     distributed_timeout_minutes: float | None = option(
         None, "How long a rank waits for another. Default: 10, and 3 more for each stage that compiles.", above=0
     )
+    heartbeat_timeout_seconds: float = option(
+        120.0, "How long a rank waits for one that gives no sign of life, if that is shorter.", above=0
+    )
 
     @property
     def recompute(self) -> str | None:

@@ -136,7 +136,7 @@ def _cluster_of_job(
     if environment.world_size is None:  # we start all ranks here
         machine = replace(machine, ranks=ranks)
     given = _options_of((ClusterConfig,), values)
-    return options_from_machine(machine, compute.device, given) | given | {"gpus": ranks}
+    return options_from_machine(machine, compute.device, given, compute.share_gpus) | given | {"gpus": ranks}
 
 
 def _in_world(layout: LayoutConfig, values: Values, environment: Environment) -> LayoutConfig:

@@ -56,6 +56,12 @@ def claim_device(device_type: str, local_rank: int, local_ranks: int) -> torch.d
     return device
 
 
+def use_device(device: torch.device) -> None:
+    """Sets a new thread's GPU. It would otherwise be the first, on which every rank would then open a context."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def compute_capability(device: torch.device) -> int:
     """Returns a GPU's major version. A rehearsal's meta device takes the branches of an H100."""
     return 9 if device.type == "meta" else torch.cuda.get_device_properties(device).major

@@ -1,21 +1,23 @@
 """Finds the rank that a hung job is waiting for, from all ranks' reports."""
 
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 _LISTED_RANKS, _LISTED_WAITS = 8, 4
 
-PackedRanks = list[tuple[int, int, int]]  # each run's start, stop and stride
+PackedRanks = Sequence[tuple[int, int, int]]  # each run's start, stop and stride
+Frame = tuple[str, int, str]  # file, line and function
 
 
 class RankReport(NamedTuple):
     host: str
-    beat: int  # counts this rank's reports
-    step: int | None
-    transfer: str | None  # that it is waiting for
-    ranks: PackedRanks  # that take part in that transfer
-    stack: str
+    beat: int = 0  # counts this rank's heartbeats, of which there is none while it starts
+    step: int | None = None
+    transfer: str | None = None  # that it is waiting for
+    ranks: PackedRanks = ()  # that take part in that transfer
+    stack: Sequence[Frame] = ()
 
     def waits_for(self, rank: int) -> bool:
         return any(rank in range(*run) for run in self.ranks)
@@ -30,10 +32,13 @@ def pack_ranks(ranks: Sequence[int]) -> PackedRanks:
     return [(rank, rank + 1, 1) for rank in ranks]
 
 
-def describe_hang(earlier: Sequence[RankReport], reports: Sequence[RankReport]) -> str:
+def silent_ranks(earlier: Sequence[RankReport], reports: Sequence[RankReport]) -> list[int]:
+    return [rank for rank, report in enumerate(reports) if 0 < report.beat == earlier[rank].beat]
+
+
+def describe_hang(earlier: Sequence[RankReport], reports: Sequence[RankReport], finding: str) -> str:
     """Names the ranks that have not reported since `earlier`, or else those that wait for nobody."""
-    opening = "The job has hung for longer than --distributed-timeout-minutes, which ends it."
-    silent = [rank for rank, report in enumerate(reports) if report.beat == earlier[rank].beat]
+    opening, silent = f"{finding}, which ends the job.", silent_ranks(earlier, reports)
     late = silent or [rank for rank, report in enumerate(reports) if report.transfer is None]
     waiting = {rank: report for rank, report in enumerate(reports) if report.transfer}
     for rank in late:
@@ -42,8 +47,8 @@ def describe_hang(earlier: Sequence[RankReport], reports: Sequence[RankReport]) 
         cause = "Every rank waits for another, so a link has failed, or the ranks have started different transfers."
         return " ".join([opening, cause, *_describe_waits(waiting, "")])
     # Ranks that wait where we cannot see it have like stacks, so the rarest is the likeliest culprit.
-    stacks = Counter(reports[rank].stack for rank in late)
-    first = min(late, key=lambda rank: stacks[reports[rank].stack])
+    stacks = Counter(str(reports[rank].stack) for rank in late)
+    first = min(late, key=lambda rank: stacks[str(reports[rank].stack)])
     report = reports[first]
     step = None if silent else report.step  # a silent rank may have gone on for some steps after its last report
     sentences = [opening, f"Rank {first} on {report.host} is late{_at_step(step)}."]
@@ -55,9 +60,12 @@ def describe_hang(earlier: Sequence[RankReport], reports: Sequence[RankReport]) 
     if silent:
         sentences.append("It does not answer: it is stopped or frozen, or its machine is cut off.")
         sentences.append("Up to a few seconds before that, it stood at:")
+    elif not report.beat:
+        sentences.append("It has not finished starting: reading its settings, model and data, or opening its device.")
     else:
         sentences.append("It waits for no other rank, and stands at:")
-    return f"{' '.join(sentences)}\n{report.stack.rstrip()}"
+    stack = traceback.format_list([traceback.FrameSummary(*frame) for frame in report.stack])
+    return f"{' '.join(sentences)}\n{''.join(stack)}".rstrip()
 
 
 def _describe_waits(waiting: dict[int, RankReport], whom: str) -> list[str]:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
@@ -20,10 +20,12 @@ import torch.distributed as dist
 
 from megatron_lite.config.resolve import Environment
 from megatron_lite.distributed.device import describe_machine, require_devices
+from megatron_lite.distributed.heartbeat import announce
 from megatron_lite.distributed.local_launch import run_locally
 from megatron_lite.distributed.mesh import poll_seconds
 from megatron_lite.distributed.rank import Task, describe_failure
 from megatron_lite.distributed.rank_info import RankInfo, launcher_rank_info
+from megatron_lite.distributed.spare_ranks import dismiss, stand_by
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.machine import Machine
@@ -43,6 +45,8 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
     if rank_info is None:
         return run_locally(prepare(Environment(None, torch.cuda.is_available(), describe_machine)), preload)[0]
     store = _connect(rank_info)
+    job_store = dist.PrefixStore("groups", store)
+    announce(job_store, rank_info.rank)
     own_connection = store.clone()  # type: ignore[attr-defined]
     has_finished = threading.Event()
     period = poll_seconds(rank_info.world_size)
@@ -59,7 +63,12 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
         if task.world_size > 1:
             require_devices(task.device, max(rank_info.local_size, rank_info.local_rank + 1), task.shares_gpus)
             _require_agreement(task, rank_info, store)
-            result = task.run(rank_info, dist.PrefixStore("groups", store), report)
+            if rank_info.rank >= task.world_size:
+                stand_by(store, period)
+            else:
+                result = task.run(replace(rank_info, world_size=task.world_size), job_store, report)
+            if rank_info.rank == 0 and (spare := rank_info.world_size - task.world_size):
+                dismiss(store, spare, period)
         elif rank_info.rank == 0:  # a dry run needs only one of the launcher's processes
             result = task.run_alone()
         has_finished.set()
@@ -123,7 +132,10 @@ def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:
 def _first_machine(rank_info: RankInfo, store: dist.Store) -> Machine:
     """Describes rank 0's machine. Machines may differ, and all ranks must plan the same layout."""
     if rank_info.rank == 0:
-        store.set("machine", json.dumps(asdict(describe_machine(rank_info.local_size))))
+        machine = describe_machine(rank_info.local_size)
+        if rank_info.local_size == 1 and "LOCAL_WORLD_SIZE" not in os.environ:  # the launcher may not have said
+            machine = replace(machine, ranks=min(max(machine.gpus, 1), rank_info.world_size))
+        store.set("machine", json.dumps(asdict(machine)))
     return Machine(**json.loads(store.get("machine")))
 
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.config.settings import RankSettings
 from megatron_lite.distributed.backends import Backend, GlooBackend
 from megatron_lite.distributed.device import claim_device
-from megatron_lite.distributed.heartbeat import Heartbeat, backend_timeout
+from megatron_lite.distributed.heartbeat import Heartbeat, announce, backend_timeout
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.distributed.rank_info import RankInfo
 from megatron_lite.utils.errors import UserError
@@ -34,19 +35,20 @@ class Task:
     timeout: timedelta = timedelta(minutes=10)
     signature: Mapping[str, str] = field(default_factory=dict)  # ranks that a launcher started must agree on these
     shares_gpus: bool = False
+    silence: timedelta = timedelta(seconds=ComputeConfig.heartbeat_timeout_seconds)
 
     @staticmethod
     def on_layout(function: Callable[[World], Any], settings: RankSettings, signature: Mapping[str, str]) -> "Task":
         layout, compute = settings.layout, settings.compute
-        return Task(
-            function, layout.world_size, str(compute.device), compute.timeout(layout), signature, compute.share_gpus
-        )
+        timeout, silence = compute.timeout(layout), timedelta(seconds=compute.heartbeat_timeout_seconds)
+        return Task(function, layout.world_size, str(compute.device), timeout, signature, compute.share_gpus, silence)
 
     def run_alone(self) -> Any:
         return self.function(World(claim_device(self.device, local_rank=0, local_ranks=1)))
 
     def run(self, rank_info: RankInfo, store: dist.Store, fail: Callable[[str], object]) -> Any:
         """Runs as one of several ranks. If the job hangs, another thread calls `fail` with the message that ends it."""
+        announce(store, rank_info.rank)
         device = claim_device(self.device, rank_info.local_rank, rank_info.local_size)
         name, backend = ("nccl", Backend(device)) if device.type == "cuda" else ("gloo", GlooBackend())
         if device.type == "cuda":
@@ -58,7 +60,7 @@ class Task:
         )
         group = Group(tuple(range(rank_info.world_size)), rank_info.rank, dist.group.WORLD, backend=backend)
         world = World(device, group, timeout, store.clone())  # type: ignore[attr-defined]
-        with Heartbeat(world, self.timeout, fail).running():
+        with Heartbeat(world, self.timeout, self.silence, fail).running():
             result = self.function(world)
             # Not on failure: closing our connections would bury the cause under every other rank's errors.
             group.barrier()

@@ -11,13 +11,16 @@ from megatron_lite.layers.lora import adapter_tensors
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.picture import write_timeline
-from megatron_lite.planning.search import rank_layouts
+from megatron_lite.planning.search import Plan, rank_layouts
 from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.training.job import Job
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 AnyTraining = TypeVar("AnyTraining", bound=TrainingSettings)
+
+_ROUND_MACHINES = (2, 4, 16)
+_LEAST_USED, _CLEARLY_FASTER = 7 / 8, 0.9
 
 
 def with_planned_layout(job: Job) -> Job:
@@ -40,10 +43,15 @@ def settle_layout(
         f"--layout auto needs a model's memory and traffic, and {type(model).__name__} has no `usage` method that "
         "describes them. Give the layout flags instead.",
     )
-    cluster = settings.cluster
-    held, notices = held_options(model, settings, has_lora_dropout)
-    (plan,) = rank_layouts(model, settings, 1, held, trained_share)
+    pinned, notices = pinned_options(model, settings, has_lora_dropout)
+    try:
+        plan = _best_plan(model, settings, pinned, trained_share)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *notices])) from None
     candidate = plan.candidate
+    cluster = replace(settings.cluster, gpus=candidate.layout.world_size)
+    if spare := settings.cluster.gpus - cluster.gpus:
+        notices.append(f"{spare:,} of the {settings.cluster.gpus:,} ranks stand by, as no layout for all is as good.")
     if cluster.timeline and not cluster.dry_run:  # which draws it itself
         write_timeline(cluster.timeline, step_timeline(candidate, cluster), candidate.layout)
     chosen = as_flags({name: value for name, value in plan.choices.items() if name not in settings.explicit}, ())
@@ -52,15 +60,46 @@ def settle_layout(
         f"It predicts {plan.time.seconds:,.3g} s a step and {plan.memory.total / 2**30:,.3g} GiB on the fullest rank."
     )
     run = replace(settings.run, micro_batch_size=candidate.micro_batch)
-    settled = replace(settings, layout=candidate.layout, compute=candidate.compute, run=run, given_layout=None)
+    settled = replace(
+        settings, layout=candidate.layout, compute=candidate.compute, run=run, cluster=cluster, given_layout=None
+    )
     return settled, [choice, *notices]
 
 
-def held_options(
+def _best_plan(model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_share: float) -> Plan:
+    """Plans for all ranks, and for a few smaller worlds, which win if they alone fit or are clearly faster."""
+    best, refusals = None, []
+    for size in _world_sizes(settings):
+        if best and size < _LEAST_USED * settings.cluster.gpus:
+            break
+        try:
+            smaller = replace(settings, cluster=replace(settings.cluster, gpus=size))
+            (plan,) = rank_layouts(model, smaller, 1, pinned, trained_share)
+        except UserError as error:
+            refusals.append(error)
+            continue
+        if best is None or plan.time.seconds < _CLEARLY_FASTER * best.time.seconds:
+            best = plan
+    if best is None:
+        raise refusals[0]
+    return best
+
+
+def _world_sizes(settings: TrainingSettings) -> list[int]:
+    """Returns the world's size, and below it the nearest that the given sizes and a few machines divide."""
+    cluster, given = settings.cluster, settings.given_layout or {}
+    unit = math.prod(given.get(axis, 1) for axis in ("tp", "pp", "cp", "dp"))
+    unit = math.lcm(unit, given.get("pp", 1) * given.get("ep", 1))
+    units = [1, unit, *(math.lcm(unit, machines * cluster.gpus_per_node) for machines in _ROUND_MACHINES)]
+    return sorted({cluster.gpus // each * each for each in units} - {0}, reverse=True)
+
+
+def pinned_options(
     model: Model, settings: TrainingSettings, has_lora_dropout: bool = False
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the options that must stay as in one process for this job's result to stay, and notices that say so."""
     causes: dict[str, dict[str, Any]] = {}
+    notices = []
     if model.has_attention_dropout or has_lora_dropout:
         kind = "attention" if model.has_attention_dropout else "LoRA"
         # The masks are seeded by the micro-batch's first sample and by the rank within TP and CP.
@@ -70,15 +109,16 @@ def held_options(
         names_sharding = settings.explicit & {"zero_stage", "zero_shard_size"}
         rounding = f"the rounding of --optimizer {settings.optimizer.optimizer}"
         causes[rounding] = {"tp": 1, "ep": 1} | ({} if names_sharding else unsharded)
-    held: dict[str, Any] = {}
-    notices = []
+        if names_sharding and settings.layout.zero_stage:
+            notices.append(f"Under the ZeRO that you gave, {rounding} still follows the world.")
+    pinned: dict[str, Any] = {}
     for cause, options in causes.items():
         if still_open := {name: value for name, value in options.items() if name not in settings.explicit}:
-            held |= still_open
+            pinned |= still_open
             notices.append(
                 f"--layout auto keeps {' '.join(as_flags(still_open, ()))}, as other values would change {cause}."
             )
-    return held, notices
+    return pinned, notices
 
 
 def _trained_share(job: Job) -> float:

@@ -24,10 +24,10 @@ _RECOMPUTE_OPTIONS = {"checkpoint_activations", "recompute_granularity", "recomp
 class Choices:
     """Lists the options of one job in the order in which the search settles them. In a tie, the earlier one wins."""
 
-    def __init__(self, model: Model, settings: TrainingSettings, held: Mapping[str, Any]) -> None:
-        """`held` are options that keep a value although the user has not given them."""
+    def __init__(self, model: Model, settings: TrainingSettings, pinned: Mapping[str, Any]) -> None:
+        """`pinned` are options that keep a value although the user has not given them."""
         self._model, self._settings, self._cluster = model, settings, settings.cluster
-        self._fixed = {**held, **(settings.given_layout or {})}
+        self._fixed = {**pinned, **(settings.given_layout or {})}
         if "micro_batch_size" in settings.explicit:
             self._fixed["micro_batch_size"] = settings.run.micro_batch_size
         self._block_count = len(model.blocks())
@@ -36,9 +36,12 @@ class Choices:
         self.refusal = ""  # why the first mesh that the world allows was refused
 
     def meshes(self) -> Iterator[tuple[LayoutConfig, int]]:
-        """Yields each mesh that the model takes, with each micro-batch size."""
+        """Yields each mesh that the model takes, with each micro-batch size. Given sizes must divide the world."""
         cluster, model = self._cluster, self._model
         counts = _divisors(cluster.gpus)
+        LayoutConfig(**{axis: self._fixed.get(axis, 1) for axis in ("tp", "pp", "cp")}).in_world(
+            cluster.gpus, "There are"
+        )
         for tp, pp, cp, ep in itertools.product(
             self._values("tp", [count for count in counts if count <= cluster.gpus_per_node]),
             self._values("pp", [count for count in counts if count <= min(_MOST_PP, self._block_count)]),

@@ -66,11 +66,11 @@ def rank_layouts(
     model: Model,
     settings: TrainingSettings,
     count: int,
-    held: Mapping[str, Any] | None = None,
+    pinned: Mapping[str, Any] | None = None,
     trained_share: float = 1.0,
 ) -> list[Plan]:
     """Returns up to `count` plans, the fastest first, of which no two have the same mesh and schedule."""
-    search, cluster = _Search(model, settings, held or {}, trained_share), settings.cluster
+    search, cluster = _Search(model, settings, pinned or {}, trained_share), settings.cluster
     plans = [Plan(each, peak_memory(each), step_time(each, cluster)) for each in itertools.islice(search.run(), count)]
     require(
         plans or search.smallest < math.inf,
@@ -86,8 +86,10 @@ def rank_layouts(
 
 
 class _Search:
-    def __init__(self, model: Model, settings: TrainingSettings, held: Mapping[str, Any], trained_share: float) -> None:
-        self.choices, self._cluster = Choices(model, settings, held), settings.cluster
+    def __init__(
+        self, model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_share: float
+    ) -> None:
+        self.choices, self._cluster = Choices(model, settings, pinned), settings.cluster
         self.usable = USABLE_MEMORY * self._cluster.memory_bytes
         self.smallest = math.inf  # the least memory that any layout has been found to need
         self._new_candidate = partial(

@@ -16,6 +16,7 @@ class HostBatch:
 
     sample_indices: Sequence[int]  # in the run; they seed dropout
     arrays: dict[str, np.ndarray]
+    step_samples: int  # in the whole global batch, without fillers
     lengths_vary: bool = False  # from one micro-batch of the run to another
     fillers: int = 0  # its last rows, which are copies without labels
 
@@ -47,7 +48,7 @@ def make_micro_batches(
         filled = [*real, *[sample_indices[0]] * fillers]
         arrays = samples.batch(filled)
         arrays["labels"][len(real) :] = IGNORED_LABEL
-        batches.append(HostBatch(filled, arrays, lengths_vary=sizes is not None, fillers=fillers))
+        batches.append(HostBatch(filled, arrays, len(sample_indices), lengths_vary=sizes is not None, fillers=fillers))
     return batches
 
 

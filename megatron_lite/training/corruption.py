@@ -8,8 +8,8 @@ from megatron_lite.zero.replicas import compare_replicas
 _NAMED_RANKS = 4
 
 
-def require_equal_replicas(engine: TrainEngine, step: int, equal_at: int) -> None:
-    """Fails on all ranks if any replicas differ. `equal_at` is the last step at which they were known not to."""
+def require_equal_replicas(engine: TrainEngine, step: int, equal_at: int | None) -> None:
+    """Fails on all ranks if any replicas differ. `equal_at` is the last step in which they did not."""
     world = engine.mesh.world
     mismatch = world.group.first_value(compare_replicas(engine.zero))
     if mismatch is None:
@@ -19,8 +19,9 @@ def require_equal_replicas(engine: TrainEngine, step: int, equal_at: int) -> Non
         verdict = f"differ on {suspects} from those on {mismatch.agreeing:,} other ranks"
     else:
         verdict = f"differ between {suspects}, with no majority"
+    history = f"They were equal before the update of step {equal_at}. " if equal_at else ""
     raise UserError(
         f"At step {step}, {mismatch.what} {verdict}. Replicas stay equal bit for bit, so a device or a link has "
-        f"corrupted them, and the run stops without saving. They were equal after step {equal_at}, and a checkpoint "
-        "of a later step may hold the fault. If ranks run on unlike processors, give --replica-check-interval 0."
+        f"corrupted them, and the run stops without saving. {history}If ranks run on unlike processors, give "
+        "--replica-check-interval 0."
     )

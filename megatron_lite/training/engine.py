@@ -119,8 +119,8 @@ class TrainEngine:
         `to_maximise` is called just before that, and must give the same keys on every rank.
         """
         # The true count of labels is known only at the end. Any weight near its inverse will do, if all ranks use it.
-        rows = self.mesh.dp.size * sum(len(batch.sample_indices) for batch in batches)
-        token_weight = loss_scale / (rows * self.model.seq_length)
+        # Under fp16 it decides which steps overflow, so it must not follow the layout either.
+        token_weight = loss_scale / (batches[0].step_samples * self.model.seq_length)
         gradients = LossGradients(self._declared_terms, token_weight, batches, self.mesh)
         sums = NamedSums(self._declared_terms, gradients)
         schedule = training_schedule(self.layout.schedule, self.layout.pp, self.layout.stages, len(batches))

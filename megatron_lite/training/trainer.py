@@ -64,7 +64,8 @@ class Trainer:
         self.watchdog = Watchdog(world, self.state.step, self._save_and_stop)
         self.metric_writers = MetricWriters(job.settings.output, is_writer=world.rank == 0)
         self.checkpointer: Checkpointer | None = None
-        self._first_step = self._replicas_equal_at = self.state.step
+        self._first_step = self.state.step
+        self._replicas_equal_at: int | None = None
         self._stop_conditions = StopConditions(job.settings.control, self.watchdog)
         self._skipped_steps = job.settings.control.skipped_steps()
         self._callbacks: list[Callback] = []
@@ -190,6 +191,7 @@ class Trainer:
         has_gradients = time.perf_counter()
         if not result.is_finite and self.checkpointer:
             self.checkpointer.finish(self)  # as this may end the run
+        self._review(step, result.maxima)
         self._check_replicas(step, result)
         try:
             self._advance(result, lr, len(indices), tokens)
@@ -200,7 +202,6 @@ class Trainer:
             self.goodput.step_seconds += ended - started
         if not result.is_finite:
             self.say(f"step {step} overflowed fp16, so its update is skipped")
-        self._review(step, result.maxima)
         return {
             "step": step,
             **result.metrics,
@@ -230,12 +231,13 @@ class Trainer:
             self.checkpointer.review(maxima)
 
     def _check_replicas(self, step: int, result: StepResult) -> None:
-        """Compares them when that is due, and when a corrupted one may be why the run is about to end."""
+        """Compares them at the interval, before a save, and when a corrupted one may be why the run is about to end."""
         interval = self.job.settings.health.replica_check_interval
-        if interval and (step % interval == 0 or not (result.is_finite or self.loss_scale)):
+        will_save = self.checkpointer and self.checkpointer.is_due(self, step)
+        if interval and (step % interval == 0 or will_save or not (result.is_finite or self.loss_scale)):
             with traced("compare replicas"):
                 require_equal_replicas(self.engine, step, self._replicas_equal_at)
-            self._replicas_equal_at = step - 1
+            self._replicas_equal_at = step
 
     def _consumed(self) -> Row:
         return {"consumed_samples": self.state.consumed_samples, "consumed_tokens": self.state.consumed_tokens}

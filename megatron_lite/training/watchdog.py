@@ -13,9 +13,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import torch
 import torch.distributed as dist
 
+from megatron_lite.distributed.device import use_device
 from megatron_lite.distributed.mesh import World, poll_seconds
 from megatron_lite.distributed.rank import describe_failure
 from megatron_lite.distributed.signals import STOP_SIGNALS, signal_pipe
@@ -116,8 +116,7 @@ class Watchdog:
     def _stop(self) -> None:
         status = 1
         try:
-            if self._world.device.type == "cuda":
-                torch.cuda.set_device(self._world.device)  # each thread has its own
+            use_device(self._world.device)
             self._save_and_stop(self.reason or SIGNALLED)
             status = 0
         except Exception as error:

@@ -5,6 +5,7 @@ Its hooks expect one backward pass through a whole model, which a pipeline does 
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from statistics import median_high
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.mesh import Group
 from megatron_lite.optim.optimizer import OptimizerFactory
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import WEIGHT
@@ -20,6 +22,13 @@ from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.deepspeed_setup import start_deepspeed
 from megatron_lite.zero.engine import ZeroEngine
 from megatron_lite.zero.grouping import BucketPlan
+
+_TRANSFER = "a transfer of DeepSpeed's"
+
+
+def _waiting(group: Group) -> AbstractContextManager[None]:
+    """Logs a call in which DeepSpeed may wait for other ranks. All of it counts as waiting."""
+    return group.backend.waits.waiting(_TRANSFER, group.ranks)
 
 
 class DeepSpeedBucket(Bucket):
@@ -32,7 +41,9 @@ class DeepSpeedBucket(Bucket):
     def prefetch(self) -> None:
         if self._gathering is None:
             works = [self.parts[0].all_gather_coalesced(self.parts)] if self._is_sharded else []
-            self._gathering = AsyncWork(works, then=self._use_weights)
+            group = self.plan.shard_group
+            gathering = group.backend.waits.watch(AsyncWork(works), _TRANSFER, group.ranks) if works else AsyncWork()
+            self._gathering = gathering.followed_by(self._use_weights)
 
     def release(self) -> None:
         if self.zero_stage == 3:
@@ -58,7 +69,8 @@ class DeepSpeedBucket(Bucket):
         for part, grad in zip(self.parts, grads.chunk(len(self.parts)), strict=True):
             held = part.data
             part.data = grad  # autograd wants the whole shape, which a sharded parameter does not have
-            part.backward(grad)
+            with _waiting(self.plan.shard_group):
+                part.backward(grad)
             part.data = held
         return AsyncWork()
 
@@ -80,7 +92,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
     ) -> None:
         """`zero` is DeepSpeed's zero_optimization section."""
         self._stage = zero["stage"]
-        group = plans[0].shard_group
+        self._group = group = plans[0].shard_group
         # Stage 2 keeps the whole gradient of any parameter that it owns a part of, so each rank's shard is one.
         count = group.size if self._stage == 2 else 1
         zero = {
@@ -110,7 +122,8 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         self._set_boundary(True)
         self._end_pass()
         if self.device.type == "cuda":
-            torch.cuda.synchronize()  # DeepSpeed reduces and offloads on streams of its own
+            with _waiting(self._group):
+                torch.cuda.synchronize()  # DeepSpeed reduces and offloads on streams of its own
         for number, shard in enumerate(self.shards):
             shard.grad = self._reduced(number).detach().view(-1).float()
 
@@ -129,7 +142,8 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         for bucket in self.buckets:
             bucket.forget_weights()
         self._step = step
-        self._deepspeed.step()
+        with _waiting(self._group):
+            self._deepspeed.step()
         for shard in self.shards:
             shard.grad = shard.main.new_empty(0)
         self._set_boundary(False)
@@ -145,7 +159,8 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         self._handed_over.add(bucket)
 
     def _end_pass(self) -> None:
-        self._deepspeed.allreduce_gradients()
+        with _waiting(self._group):
+            self._deepspeed.allreduce_gradients()
         self._handed_over.clear()
 
     def _set_boundary(self, is_boundary: bool) -> None:

@@ -115,7 +115,7 @@ def test_which_steps_are_kept(limit, metric, kept):
     )
 
 
-@pytest.mark.parametrize("version", ["version-1", "version-1/fp16", "version-1/sgd", "version-1/adam8bit"])
+@pytest.mark.parametrize("version", ["version-1", "version-1/fp16", "version-1/sgd", "version-1/adam8bit", "version-2"])
 @pytest.mark.quick
 def test_every_format_version_still_resumes(version, tmp_path):
     """Each folder has the flags that made it, and the losses with which that release went on."""

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from megatron_lite import Callback
-from megatron_lite.checkpoint import piece_table, writers
+from megatron_lite.checkpoint import piece_table, saver, writers
 from megatron_lite.checkpoint.native import read_index
 from megatron_lite.checkpoint.run_folder import RunLock, saved_steps, step_folder
 from megatron_lite.checkpoint.saver import Saver
@@ -19,7 +19,7 @@ FLAGS = f"{SMALL} --mock-data --vocab-size 64 --lr-decay-style constant --eval-i
 
 
 def _train_into_two_files(flags, world):
-    writers.MOST_FILES = 2  # this process ends with the job
+    writers.MOST_FILES, writers._PIECES_AT_A_TIME = 2, 7  # this process ends with the job
     run_pretraining(flags, world)
 
 
@@ -50,6 +50,25 @@ def test_an_update_waits_for_a_copy_that_is_late(tmp_path, monkeypatch, device):
     pretrain(f"{flags} --save {tmp_path}/background")
     tolerance = 1e-3 if device == "cuda" else 0  # a GPU's backward pass may add in any order
     assert_same_state(step_folder(tmp_path / "background", 1), step_folder(tmp_path / "blocking", 1), tolerance)
+
+
+def _train_while_the_folder_is_purged(flags, world):
+    write_index = saver.write_index
+
+    def purge_first(folder, *rest):
+        if folder.name.endswith("-2"):
+            (folder / "shard-00001.bin").unlink()
+        write_index(folder, *rest)
+
+    saver.write_index = purge_first  # this process ends with the job
+    run_pretraining(flags, world)
+
+
+def test_a_save_that_has_lost_a_file_is_not_published(tmp_path):
+    flags = f"{FLAGS} --train-iters 2 --save-interval 1 --save-total-limit 1 --save {tmp_path}"
+    with pytest.raises(UserError, match=r"Nothing is saved, as .*shard-00001.bin is missing"):
+        on_ranks(2, _train_while_the_folder_is_purged, flags)
+    assert saved_steps(tmp_path) == [1]
 
 
 class _LeapAnHour(Callback):
@@ -85,9 +104,15 @@ def test_goodput_counts_kept_steps_across_launches(tmp_path, capfd):
 
 
 def test_a_restart_takes_the_folder_from_its_own_frozen_rank(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_lite.checkpoint.run_folder._LOCK_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("megatron_lite.checkpoint.run_folder._LOCK_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("megatron_lite.utils.lease._RENEWAL_SECONDS", 0.05)
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "ours")
-    frozen, restarted = RunLock(tmp_path), RunLock(tmp_path)
+    frozen = RunLock(tmp_path)
+    with pytest.raises(UserError, match="is saving to"):  # it is still alive
+        RunLock(tmp_path)
+    frozen._lease.release()
+    restarted = RunLock(tmp_path)
+    restarted._lease.release()
     with pytest.raises(UserError, match="so this one stops"):
         frozen.require_held()
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "theirs")

@@ -33,6 +33,7 @@ def settings_for(tmp_path, content, **flags):
     ("content", "flags", "sizes"),
     [
         ({"train_batch_size": 16}, {}, (8, 16)),
+        ({"train_batch_size": 15}, {}, (8, 15)),
         ({"train_micro_batch_size_per_gpu": 3}, {}, (3, 6)),
         ({"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}, {}, (2, 12)),
         ({"train_batch_size": 16, "gradient_accumulation_steps": 4}, {}, (2, 16)),

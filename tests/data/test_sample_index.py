@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -146,11 +147,26 @@ def test_ranks_that_start_together_build_it_once(corpus, builds):
     assert len(builds) == 1 and epochs == [corpus.epoch_without_cache()] * 8
 
 
-def test_without_locks_ranks_still_agree(corpus, monkeypatch, capsys):
-    monkeypatch.setattr(cache, "try_lock", lambda file: True)
+def test_ranks_that_all_take_the_builder_for_dead_still_agree(corpus, monkeypatch, capsys):
+    monkeypatch.setattr(cache, "_claim_or_wait", lambda path: path.with_suffix(".lease-0"))
     with ThreadPoolExecutor(8) as ranks:
         epochs = list(ranks.map(lambda rank: corpus.epoch(), range(8)))
     assert epochs == [corpus.epoch_without_cache()] * 8 and not capsys.readouterr().err
+
+
+def test_a_slow_builder_keeps_its_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr("megatron_lite.utils.lease._RENEWAL_SECONDS", 0.05)
+    monkeypatch.setattr(cache, "_ABANDONED_S", 2)
+    drafts = []
+
+    def build(draft):
+        drafts.append(draft)
+        time.sleep(3)
+        draft.touch()
+
+    with ThreadPoolExecutor(3) as ranks:
+        list(ranks.map(lambda rank: cache.build_once(tmp_path / "entry", build), range(3)))
+    assert len(drafts) == 1 and os.listdir(tmp_path) == ["entry"]
 
 
 def test_no_other_seed_split_order_or_corpus_gets_a_stale_index(corpus):
@@ -220,7 +236,8 @@ def test_an_unusable_cache_costs_one_warning(corpus, monkeypatch, capsys, fault)
     assert f"Cannot use the cache {corpus.cache}" in warning and "--data-cache-path" in warning
 
 
-def test_a_killed_build_leaves_nothing_that_is_used_or_kept(corpus):
+def test_a_killed_build_leaves_nothing_that_is_used_or_kept(corpus, monkeypatch):
+    monkeypatch.setattr(cache, "_ABANDONED_S", 0.1)
     script = """
 import os, signal, sys
 from megatron_lite.data.indexed import index_cache

@@ -40,7 +40,7 @@ def test_a_job_goes_from_six_ranks_to_five_and_three_and_back_by_itself(machines
     flags = "--global-batch-size 7 --lr 1e-3 --lr-decay-style constant --eval-iters 0"
     elastic = (
         f"--layout auto --train-iters 100000 --save {tmp_path}/run --save-interval 2 --save-total-limit 2 "
-        f"--kill-switch-path {tmp_path}/enough --metrics-file {tmp_path}/m --distributed-timeout-minutes 0.5"
+        f"--kill-switch-path {tmp_path}/enough --metrics-file {tmp_path}/m --heartbeat-timeout-seconds 15"
     )
     launcher = (
         f"-m torch.distributed.run --nnodes 1:3 --max-restarts 9 --rdzv-endpoint {ADDRESSES[0]}:29400 --rdzv-id job"
@@ -119,6 +119,18 @@ def test_srun_and_the_deepspeed_launcher_start_the_same_job(machines, local_data
     assert [node.wait(300) for node in nodes] == [0, 0], (tmp_path / "log0").read_text()
     for name in ("srun", "deepspeed"):
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / "expected"), rel=1e-5)
+
+
+def test_a_frozen_rank_0_is_named_although_it_holds_the_store(machines, local_data, tmp_path):
+    flags = f"--train-iters 1000000 --metrics-file {tmp_path}/m --heartbeat-timeout-seconds 5"
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": ADDRESSES[1], "MASTER_PORT": "29400"}
+    _, other = (
+        machines.start(1 - rank, f"{PROGRAM} {local_data[0]} {flags}", tmp_path / f"log{rank}", RANK=str(rank), **world)
+        for rank in range(2)
+    )
+    wait_until(lambda: read_metrics(tmp_path / "m"), other)
+    machines.go_silent(1)
+    assert other.wait(300) == 1 and f"rank 0's machine, {ADDRESSES[1]}," in (tmp_path / "log1").read_text()
 
 
 def test_ranks_with_other_settings_or_data_say_so(machines, local_data, tmp_path):

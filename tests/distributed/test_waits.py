@@ -1,10 +1,12 @@
 """Whom a hung job waits for, and what a GPU's stream is waiting in while its host runs ahead."""
 
+import re
+
 import pytest
 import torch
 
 from megatron_lite.distributed.async_work import AsyncWork
-from megatron_lite.distributed.hang import RankReport, describe_hang, pack_ranks
+from megatron_lite.distributed.hang import RankReport, describe_hang, pack_ranks, silent_ranks
 from megatron_lite.distributed.waits import WaitLog
 
 pytestmark = pytest.mark.quick
@@ -50,13 +52,13 @@ def test_the_device_and_not_the_host_says_where_a_rank_stands(monkeypatch):
 
 @pytest.mark.parametrize("ranks", [(5,), (3, 11, 19), (0, 1, 8, 9), tuple(range(7, 16384, 8))])
 def test_a_report_holds_the_ranks_of_any_group(ranks):
-    report = RankReport("host", 1, 1, "a send", pack_ranks(ranks), "")
+    report = RankReport("host", 1, 1, "a send", pack_ranks(ranks))
     assert tuple(filter(report.waits_for, range(16384))) == ranks and len(report.ranks) <= 4
 
 
 def reports(beat, world=16384):
     return [
-        RankReport(f"node{rank // 8}", beat, 7, "an all-reduce over world", [(0, world, 1)], "here")
+        RankReport(f"node{rank // 8}", beat, 7, "an all-reduce over world", [(0, world, 1)], [("a.py", 1, "step")])
         for rank in range(world)
     ]
 
@@ -64,11 +66,17 @@ def reports(beat, world=16384):
 def test_a_silent_machine_among_thousands_gets_a_short_message():
     earlier, later = reports(beat=1), reports(beat=5)
     later[800:808] = earlier[800:808]
-    message = describe_hang(earlier, later)
+    message = describe_hang(earlier, later, "It hangs")
     assert "Rank 800 on node100 is late. So are ranks 801, " in message and len(message) < 500
     assert "Ranks 0, 1, 2, 3, 4, 5, 6, 7 and 16,368 more wait for it in an all-reduce over world" in message
 
 
 def test_no_rank_is_blamed_if_all_wait():
-    message = describe_hang(reports(beat=1, world=4), reports(beat=5, world=4))
+    message = describe_hang(reports(beat=1, world=4), reports(beat=5, world=4), "It hangs")
     assert "Every rank waits for another" in message and "is late" not in message
+
+
+def test_a_rank_that_is_still_starting_is_late_but_not_silent():
+    earlier, later = ([*reports(beat, world=3), RankReport("slow-disk")] for beat in (1, 5))
+    assert not silent_ranks(earlier, later)
+    assert re.search("Rank 3 on slow-disk is late.* not finished starting", describe_hang(earlier, later, "It hangs"))

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
@@ -46,6 +47,12 @@ def test_every_rank_plans_with_the_first_machine():
 
 
 @pytest.mark.quick
+def test_a_launcher_that_does_not_count_a_machines_ranks_leaves_that_to_its_gpus(monkeypatch):
+    monkeypatch.setattr("megatron_lite.distributed.launch.describe_machine", lambda ranks: replace(H100S, ranks=ranks))
+    assert _first_machine(RankInfo(0, 64), dist.HashStore()).ranks == 8
+
+
+@pytest.mark.quick
 def test_the_cluster_is_the_machines_unless_flags_say_otherwise():
     def cluster(flags, world=None, machine=H100S):
         found = planned(f"--model tiny --global-batch-size 8 {flags}", world, machine).settings.cluster
@@ -53,6 +60,7 @@ def test_the_cluster_is_the_machines_unless_flags_say_otherwise():
 
     assert cluster("", 12, Machine(4, 500, 4, "NVIDIA A100-SXM4-40GB", 39.4)) == (12, 4, "a100-40gb", 39.4)
     assert cluster("--gpu h200 --gpus-per-node 2 --gpu-memory-gib 30", 16) == (16, 2, "h200", 30)
+    assert cluster("--gpu a100-40gb", 8)[3] == 39 and cluster("--gpus 16 --share-gpus")[3] == 79.2 / 2
     assert cluster("") == (8, 8, "h100", 79.2) and cluster("--gpus 2")[:2] == (2, 2)
     assert cluster("--device cpu") == (1, 1, "cpu", 2000) and cluster("--device cpu --tp 2") == (2, 2, "cpu", 1000)
     with pytest.raises(UserError, match=r"does not know the card 'RTX A1000'.*--gpu"):
@@ -84,8 +92,32 @@ def test_the_micro_batch_recomputation_and_a_deepspeed_json_stay(tmp_path):
     assert (settings.run.micro_batch_size, compute.recompute, compute.recomputed_layers) == (3, "mlp", None)
     content = {"zero_optimization": {"stage": 3}, "train_batch_size": 64, "gradient_accumulation_steps": 4}
     (tmp_path / "ds.json").write_text(json.dumps(content))
-    settings = planned(f"--model llama3-8b --deepspeed-config {tmp_path}/ds.json", 16).settings
-    assert settings.layout.zero_stage == 3 and settings.run.micro_batch_size * settings.layout.replicas * 4 == 64
+    job = planned(f"--model llama3-8b --deepspeed-config {tmp_path}/ds.json", 24)
+    assert (job.settings.layout.zero_stage, job.batch_sizes.full, job.settings.layout.world_size) == (3, 64, 24)
+    assert any("gradient_accumulation_steps" in notice and "no effect" in notice for notice in job.notices)
+
+
+@pytest.mark.parametrize(
+    ("flags", "machines", "used"),
+    [
+        ("--model llama3.1-405b --seq-length 8192 --global-batch-size 2048", 2039, (2036, 2032)),
+        ("--model llama3-70b --seq-length 8192 --global-batch-size 512 --tp 8 --pp 4", 39, (36,)),
+        ("--model llama3-8b --seq-length 8192 --global-batch-size 296", 37, (37,)),
+    ],
+)
+def test_a_few_machines_stand_by_only_if_that_pays(flags, machines, used):
+    job = planned(flags, 8 * machines)
+    assert job.settings.layout.world_size / 8 in used
+    assert any("stand by" in notice for notice in job.notices) == (used != (machines,))
+
+
+def test_a_spare_rank_stays_until_the_job_has_ended(tmp_path):
+    flags = f"{SMALL} --vocab-size 64 --mock-data --train-iters 3"
+    process = start(f"{flags} --layout auto --tp 2 --metrics-file {tmp_path}/auto --save {tmp_path}/run", torchrun(3))
+    report = finish(process)
+    assert process.returncode == 0 and "1 of the 3 ranks stand by" in report, report
+    alone = column(pretrain(flags, tmp_path / "alone"), "loss")
+    assert column(read_metrics(tmp_path / "auto"), "loss") == pytest.approx(alone, rel=1e-5)
 
 
 def test_it_chooses_nothing_that_the_job_refuses():
@@ -123,6 +155,10 @@ def test_the_user_is_told_what_is_held():
 def test_refusals_name_their_cause():
     assert "needs --global-batch-size" in refusal("pretrain-llama", f"{AUTO} --model tiny")
     tiny = f"{AUTO} --model tiny --global-batch-size 4 --device cpu"
+    with pytest.raises(UserError, match=r"3 ranks, which is not a multiple of --tp 4"):
+        planned("--model tiny --global-batch-size 4 --tp 4", 3)
+    with pytest.raises(UserError, match=r"No layout fits.*keeps --tp 1"):
+        planned("--model llama3.1-405b --global-batch-size 64 --optimizer adam8bit", 64)
     assert "No layout fits" in refusal("pretrain-llama", f"{tiny} --gpu-memory-gib 0.001")
     assert "there are 2" in refusal("pretrain-llama", f"{tiny} --gpus 2 --profile --profile-ranks 2")
     assert "Unknown flag --layout" in refusal("generate", "--load x --prompt a --layout auto")

@@ -26,8 +26,8 @@ def failure(ranks, fault, flags, **options):
     return str(raised.value)
 
 
-def test_a_stopped_rank_is_named():
-    message = failure(3, Stop(rank=1, step=3), "", timeout=timedelta(seconds=10))
+def test_a_stopped_rank_is_named_long_before_the_timeout():
+    message = failure(3, Stop(rank=1, step=3), "", silence=timedelta(seconds=5))
     assert f"Rank 1 on {HOST} is late" in message and "does not answer" in message, message
     assert re.search(r"for it in (a reduce-scatter|an all-gather) over dp at step 3", message), message
     assert re.search(r'it stood at:\n  File ".*", line \d+', message), message
@@ -41,7 +41,9 @@ def test_a_rank_that_hangs_is_told_from_those_that_wait_behind_it():
     assert message.endswith("in strike\n    time.sleep(600)") and "So " not in message, message
 
 
-@pytest.mark.parametrize(("layout", "peers"), [("--pp 2", "its pipeline stage"), ("--tp 4", "the job")])
+@pytest.mark.parametrize(
+    ("layout", "peers"), [("--pp 2", "its pipeline stage"), ("--tp 4", "the job"), ("--deepspeed", "the job")]
+)
 def test_a_slow_rank_is_named_once(layout, peers):
     said, *_ = on_ranks(4, SlowDown(rank=2, step=1).train, f"{FLAGS} {layout} --train-iters 12 --micro-batch-size 4")
     warnings = [line for line in said.splitlines() if f"rank 2 on {HOST} is slow" in line]
@@ -91,8 +93,13 @@ def test_a_nan_names_its_block(fault, layout, expected):
     ],
 )
 def test_a_flipped_bit_is_named_and_not_saved(tmp_path, fault, ranks, layout, expected):
-    message = failure(ranks, fault, f"{layout} --replica-check-interval 4 --save {tmp_path} --save-interval 4")
+    message = failure(ranks, fault, f"{layout} --save {tmp_path} --save-interval 4")
     assert message.startswith("At step 4,") and expected in message and not saved_steps(tmp_path), message
+
+
+def test_replicas_are_also_compared_at_an_interval():
+    message = failure(3, FlipABit(0, step=3, tensor="layers.2"), "--zero-stage 0 --replica-check-interval 2")
+    assert message.startswith("At step 4,") and "equal before the update of step 2" in message
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from megatron_lite.sharding.main_grad import MainGrad
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
+from tests.commands import SMALL, column, pretrain
 from tests.ranks import (
     assemble,
     build_engine,
@@ -179,3 +180,12 @@ def test_attention_in_tiles_equals_dense_attention(length, window):
     grad = torch.randn_like(dense)
     results = [(out, *torch.autograd.grad(out, (query, key, value), grad)) for out in (ours, dense)]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+def test_the_rows_that_fill_up_a_batch_do_not_decide_which_steps_overflow(tmp_path):
+    flags = f"{SMALL} --mock-data --vocab-size 64 --train-iters 3 --fp16 --initial-loss-scale 524288 --hysteresis 1"
+    alone, filled = (
+        column(pretrain(f"{flags} {layout}", tmp_path / name), "loss_scale")
+        for name, layout in (("alone", ""), ("filled", "--dp 2 --micro-batch-size 4"))
+    )
+    assert filled == alone and alone[-1] < alone[0]

@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_lite.utils.errors import UserError
-from megatron_lite.utils.files import draft_folder, try_lock
+from megatron_lite.utils.files import draft_folder
+from megatron_lite.utils.lease import Lease, LeaseWatcher
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 2.0
+_ABANDONED_S = 15  # without a renewal of the lease
 
 
 def cache_folder(data_cache_path: str | None) -> Path:
@@ -21,21 +23,39 @@ def cache_folder(data_cache_path: str | None) -> Path:
 def build_once(path: Path, build: Callable[[Path], None]) -> None:
     """Returns when the file or folder `path` exists. If it is missing, one process has `build` make it elsewhere.
 
-    The lock only saves work: where a file system has none, several processes build, and the first publishes.
+    The lease only saves work: if several processes build, the first publishes.
     """
     if path.exists():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    lock_path, pause = path.with_suffix(".lock"), _FIRST_PAUSE_S
-    with lock_path.open("w") as lock:
-        # Thousands of ranks that blocked on the lock would get it one after another, long after the entry is there.
-        while not (path.exists() or try_lock(lock)):
+    if claim := _claim_or_wait(path):
+        lease = Lease(claim)
+        try:
+            if not path.exists():
+                _publish(path, build)
+        finally:
+            lease.release()
+            for each in path.parent.glob(f"{path.name}.lease-*") if path.exists() else [claim]:
+                each.unlink(missing_ok=True)
+
+
+def _claim_or_wait(path: Path) -> Path | None:
+    """Returns the lease that this process has won, or None once another has built the entry.
+
+    Leases are numbered, so that only one of thousands of ranks succeeds a builder that was killed or is frozen.
+    """
+    pause, number = _FIRST_PAUSE_S, 0
+    while True:
+        watcher = LeaseWatcher(path.with_name(f"{path.name}.lease-{number}"))
+        while watcher.idle_seconds() < _ABANDONED_S:
+            if path.exists():
+                return None
+            with suppress(FileExistsError):
+                watcher.path.touch(exist_ok=False)
+                return watcher.path
             time.sleep(pause)
             pause = min(1.25 * pause, _LONGEST_PAUSE_S)
-        if not path.exists():
-            _publish(path, build)
-    with suppress(OSError):
-        lock_path.unlink()
+        number += 1
 
 
 def _publish(path: Path, build: Callable[[Path], None]) -> None:

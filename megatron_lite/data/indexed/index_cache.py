@@ -84,7 +84,11 @@ class CacheEntry:
         # Reading a map gives SIGBUS once its file is truncated, or deleted by another client of a network file system.
         if self._mapped is None or not self._is_mapped(path):
             build_once(path, self._write_file)
-            content, status = map_file(path)
+            try:
+                content, status = map_file(path)
+            except FileNotFoundError:  # another rank has just found it damaged
+                build_once(path, self._write_file)
+                content, status = map_file(path)
             self._mapped = np.frombuffer(content, np.uint8), status
         if len(self._mapped[0]) != self._size:
             raise _native.DamagedIndex(f"it has {len(self._mapped[0]):,} bytes, not {self._size:,}")

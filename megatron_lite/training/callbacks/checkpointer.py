@@ -62,10 +62,13 @@ class Checkpointer(Callback):
     def review(self, maxima: Mapping[str, float]) -> None:
         self._is_due_by_clock = bool(maxima.get(_IS_DUE)) and not maxima[_IS_SAVING]
 
+    def is_due(self, trainer: "Trainer", step: int) -> bool:
+        is_last = bool(trainer.stop_reason) or step == self._job.steps
+        return is_last or self._is_due_by_clock or self._job.settings.checkpoint.saves_at(step)
+
     def on_step_end(self, trainer: "Trainer", row: Row) -> None:
         step = trainer.state.step
-        is_due = trainer.stop_reason or step == self._job.steps or self._job.settings.checkpoint.saves_at(step)
-        is_due, self._is_due_by_clock = is_due or self._is_due_by_clock, False
+        is_due, self._is_due_by_clock = self.is_due(trainer, step), False
         with trainer.watchdog.lock:
             if is_due or not self.saver.is_saving:
                 self.saver.wait()

@@ -29,6 +29,7 @@ class StragglerDetector(Callback):
         self._world, self._threshold = mesh.world, threshold
         by_stage = mesh.stage.size > 1
         self._peers = "its pipeline stage" if by_stage and mesh.pp.size > 1 else "the job"
+        self._hint = "" if by_stage else " Its stage may also have more work: see --pipeline-layers."
         self._stages, self._own_stage = (mesh.pp.size, mesh.pp.rank) if by_stage else (1, 0)
         self._busy_seconds: deque[float] = deque(maxlen=_WINDOW)
         self._waited_before = 0.0
@@ -64,5 +65,5 @@ class StragglerDetector(Callback):
                 self._named_at[rank] = step
                 warn(
                     f"At step {step}, {describe_rank(self._world, rank)} is slow: apart from waiting, a step takes it "
-                    f"{slow:.3f} s, and the fastest rank of {self._peers} {fast:.3f} s."
+                    f"{slow:.3f} s, and the fastest rank of {self._peers} {fast:.3f} s.{self._hint}"
                 )
