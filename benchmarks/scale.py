@@ -164,10 +164,10 @@ def _write_checkpoint(job: Job, folder: Path, table: PieceTable, extents: list[t
     folder.mkdir()
     progress = {"step": 1, "consumed_samples": job.batch_sizes.full, "updates": 1}
     state = {"progress": progress, "schedule": job.schedule.to_stored(), "data": job.data_identity}
-    write_index(folder, table, extents, job.record, {}, state)
     for name, size in {shard_name(file): extent.offset + extent.size for file, extent in sorted(extents)}.items():
         with (folder / name).open("wb") as file:
             file.truncate(size)
+    write_index(folder, table, extents, job.record, {}, state)
 
 
 @contextmanager
