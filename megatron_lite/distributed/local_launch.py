@@ -23,6 +23,7 @@ from megatron_lite.distributed.signals import STOP_SIGNALS, on_stop_signals
 from megatron_lite.utils.errors import JobFailed
 
 _LOOPBACK = "127.0.0.1"
+_DEATH_NOTICE_SECONDS = 0.3  # other ranks may hear of a death before we do
 
 
 def run_locally(task: Task, preload: Sequence[str] = ()) -> list[Any]:
@@ -73,9 +74,11 @@ def _start_fork_server(preload: Sequence[str]) -> None:
 def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
     """Returns each rank's result, or raises `JobFailed` for the first failure."""
     results: dict[Any, Any] = {}
+    failures: list[str] = []
     while waiting := [reader for reader in ranks if reader not in results]:
-        ready = wait(waiting)
-        failures = []
+        ready = wait(waiting, _DEATH_NOTICE_SECONDS if failures else None)
+        if not ready:
+            break
         for reader in waiting:
             if reader not in ready:
                 continue
@@ -88,8 +91,8 @@ def _collect(ranks: dict[Connection, BaseProcess]) -> list[Any]:
                 failure, results[reader] = None, None  # its watchdog has saved and stopped it
             if failure:
                 failures.append(failure)
-        if failures:
-            raise JobFailed(failures[0])
+    if failures:
+        raise JobFailed(failures[0])
     for process in ranks.values():
         process.join()
     return [results[reader] for reader in ranks]
