@@ -26,7 +26,7 @@ from megatron_lite.utils.errors import require
 
 TABLE = "pieces.bin"
 ELEMENT_BYTES = 4
-_ELEMENTS_AT_A_TIME = 1 << 24
+_ELEMENTS_AT_A_TIME = 1 << 22
 
 Shape = Sequence[int]
 
