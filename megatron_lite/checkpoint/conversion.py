@@ -146,12 +146,16 @@ def _split(tensors: Sequence[LogicalTensor], most_elements: int) -> list[list[Lo
 
 
 def _rows(source: StoredTensors, tensors: Sequence[LogicalTensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """Yields runs of rows, each valid until the next. A new buffer for each would fragment the heap by a gigabyte."""
+    buffer = torch.empty(0, dtype=dtype)
     for tensor in tensors:
         height = tensor.shape[0]
         step = max(1, _ELEMENTS_AT_A_TIME * height // tensor.whole().box.numel)
         for start in range(0, height, step):
             part = tensor.slice(0, range(start, min(start + step, height)))
-            rows = torch.empty(part.box.shape, dtype=dtype)
+            if len(buffer) < part.box.numel:
+                buffer = torch.empty(max(part.box.numel, _ELEMENTS_AT_A_TIME), dtype=dtype)
+            rows = buffer[: part.box.numel].view(part.box.shape)
             source.read_into(rows, part)
             require(
                 all(extreme.isfinite() for extreme in rows.aminmax()),
