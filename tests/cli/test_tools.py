@@ -39,7 +39,8 @@ def test_the_best_plan_is_a_command_that_training_accepts(tmp_path, capsys):
 
 def test_the_planner_says_when_nothing_fits():
     assert "No layout fits: the smallest needs" in refusal("plan", f"{SEVEN_B} --gpus 2 --gpu rtx-4090")
-    assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 7 --tp 2")
+    assert "7 ranks, which is not a multiple of --tp 2" in refusal("plan", f"{SEVEN_B} --gpus 7 --tp 2")
+    assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 64 --tp 64")
 
 
 def test_cards_are_known_by_the_drivers_names():
