@@ -21,10 +21,10 @@ import torch
 import torch.distributed as dist
 
 from megatron_lite.checkpoint.native import INDEX, write_index
-from megatron_lite.checkpoint.piece_table import ELEMENT_BYTES, TABLE, PieceTable, TabledTensor, shard_name
+from megatron_lite.checkpoint.piece_table import TABLE, PieceTable, TabledTensor, shard_name
 from megatron_lite.checkpoint.run_folder import step_folder
 from megatron_lite.checkpoint.stored_model import Extent
-from megatron_lite.checkpoint.writers import Writers
+from megatron_lite.checkpoint.writers import Writers, byte_count
 from megatron_lite.cli.pretrain_llama import plan
 from megatron_lite.config.resolve import Environment
 from megatron_lite.config.run import micro_batch_count
@@ -155,8 +155,7 @@ def _writers(rank: int, size: int, store: dist.Store) -> Writers:
 
 
 def _report(writers: Writers, offset: int, parts: list[tuple[str, Slice]]) -> None:
-    size = ELEMENT_BYTES * sum(part.box.numel for _, part in parts)
-    writers.report(1, Extent(offset, size, crc32=2**32 - 1) if parts else None)
+    writers.report(1, Extent(offset, byte_count(parts), crc32=2**32 - 1) if parts else None)
 
 
 def _write_checkpoint(job: Job, folder: Path, table: PieceTable, extents: list[tuple[int, Extent]]) -> None:

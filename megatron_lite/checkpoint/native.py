@@ -90,16 +90,15 @@ def open_native(folder: Path) -> StoredModel:
             file_in(folder, name, folder / INDEX).relative_to(folder).as_posix(): extents_of(entry)
             for name, entry in index["files"].items()
         }
-        for name in files if is_first_rank() else ():  # all ranks together would swamp the file system
-            _check_size(folder / name, files[name])
+        # The other ranks check only what they read here, as all of them together would swamp the file system.
+        for name in files if is_first_rank() else index["companions"]:
+            _check_size(_listed(folder, name, files), files[name])
         tensors = {}
         for state_name, entries in index["tensors"].items():
             by_name = {name: tensor_of(folder, name, entry, files) for name, entry in entries.items()}
             tensors[state_name] = StoredTensors(folder, by_name)
         require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
-        for name in index["companions"]:
-            _check_size(_listed(folder, name, files), files[name])
-        tokenizer_files = {name: (folder / name).read_bytes() for name in index["companions"]}
+        tokenizer_files = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
         return StoredModel(
             folder, ModelRecord.from_stored(index["model"]), tensors, tokenizer_files, index["state"], files
         )

@@ -124,12 +124,15 @@ class Saver:
         """Gives up early if a rank that the save still needs has died, as that would only put off the restart."""
         deadline, silence = time.monotonic() + patience, SilenceDetector(self._world)
         needed = partial(self._writers.unreported, self._step) if self._lock else lambda: {0}
-        while max(saved_steps(self.run), default=-1) < self._step:
+        while not self._is_published():
             has_failed = self._saving and self._saving.done() and self._saving.exception()
             if has_failed or time.monotonic() > deadline or silence.finds_silent(needed):
-                return max(saved_steps(self.run), default=-1) >= self._step
+                return self._is_published()
             time.sleep(poll_seconds(self._world.group.size, _POLL_SECONDS))
         return True
+
+    def _is_published(self) -> bool:
+        return max(saved_steps(self.run), default=-1) >= self._step
 
     def _write(self, step: int, values: Sequence[Tensor], state: Mapping[str, Any]) -> None:
         folder, manifest = unfinished_folder(self.run, step, self._job), self._manifest

@@ -31,13 +31,13 @@ class Writers:
     def join(self, parts: Sequence[tuple[str, Slice]]) -> Manifest:
         """Takes room in this rank's file for its parts, in every save to come."""
         file = self._rank // self._ranks_per_file
-        room = math.ceil(_size(parts) / _ALIGNMENT) * _ALIGNMENT
+        room = math.ceil(byte_count(parts) / _ALIGNMENT) * _ALIGNMENT
         manifest = Manifest.of(parts, file, offset=self._store.add(f"size/{file}", room) - room)
         offset = manifest.offset
         for start in range(0, len(parts), _PIECES_AT_A_TIME):
             some = parts[start : start + _PIECES_AT_A_TIME]
             self._store.append(f"manifests/{file}", json.dumps(Manifest.of(some, file, offset)) + "\n")
-            offset += _size(some)
+            offset += byte_count(some)
         self._store.add("joined", 1)
         return manifest
 
@@ -75,5 +75,5 @@ class Writers:
         return self._store.get(key).splitlines() if self._store.check([key]) else []
 
 
-def _size(parts: Sequence[tuple[str, Slice]]) -> int:
+def byte_count(parts: Sequence[tuple[str, Slice]]) -> int:
     return ELEMENT_BYTES * sum(part.box.numel for _, part in parts)

@@ -83,11 +83,10 @@ class Stage:
                 self._hooks.wgrad_store.collect(tape.deferred if defer_weights else None),
             ):
                 _backpropagate([*tape.outputs, *tape.losses.values()], (*grads, *map(sums.gradient, tape.losses)))
-            received = grads
-            grads = tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in tape.inputs)
+            input_grads = tuple(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in tape.inputs)
             if self.observer:
-                self.observer(index, micro_batch, True, received, grads)
-            del received  # before a reduction takes memory
+                self.observer(index, micro_batch, True, grads, input_grads)
+            grads = input_grads
             tape.inputs, tape.outputs, tape.losses = (), [], {}
             if not defer_weights:
                 self._hooks.gradients_ready(index, is_last)

@@ -46,7 +46,7 @@ class StepLogger(Callback):
         logged["tokens_per_s"] = tokens / logged["step_time_s"]
         if self._peak_flops and (flops := self._job.model.flops_per_token()):
             logged["mfu"] = flops * logged["tokens_per_s"] / self._peak_flops
-        logged.setdefault("goodput", trainer.goodput.share)
+        logged.setdefault("goodput", trainer.goodput.share)  # a user's term of that name keeps it
         if self._job.logs_at(step):
             trainer.log(logged)
         trainer.say(self._progress_line(logged))
