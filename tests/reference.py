@@ -1,12 +1,17 @@
 """The independent reference: transformers with torch.optim.AdamW, in one process."""
 
+import copy
 import functools
+import tempfile
 
 import torch
 import torch.nn.functional as F
 import transformers
 
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.layers.router import BIAS
 from megatron_lite.sharding.parameters import LogicalTensor
+from tests.models.tiny_families import TINY_FAMILIES
 from tests.ranks import BATCH, CLIP, DECAY, EPS, LR, AdapterWeights, Outcome, ragged
 
 transformers.logging.set_verbosity_error()
@@ -80,6 +85,7 @@ T5_MODELS = {
     "flan": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": 4}),
     "mt5": ("mt5", {}),
 }
+ALL_MODELS = MODELS | TINY_FAMILIES | T5_MODELS
 
 
 def model_class(config):
@@ -143,6 +149,17 @@ def by_logical_name(tensors):
     return result
 
 
+def through_files(model, tensors):
+    """Names and cuts tensors like our weights, by importing them as the model's. A wrong cut shows in the loss."""
+    model = copy.deepcopy(model)
+    for key, parameter in model.named_parameters():
+        parameter.data.copy_(tensors[key])
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        weights = open_model(folder).weights
+        return {key: weights.read(key) for key in weights.tensors}
+
+
 class References:
     def __init__(self, root):
         self.folder, self.train = functools.cache(self._folder), functools.cache(self._train)
@@ -150,20 +167,24 @@ class References:
 
     def _folder(self, name):
         """Large weights and uneven norms, as small ones and all-ones would hide errors of rotation and order."""
-        family, changes = (MODELS | T5_MODELS)[name]
+        family, changes = ALL_MODELS[name]
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **(_SHAPE if name in MODELS else _T5_SHAPE) | changes)
+        settings = (_T5_SHAPE if name in T5_MODELS else _SHAPE) | changes
+        config = transformers.AutoConfig.for_model(family, **{k: v for k, v in settings.items() if v is not ...})
         model = model_class(config).from_config(config)
         if name in ("flan", "mt5"):  # transformers 5 unties a T5 only when it loads one
             model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
         for key, parameter in model.named_parameters():
-            torch.nn.init.normal_(parameter, mean=1.0 if "norm" in key else 0.0, std=0.2)
+            torch.nn.init.normal_(parameter, mean=1.0 if "norm" in key or ".ln_" in key else 0.0, std=0.2)
             if key.endswith("Attention.q.weight"):  # T5 does not scale its scores, and sharp ones magnify rounding
                 parameter.data /= config.d_kv
             if name == "one busy expert" and "embed" in key:  # all tokens then share a direction
                 parameter.data[:, 0] = 10.0
             if name == "one busy expert" and key.endswith("mlp.gate.weight"):
                 parameter.data.mul_(0.1)[int(key.split(".")[2]), 0] = 0.7  # in layer N it is expert N
+        for key, buffer in model.named_buffers():
+            if key.endswith(BIAS):
+                torch.nn.init.normal_(buffer, std=0.1)
         folder = self._root / name.replace(" ", "-")
         model.save_pretrained(folder)
         return folder
@@ -171,8 +192,13 @@ class References:
     def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, routing=None, **sample_options):
         model = load_model(self.folder(name))
         model, parameters = (model, dict(model.named_parameters())) if lora is None else with_adapters(model, lora)
+        in_our_names = functools.partial(through_files, model) if name in TINY_FAMILIES else by_logical_name
+        matrices = {key for key, parameter in parameters.items() if parameter.ndim > 1 and not key.endswith("bias")}
         groups = [
-            {"params": [p for p in parameters.values() if (p.ndim > 1) == decays], "weight_decay": DECAY * decays}
+            {
+                "params": [p for key, p in parameters.items() if (key in matrices) == decays],
+                "weight_decay": DECAY * decays,
+            }
             for decays in (True, False)
         ]
         optimizer = torch.optim.AdamW(groups, lr=LR, eps=EPS)
@@ -184,12 +210,13 @@ class References:
             loss = mean_loss(model, arrays)
             (loss + routers.end_step(arrays["labels"]) if routers else loss).backward()
             losses.append(loss.item())
-            gradients.append(by_logical_name({key: parameter.grad.clone() for key, parameter in parameters.items()}))
+            named = in_our_names({key: parameter.grad.clone() for key, parameter in parameters.items()})
+            gradients.append({key: gradient for key, gradient in named.items() if not key.endswith(BIAS)})
             norms.append(torch.nn.utils.clip_grad_norm_(parameters.values(), clip or torch.inf).item())
             optimizer.step()
             optimizer.zero_grad()
         valid_loss = mean_loss(model, samples.batch(range(steps * batch, (steps + 1) * batch))).item()
-        weights = by_logical_name({key: p.detach() for key, p in parameters.items()})
+        weights = in_our_names({key: p.detach() for key, p in parameters.items()})
         if routers:
             return Outcome(losses, norms, gradients, weights | routers.biases(), valid_loss, routers.metrics)
         return Outcome(losses, norms, gradients, weights, valid_loss)

@@ -7,42 +7,66 @@ from typing import Any, Self
 
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.experts import EXPERT_SHAPE_OPTIONS, ExpertOptions, expert_layers, layer_freq
-from megatron_lite.config.options import UnusedFlagRule, option
+from megatron_lite.config.latent_attention import LATENT_SHAPE_OPTIONS, LatentAttentionOptions
+from megatron_lite.config.linear_attention import LINEAR_SHAPE_OPTIONS, LinearAttentionOptions
+from megatron_lite.config.options import UnusedFlagRule, flag_name, option
+from megatron_lite.config.positions import PositionOptions
 from megatron_lite.utils.errors import require
+
+# Latent attention has norms and heads of its own, and none of these.
+_NOT_WITH_LATENT = ("qk_norm", "qk_norm_across_heads", "qkv_clip", "attention_output_gate")
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecoderConfig(ExpertOptions, Architecture):
+class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOptions, PositionOptions, Architecture):
     """Architecture (a preset or a checkpoint supplies what is not given)."""
 
     shape_options = (
         *Architecture.shape_options,
         *("num_key_value_heads", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm", "qk_norm_across_heads"),
+        *("normalization", "norm_zero_centered", "norm_placement", "gated_linear_unit", "position_embedding_type"),
+        *("attention_sinks", "attention_output_gate", "multi_latent_attention", *LATENT_SHAPE_OPTIONS),
+        *("linear_attention_layers", *LINEAR_SHAPE_OPTIONS),
         *EXPERT_SHAPE_OPTIONS,
     )
 
     num_key_value_heads: int = option(
         MISSING, "Key and value heads. Default: one for each query head.", aliases=("num_query_groups",), at_least=1
     )
-    max_position_embeddings: int = option(2048, "The longest context that the model is meant for.", at_least=1)
     qkv_bias: bool = option(False, "Add biases to queries, keys and values.", aliases=("add_qkv_bias",))
     attention_output_bias: bool = option(False, "Add a bias to attention's output projection.")
-    mlp_bias: bool = option(False, "Add biases to the MLP's projections.")
+    mlp_bias: bool = option(False, "Add biases to the projections of the MLP and the experts.")
     qk_norm: bool = option(False, "Normalise each head's queries and keys.", aliases=("qk_layernorm",))
     qk_norm_across_heads: bool = option(False, "Normalise queries and keys over all heads at once, as OLMo does.")
     qkv_clip: float | None = option(None, "Clamp queries, keys and values to this size.", above=0)
     sliding_window: int | None = option(None, "Attend to this many tokens, the current one included.", at_least=1)
     full_attention_layers: tuple[int, ...] = option((), "Layers, from 0, that have no sliding window.", at_least=0)
-    norm_epsilon: float = option(1e-5, "Added to the mean square in RMSNorm.", aliases=("layernorm_epsilon",), above=0)
-    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", aliases=("rotary_base",), above=1)
-    rope_scaling: str = option("none", "How the context is stretched.", choices=("none", "linear", "llama3", "yarn"))
-    rope_scaling_factor: float = option(1.0, "By how much it is stretched.", at_least=1)
-    rope_original_length: int | None = option(None, "The context before stretching (llama3, yarn).", at_least=1)
-    rope_slow_turns: float = option(1.0, "Channels with fewer turns in that context are fully stretched.", above=0)
-    rope_fast_turns: float | None = option(
-        None, "Channels with more turns are left alone. Default: 4 for llama3, 32 for yarn.", above=0
+    softmax_scale: float | None = option(None, "Multiplies attention's scores. Default: head size ^ -0.5.", above=0)
+    attention_softcap: float | None = option(None, "Squash attention's scores below this size with tanh.", above=0)
+    attention_sinks: bool = option(False, "Give each head a learned score that takes part of its attention.")
+    attention_output_gate: bool = option(False, "Multiply attention's heads by a learned sigmoid gate.")
+    activation_func: str = option(
+        "silu",
+        "The MLP's. gelu_new is the tanh form, relu2 the square of relu, and clamped_swiglu gpt-oss's.",
+        choices=("silu", "gelu", "gelu_new", "relu", "relu2", "clamped_swiglu"),
     )
-    rope_attention_factor: float | None = option(None, "Scales cos and sin (yarn). Default: from the factor.", above=0)
+    gated_linear_unit: bool = option(True, "Multiply the MLP's activation by a second projection.")
+    normalization: str = option(
+        "rmsnorm", "layernorm also subtracts the mean, and adds a bias.", choices=("rmsnorm", "layernorm")
+    )
+    norm_epsilon: float = option(1e-5, "Added to the mean square in a norm.", aliases=("layernorm_epsilon",), above=0)
+    norm_zero_centered: bool = option(False, "Norms multiply by 1 + their weight.", aliases=("apply_layernorm_1p",))
+    norm_placement: str = option(
+        "pre",
+        "Normalise the inputs of attention and the MLP, their outputs, or both.",
+        choices=("pre", "post", "sandwich"),
+    )
+    parallel_residual: bool = option(False, "The MLP reads the layer's input, and not attention's result.")
+    embedding_multiplier: float = option(1.0, "Multiplies the embeddings.", above=0)
+    residual_multiplier: float = option(1.0, "Multiplies what a layer adds to the residual stream.", above=0)
+    logits_scaling: float = option(1.0, "Divides the logits.", above=0)
+    logit_softcap: float | None = option(None, "Squash the logits below this size with tanh.", above=0)
+    embedding_dropout: float = option(0.0, "Dropout on the embeddings.", at_least=0, below=1)
     hidden_dropout: float = option(0.0, "Dropout before each residual sum.", at_least=0, below=1)
     attention_dropout: float = option(0.0, "Dropout on attention's probabilities.", at_least=0, below=1)
     init_method_std: float = option(0.02, "Standard deviation of the initial matrices.", above=0)
@@ -53,40 +77,53 @@ class DecoderConfig(ExpertOptions, Architecture):
             heads % kv_heads == 0,
             f"--num-attention-heads {heads} is not a multiple of --num-key-value-heads {kv_heads}.",
         )
-        require(self.head_size % 2 == 0, f"The head size is {self.head_size}, but rotary positions need an even one.")
         require(
             self.sliding_window or not self.full_attention_layers, "--full-attention-layers needs --sliding-window."
         )
-        last = max(self.full_attention_layers, default=0)
-        require(last < self.num_layers, f"--full-attention-layers has {last}, but {self.num_layers} count from 0.")
-        require(
-            self.rope_scaling != "none" or self.rope_scaling_factor == 1,
-            f"--rope-scaling-factor {self.rope_scaling_factor} needs a kind of --rope-scaling.",
-        )
-        require(
-            self.rope_scaling in ("none", "linear") or self.rope_original_length,
-            f"--rope-scaling {self.rope_scaling} needs --rope-original-length, the context before stretching.",
-        )
+        for name in ("full_attention_layers", "no_rope_layers", "linear_attention_layers"):
+            last = max(getattr(self, name), default=0)
+            require(last < self.num_layers, f"{flag_name(name)} has {last}, but {self.num_layers} count from 0.")
+        if self.position_embedding_type == "rope":
+            self.check_rope(self.rotary_size)
         require(not (self.qk_norm and self.qk_norm_across_heads), "Give --qk-norm or --qk-norm-across-heads, not both.")
+        require(
+            not self.qk_norm_across_heads
+            or (self.normalization == "rmsnorm" and not self.norm_zero_centered and not self.attention_output_gate),
+            "--qk-norm-across-heads needs a plain RMSNorm, and does not work with --attention-output-gate.",
+        )
+        require(
+            self.activation_func != "clamped_swiglu"
+            or (len(self.expert_layers) == self.num_layers and not self.moe_shared_expert_intermediate_size),
+            "--activation-func clamped_swiglu is for routed experts. It needs them in every layer, and no shared one.",
+        )
+        if self.multi_latent_attention:
+            for name in _NOT_WITH_LATENT:
+                require(not getattr(self, name), f"{flag_name(name)} does not work with --multi-latent-attention.")
+        if self.linear_attention_layers:
+            self.check_linear_attention()
         if self.num_experts:
             self.check_routing()
             require(self.expert_layers, f"--moe-layer-freq {self.moe_layer_freq} leaves no layer with experts.")
-            require(not self.mlp_bias, "Experts have no biases, so --mlp-bias does not work with them.")
+            require(
+                self.gated_linear_unit and self.activation_func in ("silu", "clamped_swiglu"),
+                "Experts need --gated-linear-unit, and --activation-func silu or clamped_swiglu.",
+            )
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
-        scaling = self.rope_scaling
-        details = ["rope_original_length", "rope_slow_turns", "rope_fast_turns"]
-        is_unstretched = scaling != "none" and self.rope_scaling_factor == 1
+        parts = (ExpertOptions, LinearAttentionOptions, LatentAttentionOptions, PositionOptions)
         return [
-            *super().unused_flag_rules(),
+            *(rule for part in parts for rule in part.unused_flag_rules(self)),
             UnusedFlagRule(
                 self.moe_ffn_hidden_size and len(self.expert_layers) == self.num_layers,
                 ["ffn_hidden_size"],
                 "as every layer has experts, of --moe-ffn-hidden-size",
             ),
-            UnusedFlagRule(scaling in ("none", "linear"), details, f"with --rope-scaling {scaling}"),
-            UnusedFlagRule(is_unstretched, ["rope_scaling", "rope_scaling_factor"], "while the scaling factor is 1"),
-            UnusedFlagRule(scaling != "yarn", ["rope_attention_factor"], f"with --rope-scaling {scaling}"),
+            UnusedFlagRule(not self.sliding_window, ["window_rope_theta"], "without --sliding-window"),
+            UnusedFlagRule(
+                self.multi_latent_attention,
+                ["head_size", "num_key_value_heads", "rotary_percent"],
+                "with --multi-latent-attention",
+            ),
         ]
 
     @property
@@ -105,12 +142,19 @@ class DecoderConfig(ExpertOptions, Architecture):
         """It is smaller for projections into the residual stream, whose variance would otherwise grow with depth."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
 
-    @property
-    def fast_turns(self) -> float:
-        return self.rope_fast_turns or (32.0 if self.rope_scaling == "yarn" else 4.0)
-
     def window(self, layer: int) -> int | None:
-        return None if layer in self.full_attention_layers else self.sliding_window
+        has_none = layer in self.full_attention_layers or layer in self.linear_attention_layers
+        return None if has_none else self.sliding_window
+
+    @property
+    def query_size(self) -> int:
+        """Channels of a head's query and key."""
+        return self.qk_head_dim + self.qk_pos_emb_head_dim if self.multi_latent_attention else self.head_size
+
+    @property
+    def rotary_size(self) -> int:
+        """Channels of a head that are rotated."""
+        return self.qk_pos_emb_head_dim if self.multi_latent_attention else int(self.head_size * self.rotary_percent)
 
     @property
     def kv_width(self) -> int:
@@ -126,7 +170,14 @@ class DecoderConfig(ExpertOptions, Architecture):
 
     def shapes(self) -> dict[str, Any]:
         """Returns the shape options, with one form for those that can be written in several or do not apply."""
-        shapes = super().shapes()
+        shapes = super().shapes() | {"linear_attention_layers": sorted(set(self.linear_attention_layers))}
+        if self.has_learned_positions:
+            shapes["max_position_embeddings"] = self.max_position_embeddings
+        shapes |= dict.fromkeys(
+            ("head_size", "num_key_value_heads") if self.multi_latent_attention else LATENT_SHAPE_OPTIONS
+        )
+        if not self.linear_attention_layers:
+            shapes |= dict.fromkeys(LINEAR_SHAPE_OPTIONS)
         if not self.num_experts:
             return shapes | dict.fromkeys(EXPERT_SHAPE_OPTIONS[1:])
         layers = self.expert_layers
@@ -141,9 +192,19 @@ class DecoderConfig(ExpertOptions, Architecture):
         return super().from_values({"num_key_value_heads": values.get("num_attention_heads", 0)} | dict(values))
 
     def overridden(self, values: Mapping[str, Any], source: str) -> Self:
+        rows = values.get("max_position_embeddings", self.max_position_embeddings)
+        require(
+            rows == self.max_position_embeddings or not self.has_learned_positions,
+            f"--max-position-embeddings is {rows}, but {source} has learned {self.max_position_embeddings} positions.",
+        )
         if values.get("rope_scaling", self.rope_scaling) != self.rope_scaling:
             # The old kind's details mean something else to the new one.
             original = self.rope_original_length or self.max_position_embeddings
-            fresh = {"rope_slow_turns": 1.0, "rope_fast_turns": None, "rope_attention_factor": None}
+            fresh = {
+                "rope_slow_turns": 1.0,
+                "rope_fast_turns": None,
+                "rope_attention_factor": None,
+                "rope_truncate": True,
+            }
             values = {**fresh, "rope_scaling_factor": 1.0, "rope_original_length": original, **values}
         return super().overridden(values, source)

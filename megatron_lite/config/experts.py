@@ -59,6 +59,11 @@ class ExpertOptions(OptionGroup):
             return None
         return "seq_aux_loss" if chosen == "aux_loss" else chosen
 
+    def routing(self) -> tuple[object, ...]:
+        """Returns what decides which experts a token takes, and their weights."""
+        scores = self.moe_router_score_function, self.renormalizes, self.moe_router_topk_scaling_factor
+        return self.moe_router_topk, *scores, self.moe_router_num_groups, self.moe_router_group_topk
+
     def check_routing(self) -> None:
         experts, top_k = self.num_experts, self.moe_router_topk
         groups, open_groups = self.moe_router_num_groups, self.moe_router_group_topk

@@ -29,17 +29,20 @@ class RingAttention(torch.nn.Module):
     document can reach from a chunk into another, so the tiles that remain are few.
     """
 
-    def __init__(self, ring: Group, window: int | None) -> None:
+    def __init__(self, ring: Group, window: int | None, softcap: float | None = None) -> None:
         super().__init__()
-        self.ring, self.window = ring, window
+        self.ring, self.window, self.softcap = ring, window, softcap
         self.handle = register_module(self)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, documents: Tensor | None, *, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attends on [batch, this rank's rows, heads, head size].
 
-        `documents` is on the host, and has the document number of each token of the whole sequence.
+        `documents` is on the host, and has the document number of each token of the whole sequence. `sinks` has a
+        score for each head, which takes its part of the softmax and has no value.
         """
-        return _Attention.apply(self.handle, documents, query, key, value)[0]
+        return _Attention.apply(self.handle, documents, query, key, value, sinks)[0]
 
     def forward_impl(
         self, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor
@@ -53,7 +56,7 @@ class RingAttention(torch.nn.Module):
             if segments and owner == self.ring.rank:
                 out[:], lse[:] = varlen_forward(segments, query, keys, values)
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
-                part, part_lse = tile_forward(kernel, shape, query[rows], keys[columns], values[columns])
+                part, part_lse = tile_forward(kernel, shape, query[rows], keys[columns], values[columns], self.softcap)
                 if shape is Shape.CAUSAL:  # each row's first tile
                     out[rows], lse[rows] = part, part_lse
                 else:
@@ -82,7 +85,7 @@ class RingAttention(torch.nn.Module):
                 _add((query_grad, *kv_grad), varlen_backward(segments, grad, query, keys, values, out, lse))
             for rows, columns, shape in self._tiles(documents, query.shape[1], owner, segments is None):
                 inputs = query[rows], keys[columns], values[columns]
-                partials = tile_backward(kernel, shape, grad[rows], *inputs, out[rows], lse[rows])
+                partials = tile_backward(kernel, shape, grad[rows], *inputs, out[rows], lse[rows], self.softcap)
                 _add((query_grad[rows], kv_grad[0][columns], kv_grad[1][columns]), partials)
             if received is not None:
                 receiving.wait()
@@ -97,7 +100,7 @@ class RingAttention(torch.nn.Module):
         """Returns the kernel for tiles, and the segments of the variable-length call if there is one."""
         is_plain = documents is None and self.window is None
         kernel = choose_kernel(query, key, has_few_shapes=is_plain)
-        if is_plain or kernel != "flash":
+        if is_plain or kernel != "flash" or self.softcap:
             return kernel, None
         length = query.shape[1] * self.ring.size
         edges = ((0, length),) * len(query) if documents is None else _document_edges(documents)
@@ -158,15 +161,30 @@ def _segments(samples: tuple[Edges, ...], ranks: int, rank: int, window: int | N
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, handle: Tensor, documents: Tensor | None, query: Tensor, key: Tensor, value: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        handle: Tensor,
+        documents: Tensor | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+    ) -> Any:
         out, lse = torch.ops.megatron_lite.ring_attention(handle, documents, query, key, value)
-        ctx.save_for_backward(handle, documents, query, key, value, out, lse)
+        if sinks is not None:  # a sink is one more tile, of one key whose value is zero
+            out = (out * torch.sigmoid(lse - sinks)[..., None]).to(out.dtype)
+            lse = torch.logaddexp(lse, sinks.float())
+        ctx.save_for_backward(handle, documents, sinks, query, key, value, out, lse)
         return (out,)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        handle, documents, *saved = ctx.saved_tensors
-        return None, None, *torch.ops.megatron_lite.ring_attention_backward(handle, documents, grad, *saved)
+        handle, documents, sinks, *heads, out, lse = ctx.saved_tensors
+        grads = torch.ops.megatron_lite.ring_attention_backward(handle, documents, grad, *heads, out, lse)
+        if sinks is None:
+            return None, None, *grads, None
+        sinks_grad = -((sinks - lse).exp() * (grad.float() * out).sum(-1)).sum((0, 1))
+        return None, None, *grads, sinks_grad.to(sinks.dtype)
 
 
 define_op(

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from megatron_lite.distributed.device import compute_capability
+from megatron_lite.kernels.capped_attention import capped_backward, capped_forward
 
 aten = torch.ops.aten
 
@@ -38,11 +39,15 @@ def choose_kernel(query: Tensor, key: Tensor, has_few_shapes: bool) -> str:
     return "flash"
 
 
-def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Returns a tile's output and its log-sum-exp."""
-    size = query.shape[-1]
+def tile_forward(
+    kernel: str, shape: Shape, query: Tensor, key: Tensor, value: Tensor, softcap: float | None = None
+) -> list[Tensor]:
+    """Returns a tile's output and its log-sum-exp. No fused kernel takes a `softcap`."""
+    size, is_causal = query.shape[-1], shape is not Shape.FULL
+    if softcap:
+        query, key, value = _for_kernel(shape, query, key, value)
+        return _from_kernel(shape, *capped_forward(query, key, value, is_causal, softcap))
     query, key, value = _for_kernel(shape, *aligned_heads(query, key, value))
-    is_causal = shape is not Shape.FULL
     if kernel == "cpu":
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, scale=size**-0.5)
     elif kernel == "cudnn":
@@ -62,13 +67,23 @@ def tile_forward(kernel: str, shape: Shape, query: Tensor, key: Tensor, value: T
 
 
 def tile_backward(
-    kernel: str, shape: Shape, grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor
+    kernel: str,
+    shape: Shape,
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    softcap: float | None = None,
 ) -> list[Tensor]:
     """Returns this tile's part of the gradients of query, key and value, given `out` and `lse` of the whole rows."""
-    size = query.shape[-1]
+    size, is_causal = query.shape[-1], shape is not Shape.FULL
+    if softcap:
+        grad, query, key, value, out, lse = _for_kernel(shape, grad, query, key, value, out, lse)
+        return _from_kernel(shape, *capped_backward(grad, query, key, value, out, lse, is_causal, softcap))
     *inputs, lse = _for_kernel(shape, *aligned_heads(grad, query, key, value, out), lse)
     grad, query, key, value, out = inputs
-    is_causal = shape is not Shape.FULL
     if kernel == "cpu":
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *inputs, lse, 0.0, is_causal, scale=size**-0.5

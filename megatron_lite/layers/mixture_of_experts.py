@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.expert_parallel.experts import ParallelExperts
 from megatron_lite.layers.micro_batch import MicroBatch
-from megatron_lite.layers.mlp import gated_mlp
+from megatron_lite.layers.mlp import configured_mlp
 from megatron_lite.layers.router import Router
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import Projection, ReplicatedLinear
@@ -22,7 +22,7 @@ class MixtureOfExperts(nn.Module):
         self.experts = ParallelExperts(f"{name}.experts", config.num_experts, hidden, config.expert_width, stds, group)
         self.shared = self.shared_gate = None
         if width := config.moe_shared_expert_intermediate_size:
-            self.shared = gated_mlp(f"{name}.shared_expert", config, width, group)
+            self.shared = configured_mlp(f"{name}.shared_expert", config, width, group)
         if config.moe_shared_expert_gate:
             self.shared_gate = ReplicatedLinear(Projection(f"{name}.shared_expert_gate", hidden, 1, stds[0]), group)
 

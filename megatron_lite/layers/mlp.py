@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu": F.gelu,
     "gelu_new": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "relu2": lambda hidden: F.relu(hidden).square(),
 }
 
 
@@ -53,8 +54,9 @@ class MLP(nn.Module):
         return self.down(inner)
 
 
-def gated_mlp(name: str, config: DecoderConfig, width: int, group: TensorParallelGroup) -> MLP:
-    """Builds Llama's SwiGLU MLP."""
+def configured_mlp(name: str, config: DecoderConfig, width: int, group: TensorParallelGroup) -> MLP:
     hidden, bias = config.hidden_size, config.mlp_bias
-    up = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in ("gate", "up")]
-    return MLP(up, Projection(f"{name}.down_proj", width, hidden, config.output_init_std, bias), F.silu, group)
+    parts = ("gate", "up") if config.gated_linear_unit else ("up",)
+    up = [Projection(f"{name}.{each}_proj", hidden, width, config.init_method_std, bias) for each in parts]
+    down = Projection(f"{name}.down_proj", width, hidden, config.output_init_std, bias)
+    return MLP(up, down, ACTIVATIONS[config.activation_func], group)

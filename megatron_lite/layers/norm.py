@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
 from megatron_lite.tensor_parallel.all_reduce import AllReduce
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
@@ -15,18 +16,63 @@ from megatron_lite.tensor_parallel.linear import Projection
 class RMSNorm(ShardedModule):
     weight: Tensor
 
-    def __init__(self, name: str, width: int, epsilon: float, group: TensorParallelGroup, *, per_head: bool = False):
+    def __init__(
+        self,
+        name: str,
+        width: int,
+        epsilon: float,
+        group: TensorParallelGroup,
+        *,
+        per_head: bool = False,
+        zero_centered: bool = False,
+    ):
+        """If it is `zero_centered`, it multiplies by 1 + its weight."""
         super().__init__()
-        self.epsilon = epsilon
+        self.epsilon, self.zero_centered = epsilon, zero_centered
         self.kernel: Callable[..., Tensor] = F.rms_norm
-        # A rank that sees only some tokens or heads has only a partial sum of the weight's gradient.
-        partial = per_head or group.sequence_parallel
-        weight = LogicalTensor(f"{name}.weight", (width,), init_mean=1.0)
-        self.declare("weight", Sharding((weight.whole(),), group.all_ranks, partial))
+        self.declare("weight", _norm_sharding(f"{name}.weight", width, 0.0 if zero_centered else 1.0, group, per_head))
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Normalises the last dimension. The result has the weight's dtype, also if the input is wider."""
-        return self.kernel(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.epsilon).to(self.weight.dtype)
+        hidden, scale = _with_scale(hidden, self.weight, self.zero_centered)
+        return self.kernel(hidden, scale.shape, scale, self.epsilon).to(self.weight.dtype)
+
+
+class LayerNorm(ShardedModule):
+    """It has the arguments of `RMSNorm`, and also subtracts the mean and adds a bias."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self, name: str, width: int, epsilon: float, group: TensorParallelGroup, *, per_head: bool, zero_centered: bool
+    ) -> None:
+        super().__init__()
+        self.epsilon, self.zero_centered = epsilon, zero_centered
+        self.declare("weight", _norm_sharding(f"{name}.weight", width, 0.0 if zero_centered else 1.0, group, per_head))
+        self.declare("bias", _norm_sharding(f"{name}.bias", width, 0.0, group, per_head))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        hidden, scale = _with_scale(hidden, self.weight, self.zero_centered)
+        return F.layer_norm(hidden, scale.shape, scale, self.bias.to(scale.dtype), self.epsilon).to(self.weight.dtype)
+
+
+def configured_norm(
+    name: str, config: DecoderConfig, width: int, group: TensorParallelGroup, per_head: bool = False
+) -> RMSNorm | LayerNorm:
+    norm = LayerNorm if config.normalization == "layernorm" else RMSNorm
+    return norm(name, width, config.norm_epsilon, group, per_head=per_head, zero_centered=config.norm_zero_centered)
+
+
+def _norm_sharding(name: str, width: int, initial: float, group: TensorParallelGroup, per_head: bool) -> Sharding:
+    # A rank that sees only some tokens or heads has only a partial sum of the gradient.
+    partial = per_head or group.sequence_parallel
+    return Sharding((LogicalTensor(name, (width,), init_mean=initial).whole(),), group.all_ranks, partial)
+
+
+def _with_scale(hidden: Tensor, weight: Tensor, zero_centered: bool) -> tuple[Tensor, Tensor]:
+    """Returns a norm's input and its scale in one dtype. 1 + weight is fp32, as bf16 would round the weight away."""
+    return (hidden.float(), 1 + weight.float()) if zero_centered else (hidden, weight.to(hidden.dtype))
 
 
 class QKNormAcrossHeads(ShardedModule):

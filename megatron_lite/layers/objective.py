@@ -75,9 +75,11 @@ class Objective:
 class OutputLayer(nn.Module):
     """The vocabulary-parallel head with its objective. For a batch without labels it gives logits."""
 
-    def __init__(self, table: LogicalTensor, objective: Objective, group: TensorParallelGroup) -> None:
+    def __init__(
+        self, table: LogicalTensor, objective: Objective, group: TensorParallelGroup, softcap: float | None = None
+    ) -> None:
         super().__init__()
-        self.head, self.objective = VocabParallelHead(table, group), objective
+        self.head, self.objective = VocabParallelHead(table, group, softcap=softcap), objective
         self.head.backward_reads_weights = bool(objective.terms)
 
     def forward(self, hidden: Tensor, batch: MicroBatch, tokens: int) -> BlockOutputs:

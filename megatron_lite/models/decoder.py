@@ -4,78 +4,111 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import nn
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.config.experts import layer_freq
 from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.config.options import UnusedFlagRule
 from megatron_lite.data.samples import MockSamples, Samples, padded_rows
 from megatron_lite.distributed.device import to_device
 from megatron_lite.layers.attention import Attention
+from megatron_lite.layers.gated_delta_net import GatedDeltaNet
 from megatron_lite.layers.kv_cache import KVCache
+from megatron_lite.layers.latent_attention import LatentAttention
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.layers.mixture_of_experts import MixtureOfExperts
-from megatron_lite.layers.mlp import gated_mlp
-from megatron_lite.layers.norm import RMSNorm
+from megatron_lite.layers.mlp import configured_mlp
+from megatron_lite.layers.norm import configured_norm
 from megatron_lite.layers.objective import Metric, OutputLayer
-from megatron_lite.layers.rope import rotary_tables
+from megatron_lite.layers.rope import batch_tables
 from megatron_lite.layers.router import router_terms
 from megatron_lite.layers.transformer import EmbeddingBlock, HeadBlock, TransformerLayer
 from megatron_lite.layers.varlen import VarlenBatch, padding_mask
 from megatron_lite.models.costs import BlockInfo, BlockUsage, Cost
 from megatron_lite.models.decoder_costs import block_usage, flops_per_token, layer_cost
+from megatron_lite.models.decoder_scaling import scaled_down_config
 from megatron_lite.models.family import Transformer
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.utils.errors import UserError, require
+
+# The norms before and after attention, and before and after the MLP, by their names in Hugging Face's files.
+_NORM_NAMES = {
+    "pre": ("input", None, "post_attention", None),
+    "post": (None, "post_attention", None, "post_feedforward"),
+    "sandwich": ("input", "post_attention", "pre_feedforward", "post_feedforward"),
+}
 
 
 class Decoder(Transformer):
     config_class = DecoderConfig
     is_encoder_decoder = False
     embedding_name = "model.embed_tokens.weight"
+    positions_name = "model.embed_positions.weight"
     supports_context_parallel = True
     layer_class: ClassVar[type[TransformerLayer]] = TransformerLayer
     config: DecoderConfig
 
     def __init__(self, config: DecoderConfig, seq_length: int, target_length: int = 0) -> None:
         super().__init__(config, seq_length + target_length)
+        self.has_dropout |= config.embedding_dropout > 0
         self.has_experts = config.num_experts > 0
         self.needs_last_load = self.has_experts and config.aux_loss_type == "global_aux_loss"
 
     def build_block(self, index: int, group: TensorParallelGroup) -> nn.Module:
+        config = self.config
         if index == 0:
-            return EmbeddingBlock(self._table(self.embedding_name), group)
-        if index <= self.config.num_layers:
+            positions = self._table(self.positions_name, config.max_position_embeddings)
+            table = self._table(self.embedding_name, config.vocab_size)
+            return EmbeddingBlock(table, positions if config.has_learned_positions else None, config, group)
+        if index <= config.num_layers:
             return self.build_layer(index - 1, group)
-        table = self._table(self.embedding_name if self.config.tie_embeddings else self.head_name)
-        return HeadBlock(self.build_norm("model.norm", group), OutputLayer(table, self.objective, group))
+        table = self._table(self.embedding_name if config.tie_embeddings else self.head_name, config.vocab_size)
+        output = OutputLayer(table, self.objective, group, config.logit_softcap)
+        return HeadBlock(self.build_norm("model.norm", group), output, config.logits_scaling)
 
     def build_layer(self, index: int, group: TensorParallelGroup) -> nn.Module:
-        name = f"model.layers.{index}"
-        build_mlp = self.build_experts if index in self.config.expert_layers else self.build_mlp
+        config, name = self.config, f"model.layers.{index}"
+        attention_name = "linear_attn" if index in config.linear_attention_layers else "self_attn"
+        build_mlp = self.build_experts if index in config.expert_layers else self.build_mlp
+        before_attention, after_attention, before_mlp, after_mlp = (
+            self.build_norm(f"{name}.{norm}_layernorm", group) if norm else nn.Identity()
+            for norm in _NORM_NAMES[config.norm_placement]
+        )
+        residual: dict[str, Any] = {}
+        if config.norm_placement != "pre" or config.residual_multiplier != 1 or config.parallel_residual:
+            require(
+                self.layer_class is TransformerLayer,
+                f"{self.layer_class.__name__} joins a layer's parts in its own way, so it takes no --norm-placement, "
+                "--residual-multiplier or --parallel-residual.",
+            )
+            residual = {"multiplier": config.residual_multiplier, "is_parallel": config.parallel_residual}
+            residual["output_norms"] = None if config.norm_placement == "pre" else (after_attention, after_mlp)
         return self.layer_class(
-            self.build_norm(f"{name}.input_layernorm", group),
-            self.build_attention(f"{name}.self_attn", index, group),
-            self.build_norm(f"{name}.post_attention_layernorm", group),
+            before_attention,
+            self.build_attention(f"{name}.{attention_name}", index, group),
+            before_mlp,
             build_mlp(f"{name}.mlp", index, group),
-            self.config.hidden_dropout,
+            config.hidden_dropout,
             group,
+            **residual,
         )
 
     def build_norm(self, name: str, group: TensorParallelGroup) -> nn.Module:
-        return RMSNorm(name, self.config.hidden_size, self.config.norm_epsilon, group)
+        return configured_norm(name, self.config, self.config.hidden_size, group)
 
     def build_attention(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
-        return Attention(name, self.config, self.config.window(index), group)
+        if index in self.config.linear_attention_layers:
+            return GatedDeltaNet(name, self.config, group)
+        attention = LatentAttention if self.config.multi_latent_attention else Attention
+        return attention(name, self.config, index, group)
 
     def build_mlp(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
-        return gated_mlp(name, self.config, self.config.ffn_hidden_size, group)
+        return configured_mlp(name, self.config, self.config.ffn_hidden_size, group)
 
     def build_experts(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
         # An objective may read the hidden states of any token.
@@ -96,8 +129,8 @@ class Decoder(Transformer):
         tensors = {
             name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
         }
-        tables = rotary_tables(self.config, max(length, self.seq_length), device)
-        tensors["cos"], tensors["sin"] = tables if "positions" in arrays else (table[:length] for table in tables)
+        for name, table in batch_tables(self.config, max(length, self.seq_length), device).items():
+            tensors[name] = table if "positions" in arrays else table[:length]
         if not self.has_dropout:
             return MicroBatch(tensors)
         rows = VarlenBatch.of([length] * samples, device)
@@ -123,12 +156,25 @@ class Decoder(Transformer):
         return any((self.config.window(layer) or math.inf) < self.seq_length for layer in layers)
 
     def check_layout(self, layout: LayoutConfig) -> None:
-        rate = self.config.attention_dropout
+        config = self.config
+        in_tiles = {
+            "--cp": layout.cp > 1,
+            "a sliding window": self.is_windowed,
+            "a soft cap": config.attention_softcap,
+            "sinks": config.attention_sinks,
+        }
+        for cause, applies in in_tiles.items():
+            require(
+                not (config.attention_dropout and applies),
+                f"Attention dropout ({config.attention_dropout}) does not work with {cause}. "
+                "Give --attention-dropout 0.",
+            )
         require(
-            not (rate and (layout.cp > 1 or self.is_windowed)),
-            f"Attention dropout ({rate}) does not work with {'--cp' if layout.cp > 1 else 'a sliding window'}. "
-            "Give --attention-dropout 0.",
+            not config.has_learned_positions or self.seq_length <= config.max_position_embeddings,
+            f"A sample can have {self.seq_length} tokens, but the model has learned only "
+            f"{config.max_position_embeddings} positions. Give shorter lengths.",
         )
+        config.check_linear_attention_split(layout.tp, layout.cp)
         if experts := self.config.num_experts:
             require(layout.ep <= experts, f"--ep {layout.ep} is more than the model's {experts} experts.")
             require(
@@ -143,7 +189,7 @@ class Decoder(Transformer):
 
     def describe(self) -> str:
         config = self.config
-        name, mlp = "Llama", f"MLP {config.ffn_hidden_size}"
+        name, mlp = "Llama" if config.gated_linear_unit else "GPT", f"MLP {config.ffn_hidden_size}"
         if self.has_experts:
             name, mlp = (
                 "MoE",
@@ -161,18 +207,7 @@ class Decoder(Transformer):
 
     def scaled_down(self, layout: LayoutConfig) -> Self:
         length, sizes = self.small_sizes(layout)
-        # It keeps the kinds of attention that the real job runs.
-        window = min(self.config.sliding_window or 0, 9, max(1, length - 1)) if self.is_windowed else None
-        full = (0,) if window and self.config.full_attention_layers else ()
-        if self.has_experts:
-            is_mixed = len(self.config.expert_layers) < self.config.num_layers
-            layers = sizes["num_layers"]
-            sizes["moe_layer_freq"] = layer_freq([not is_mixed or index > 0 or layers == 1 for index in range(layers)])
-            sizes["moe_ffn_hidden_size"] = min(self.config.expert_width, 16)
-            shared = self.config.moe_shared_expert_intermediate_size
-            sizes["moe_shared_expert_intermediate_size"] = min(shared, sizes["ffn_hidden_size"])
-        config = replace(self.config, sliding_window=window, full_attention_layers=full, init_method_std=0.1, **sizes)
-        return type(self)(config, length)
+        return type(self)(scaled_down_config(self.config, sizes, length, self.is_windowed), length)
 
     def without_choices(self) -> Self:
         model = copy.copy(self)
@@ -198,6 +233,5 @@ class Decoder(Transformer):
     def usage(self, index: int, recompute: str | None, fused: bool) -> BlockUsage:
         return block_usage(self.config, index, self.seq_length, recompute, fused)
 
-    def _table(self, name: str) -> LogicalTensor:
-        config = self.config
-        return LogicalTensor(name, (config.vocab_size, config.hidden_size), init_std=config.init_method_std)
+    def _table(self, name: str, rows: int) -> LogicalTensor:
+        return LogicalTensor(name, (rows, self.config.hidden_size), init_std=self.config.init_method_std)

@@ -13,6 +13,7 @@ from megatron_lite.data.samples import Samples
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.layers.objective import Metric, Objective
 from megatron_lite.models.model import Model
+from megatron_lite.models.tensor_map import TensorMap
 from megatron_lite.utils.errors import UserError
 
 
@@ -77,6 +78,7 @@ class Family:
     """
 
     name: ClassVar[str]  # also the model_type of config.json
+    title: ClassVar[str] = ""  # what people call it
     model: ClassVar[type[Transformer]]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # each a set of architecture options; not inherited
     embedding_aliases: ClassVar[tuple[str, ...]] = ()  # other names of the embedding in published files
@@ -96,6 +98,10 @@ class Family:
     def write_config(self, config: Any) -> dict[str, Any] | None:
         """Returns the content of config.json, or None if this family's cannot describe that architecture."""
         return None
+
+    def tensor_map(self, config: Any) -> TensorMap:
+        """Returns how Hugging Face's files hold the tensors of that architecture."""
+        return TensorMap(renamed=self.renamed)
 
     def name_in_files(self, name: str) -> str:
         """Returns what Hugging Face's files call one of our tensors."""

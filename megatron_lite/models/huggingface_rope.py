@@ -16,10 +16,12 @@ _NUMBER_KEYS = (
     *("rope_theta", "factor", "original_max_position_embeddings", "partial_rotary_factor"),
     *("attention_factor", "mscale", "mscale_all_dim", *_TURN_KEYS["llama3"], *_TURN_KEYS["yarn"]),
 )
-_ROTARY_KEYS = ("rope_type", "type", "truncate", *_NUMBER_KEYS)
+_FACTOR_KEYS = {"rope_short_factors": "short_factor", "rope_long_factors": "long_factor"}
+_ROTARY_KEYS = ("rope_type", "type", "truncate", *_FACTOR_KEYS.values(), *_NUMBER_KEYS)
+_KINDS = ("linear", "llama3", "yarn", "longrope")
 
 
-def _rotary(config: Mapping[str, Any]) -> Mapping[str, Any]:
+def rotary_settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.get(key) or {}
     require(isinstance(rope, Mapping), f"{key} is {rope!r}, but must be an object.")
@@ -38,8 +40,9 @@ def _with_numbers(settings: Mapping[str, Any], keys: Collection[str]) -> dict[st
     return converted
 
 
-def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
-    rope = _with_numbers(_rotary(config), _NUMBER_KEYS)
+def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[str, Any]:
+    """`may_be_partial` says whether transformers' class for the family can rotate part of a head."""
+    rope = _with_numbers(rotary_settings(config), _NUMBER_KEYS)
     config = _with_numbers(config, [key for key in ROPE_KEYS if key in _NUMBER_KEYS])
     require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
     require(
@@ -50,13 +53,13 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     require(not nested, f"rope_parameters for each kind of layer ({', '.join(nested)}) are not supported.")
     kind = rope.get("rope_type") or rope.get("type") or "default"
     require(
-        kind in ("default", "linear", "llama3", "yarn"),
-        f"Rotary scaling of type {kind!r} is not supported. These are: linear, llama3, yarn.",
+        kind == "default" or kind in _KINDS,
+        f"Rotary scaling of type {kind!r} is not supported. These are: {', '.join(_KINDS)}.",
     )
     share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-    require(share == 1, f"partial_rotary_factor {share} is not supported: whole heads are rotated.")
-    require(rope.get("truncate", True), "YaRN with truncate set to false is not supported.")
-    flags: dict[str, Any] = {"rope_theta": float(rope.get("rope_theta") or config.get("rope_theta") or 10000)}
+    require(share == 1 or may_be_partial, f"partial_rotary_factor {share} is not supported: whole heads are rotated.")
+    theta = rope.get("rope_theta") or config.get("rope_theta") or 10000
+    flags: dict[str, Any] = {"rope_theta": float(theta), "rotary_percent": float(share)}
     if kind == "default":
         return flags
     context = config["max_position_embeddings"]
@@ -66,8 +69,14 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     if kind in _TURN_KEYS:
         slow, fast = (rope.get(key) for key in _TURN_KEYS[kind])
         flags |= {"rope_original_length": original, "rope_slow_turns": slow or 1.0, "rope_fast_turns": fast}
+    if kind == "longrope":
+        flags |= {name: tuple(map(float, rope.get(key) or ())) for name, key in _FACTOR_KEYS.items()}
+        flags |= {"rope_original_length": original, "rope_attention_factor": rope.get("attention_factor")}
     if kind == "yarn":
-        flags["rope_attention_factor"] = rope.get("attention_factor")
+        flags |= {
+            "rope_attention_factor": rope.get("attention_factor"),
+            "rope_truncate": bool(rope.get("truncate", True)),
+        }
         if rope.get("attention_factor") is None and rope.get("mscale") and rope.get("mscale_all_dim"):
             top, bottom = (1 + 0.1 * rope[key] * math.log(factor) for key in ("mscale", "mscale_all_dim"))
             flags["rope_attention_factor"] = top / bottom
@@ -76,17 +85,23 @@ def read_rope(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_rope(config: DecoderConfig) -> dict[str, Any]:
     """Returns rope_theta and rope_scaling for a config.json. transformers 4 reads them, and 5 converts them."""
-    if config.rope_scaling == "none":
-        return {"rope_theta": config.rope_theta, "rope_scaling": None}
-    scaling: dict[str, Any] = {"rope_type": config.rope_scaling, "factor": config.rope_scaling_factor}
-    if config.rope_scaling in _TURN_KEYS:
-        slow, fast = _TURN_KEYS[config.rope_scaling]
-        scaling |= {slow: config.rope_slow_turns, fast: config.fast_turns}
+    stored: dict[str, Any] = {"rope_theta": config.rope_theta, "rope_scaling": None}
+    if (kind := config.rope_scaling) == "none":
+        return stored
+    scaling: dict[str, Any] = {"rope_type": kind, "factor": config.rope_scaling_factor}
+    if kind != "linear":
         scaling["original_max_position_embeddings"] = config.rope_original_length
-    if config.rope_scaling == "yarn" and config.rope_attention_factor:
+    if kind in _TURN_KEYS:
+        slow, fast = _TURN_KEYS[kind]
+        scaling |= {slow: config.rope_slow_turns, fast: config.fast_turns}
+    if kind == "longrope":
+        scaling |= {key: list(getattr(config, name)) for name, key in _FACTOR_KEYS.items()}
+    if kind in ("yarn", "longrope") and config.rope_attention_factor:
         scaling["attention_factor"] = config.rope_attention_factor
-    return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
+    if kind == "yarn" and not config.rope_truncate:
+        scaling["truncate"] = False
+    return stored | {"rope_scaling": scaling}
 
 
 def unread_rope_keys(stored: Mapping[str, Any]) -> list[str]:
-    return [f"the rotary {key}" for key, value in _rotary(stored).items() if value and key not in _ROTARY_KEYS]
+    return [f"the rotary {key}" for key, value in rotary_settings(stored).items() if value and key not in _ROTARY_KEYS]

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.models.decoder import Decoder
+from megatron_lite.models.decoder_function import function_of
 from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_keys import require_switches
 from megatron_lite.models.huggingface_rope import ROPE_KEYS, read_rope, unread_rope_keys, write_rope
@@ -28,10 +29,12 @@ _KEYS = {
 }
 
 _SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "qkv_bias", "norm_topk_prob")
-_ROUTING = (
-    *("moe_router_topk", "moe_router_score_function", "renormalizes", "moe_router_topk_scaling_factor"),
-    *("moe_router_num_groups", "moe_router_group_topk"),
-)
+_SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
+# transformers' names of activations, and ours. An export takes the first that fits.
+_ACTIVATIONS = {
+    **{"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu", "relu2": "relu2"},
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_new"),
+}
 
 
 def decoder_shape(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int) -> dict[str, Any]:
@@ -83,11 +86,17 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Llama(Family):
+    """RMSNorm before each part, rotary positions, grouped queries and a SwiGLU MLP."""
+
     name = "llama"
+    title = "Llama 1 to 3, SmolLM2"
     model = Decoder
     presets = _PRESETS
     spare_tensors = ("rotary_emb.inv_freq",)
     transformers_class = "LlamaForCausalLM"
+    keys: ClassVar[Mapping[str, str]] = _KEYS  # options that config.json holds as they are, and their keys
+    activation_key = "hidden_act"
+    has_partial_rope = False  # whether transformers' class can rotate part of a head
     defaults: ClassVar[dict[str, Any]] = {"max_position_embeddings": 2048}  # transformers' for keys that are missing
     own_keys: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")  # those that `read_own_keys` reads
 
@@ -99,21 +108,34 @@ class Llama(Family):
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias}
 
+    def read_positions(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return read_rope(stored, self.has_partial_rope)
+
+    def write_positions(self, config: DecoderConfig) -> dict[str, Any]:
+        return write_rope(config) | ({"partial_rotary_factor": config.rotary_percent} if self.has_partial_rope else {})
+
     def read_config(self, stored: Mapping[str, Any]) -> DecoderConfig:
-        stored = {"rms_norm_eps": 1e-6, **self.defaults, **stored}
-        for key in ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"):
+        stored = {"rms_norm_eps": 1e-6, "hidden_act": "silu", **self.defaults, **stored}
+        for key in (self.keys[name] for name in _SIZES if name in self.keys):
             require(isinstance(stored.get(key), int), f"{key} is {stored.get(key)!r}, but must be a whole number.")
-        require_switches(stored, _SWITCHES)
+        require_switches(stored, (*_SWITCHES, *(key for key, value in self.defaults.items() if type(value) is bool)))
         require(not stored.get("is_encoder_decoder"), "is_encoder_decoder is true, but the model has no encoder.")
-        activation = stored.get("hidden_act", "silu")
-        require(activation in ("silu", "swish"), f"hidden_act {activation!r} is not supported, only 'silu'.")
+        activation = stored[self.activation_key]
+        require(
+            activation in _ACTIVATIONS,
+            f"{self.activation_key} {activation!r} is not supported. These are: {', '.join(_ACTIVATIONS)}.",
+        )
         for name in stored.get("architectures") or ():
-            require(name.endswith("ForCausalLM"), f"The architecture {name} is not supported, only causal models.")
-        values = {name: stored[key] for name, key in _KEYS.items() if stored.get(key) is not None}
-        return DecoderConfig.from_values(values | read_rope(stored) | self.read_own_keys(stored))
+            require(
+                name.endswith("ForCausalLM") or name == self.transformers_class,
+                f"The architecture {name} is not supported, only causal models.",
+            )
+        values = {name: stored[key] for name, key in self.keys.items() if stored.get(key) is not None}
+        values["activation_func"] = _ACTIVATIONS[activation]
+        return DecoderConfig.from_values(values | self.read_positions(stored) | self.read_own_keys(stored))
 
     def unread_keys(self, stored: Mapping[str, Any]) -> list[str]:
-        read = (*_KEYS.values(), "hidden_act", *ROPE_KEYS, *self.own_keys)
+        read = (*self.keys.values(), self.activation_key, *ROPE_KEYS, *self.own_keys)
         unread = [key for key, value in stored.items() if value not in (None, False) and key not in read]
         window = stored.get("sliding_window") if "sliding_window" in unread else None
         require(
@@ -124,17 +146,11 @@ class Llama(Family):
         return unread + unread_rope_keys(stored)
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any] | None:
-        stored = {key: getattr(config, name) for name, key in _KEYS.items()} | write_rope(config)
-        stored |= {"model_type": self.name, "architectures": [self.transformers_class], "hidden_act": "silu"}
+        stored = {key: getattr(config, name) for name, key in self.keys.items()} | self.write_positions(config)
+        activation = next((theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation_func), "silu")
+        stored |= {"model_type": self.name, "architectures": [self.transformers_class], self.activation_key: activation}
         stored |= self.write_own_keys(config)
         with suppress(UserError):
-            if _structure(self.read_config(stored)) == _structure(config):
+            if function_of(self.read_config(stored)) == function_of(config):
                 return stored
         return None
-
-
-def _structure(config: DecoderConfig) -> tuple[object, ...]:
-    """Returns what sets the families apart."""
-    windows = [config.window(layer) for layer in range(config.num_layers)]
-    routing = [getattr(config, name) for name in _ROUTING] if config.num_experts else []
-    return config.shapes(), windows, config.qkv_clip, routing

@@ -25,9 +25,16 @@ class VocabParallelHead(VocabParallelTable):
     """The output layer, split by vocabulary. It gives losses and their gradients without gathering any logits."""
 
     def __init__(
-        self, table: LogicalTensor, group: TensorParallelGroup, *, logits_per_chunk: int | None = None
+        self,
+        table: LogicalTensor,
+        group: TensorParallelGroup,
+        *,
+        logits_per_chunk: int | None = None,
+        softcap: float | None = None,
     ) -> None:
+        """With a `softcap`, a logit is softcap x tanh(product / softcap)."""
         super().__init__(table, group)
+        self.softcap = softcap
         self._widest_shard = len(aligned_split_range(table.shape[0], group.size, 0))
         self._logits_per_chunk = logits_per_chunk
         self._has_checked_scale = False
@@ -55,7 +62,7 @@ class VocabParallelHead(VocabParallelTable):
         """Returns [tokens, this rank's vocabulary], or just `rows` of that, without a gradient."""
         gathered, gathering = self.group.gather(hidden.detach(), tokens)
         gathering.wait()
-        return matmul(gathered if rows is None else gathered[rows], self.weight.detach().t())
+        return self._cap(matmul(gathered if rows is None else gathered[rows], self.weight.detach().t()))
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
@@ -69,14 +76,15 @@ class VocabParallelHead(VocabParallelTable):
         gradients = _Gradients(self, hidden, len(labels)) if differentiate else None
         for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
             logits = compute_logits()
+            slopes = self._cap_slopes(logits) if gradients else None
             column, here = columns[chunk, None], is_here[chunk, None]
             log_total, label_logit, rival = self._over_vocabulary(softmax, logits, column, here)
             torch.sub(log_total, label_logit, out=losses[chunk])
             is_predicted[chunk].logical_and_(label_logit > rival)
             if gradients:
                 softmax.overwrite_with_gradient(logits, log_total[:, None], weights[chunk, None], column, here)
-                gradients.add(chunk, logits, inputs)
-            del logits  # before the next chunk's are allocated
+                gradients.add(chunk, logits, inputs, slopes)
+            del logits, slopes  # before the next chunk's are allocated
         dgrad, wgrad = gradients.finish() if gradients else (None, None)
         return (losses * weights).sum(), is_predicted.sum(), dgrad, wgrad
 
@@ -104,12 +112,13 @@ class VocabParallelHead(VocabParallelTable):
         weights = log_total_grad - log_prob_grad
         for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
             logits = compute_logits()
+            slopes = self._cap_slopes(logits)
             column, here = columns[chunk, None], is_here[chunk, None]
             softmax.overwrite_with_gradient(logits, log_totals[chunk, None], weights[chunk, None], column, here)
             # That subtracted a one-hot for the log-sum-exp too, whose gradient is the softmax alone.
             logits.scatter_add_(1, column, (log_total_grad[chunk, None] * here).to(logits.dtype))
-            gradients.add(chunk, logits, inputs)
-            del logits
+            gradients.add(chunk, logits, inputs, slopes)
+            del logits, slopes
         return gradients.finish()
 
     def require_unscaled(self, loss_grad: Tensor) -> None:
@@ -153,7 +162,16 @@ class VocabParallelHead(VocabParallelTable):
             if start < stop:
                 for run in aligned_runs(len(weight)):
                     matmul(gathered[start:stop], weight[run].t(), logits[start - chunk.start : stop - chunk.start, run])
+        self._cap(logits[:, : len(weight)])
         return logits
+
+    def _cap(self, products: Tensor) -> Tensor:
+        """Applies the soft cap in place."""
+        return products.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else products
+
+    def _cap_slopes(self, logits: Tensor) -> Tensor | None:
+        """Returns the soft cap's derivatives, which must be taken before the softmax overwrites the logits."""
+        return (logits[:, : len(self.weight)] / self.softcap).square_().neg_().add_(1) if self.softcap else None
 
 
 def tokens_per_chunk(tokens: int, width: int, device: str, budget: int | None = None) -> int:
@@ -171,8 +189,10 @@ class _Gradients:
         self._partial_dgrad = head.group.new_partial_buffer(hidden, tokens, hidden.shape[1])
         self._wgrad: Tensor | None = None
 
-    def add(self, chunk: slice, logits_grad: Tensor, inputs: Tensor) -> None:
+    def add(self, chunk: slice, logits_grad: Tensor, inputs: Tensor, cap_slopes: Tensor | None) -> None:
         weight, main_grad = self._head.weight.detach(), self._head.main_grads["weight"]
+        if cap_slopes is not None:
+            logits_grad[:, : len(weight)].mul_(cap_slopes)
         for run in aligned_runs(len(weight)):
             matmul(logits_grad[:, run], weight[run], self._partial_dgrad[chunk], accumulate=run.start > 0)
         if chunk.stop == self._tokens:  # the sum hides behind the last wgrad

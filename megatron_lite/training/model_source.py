@@ -141,6 +141,7 @@ class ModelSource:
                 f"{longer}. Raise --max-position-embeddings.",
             )
             if stored:
+                require(not getattr(config, "has_learned_positions", False), f"{longer}, whose positions are learned.")
                 self.notices.append(f"{longer}, which grows to match. See --rope-theta and --rope-scaling.")
         return self.family(stored).model.for_pretraining(config.with_context(length), length, spans)
 

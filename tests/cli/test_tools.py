@@ -106,7 +106,7 @@ def test_the_planner_reads_the_deepspeed_json_and_counts_the_optimizer(tmp_path,
 
 def test_verify_runs_the_attention_of_the_job_and_passes_8_bit_moments(monkeypatch):
     calls, attend = [], RingAttention.forward
-    monkeypatch.setattr(RingAttention, "forward", lambda *arguments: calls.append(arguments[-1]) or attend(*arguments))
+    monkeypatch.setattr(RingAttention, "forward", lambda *heads, sinks: calls.append(heads[-1]) or attend(*heads))
     run("verify", "--model tiny --device cpu --reset-attention-mask")
     assert max(documents.max() for documents in calls) > 1
     run("verify", "--model tiny --device cpu --tp 2 --optimizer adam8bit --global-batch-size 2")

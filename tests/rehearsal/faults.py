@@ -4,7 +4,7 @@ import torch
 
 from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import all_reduce
-from megatron_lite.layers import attention
+from megatron_lite.layers import rope
 from megatron_lite.pipeline import executor
 from megatron_lite.tensor_parallel import group
 from megatron_lite.zero.native_engine import NativeBucket
@@ -66,10 +66,10 @@ def swap_order(world):
 
 def round_angles_to_bf16(world):
     """Changes nothing in fp32, as it follows the weights' dtype."""
-    rotate = attention.rotate
+    rotate = rope.rotate
 
-    def rotate_by_rounded_angles(heads, cos, sin):
+    def rotate_by_rounded_angles(heads, cos, sin, interleaved):
         angles = (torch.atan2(sin, cos) + 16 * torch.pi).to(heads.dtype).float()
-        return rotate(heads, angles.cos(), angles.sin())
+        return rotate(heads, angles.cos(), angles.sin(), interleaved)
 
-    attention.rotate = rotate_by_rounded_angles
+    rope.rotate = rotate_by_rounded_angles

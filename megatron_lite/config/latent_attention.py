@@ -1,0 +1,22 @@
+"""The options of DeepSeek's multi-head latent attention, under Megatron's names."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
+
+LATENT_SHAPE_OPTIONS = ("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttentionOptions(OptionGroup):
+    multi_latent_attention: bool = option(False, "Compute keys and values from one narrow vector for each token.")
+    q_lora_rank: int | None = option(None, "Compute queries from such a vector too, of this width.", at_least=1)
+    kv_lora_rank: int = option(32, "Width of the vector for keys and values.", at_least=1)
+    qk_head_dim: int = option(128, "Channels of a latent query or key that are not rotated.", at_least=1)
+    qk_pos_emb_head_dim: int = option(64, "Those that are. All heads share this part of the key.", at_least=2)
+    v_head_dim: int = option(128, "Channels of a latent value.", at_least=1)
+
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
+        return [
+            UnusedFlagRule(not self.multi_latent_attention, LATENT_SHAPE_OPTIONS, "without --multi-latent-attention")
+        ]

@@ -1,0 +1,36 @@
+"""The options of Gated DeltaNet layers, under Megatron's names."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
+from megatron_lite.utils.errors import require
+
+LINEAR_SHAPE_OPTIONS = (
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "linear_conv_kernel_dim",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearAttentionOptions(OptionGroup):
+    linear_attention_layers: tuple[int, ...] = option(
+        (), "Layers, from 0, that have the gated delta rule in place of attention.", at_least=0
+    )
+    linear_num_key_heads: int = option(16, "Their heads of queries and keys.", at_least=1)
+    linear_num_value_heads: int = option(32, "Their heads of values.", at_least=1)
+    linear_key_head_dim: int = option(128, "Channels of their queries and keys.", at_least=1)
+    linear_value_head_dim: int = option(128, "Channels of their values.", at_least=1)
+    linear_conv_kernel_dim: int = option(4, "Tokens that their convolution sees.", at_least=1)
+
+    def check_linear_attention(self) -> None:
+        keys, values = self.linear_num_key_heads, self.linear_num_value_heads
+        require(
+            values % keys == 0, f"--linear-num-value-heads {values} is not a multiple of --linear-num-key-heads {keys}."
+        )
+
+    def check_linear_attention_split(self, tp: int, cp: int) -> None:
+        """Refuses a layout that these layers cannot take."""
+
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
+        when = "without --linear-attention-layers"
+        return [UnusedFlagRule(not self.linear_attention_layers, LINEAR_SHAPE_OPTIONS, when)]

@@ -1,0 +1,31 @@
+"""The sizes that decide the arithmetic, memory and traffic of a layer's attention."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.kernels import short_attention
+
+
+@dataclass(frozen=True)
+class AttentionSizes:
+    """All are for one token, and over all heads."""
+
+    weights: int  # that it is multiplied by
+    score_width: int  # the mean width of the two matmuls with each earlier token
+    projected: int  # elements that the input projections give
+    output: int  # elements that the output projection takes
+    kept: int  # elements saved for backward
+    cp_comm: int  # elements that pass between context-parallel ranks
+    other_flops: int = 0  # of the forward pass, in matmuls that neither weights nor scores count
+
+
+def attention_sizes(config: DecoderConfig, tokens: int, fused: bool) -> AttentionSizes:
+    width, kv_width = config.attention_width, config.kv_width
+    gate = width if config.attention_output_gate else 0
+    projected = width + gate + 2 * kv_width
+    kept = projected + 2 * width + kv_width + gate
+    is_plain = not (config.attention_softcap or config.attention_sinks)
+    if is_plain and not fused and tokens <= short_attention.LONGEST:
+        # As on CPU: probabilities in place of the fused operands.
+        kept += config.num_attention_heads * (tokens + 64) // 2 - width - kv_width
+    return AttentionSizes(config.hidden_size * (projected + width), width, projected, width, kept, 2 * kv_width)

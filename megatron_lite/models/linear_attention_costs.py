@@ -1,0 +1,8 @@
+"""The sizes of a layer's linear attention."""
+
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.models.attention_costs import AttentionSizes
+
+
+def linear_attention_sizes(config: DecoderConfig, tokens: int, fused: bool) -> AttentionSizes:
+    raise NotImplementedError
