@@ -17,7 +17,7 @@ from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor, Slice
 from megatron_lite.utils.errors import require
 
-_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+)\.weight")
+_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+\.(?:weight|bias))")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class _UpcycledTensors(StoredTensors):
         if name in self.source.tensors:
             return self.source.read_into(out, part)
         if match := _EXPERT.fullmatch(name):
-            return self._read_expert(out, part, f"{match[1]}.{match[3]}.weight", int(match[2]))
+            return self._read_expert(out, part, f"{match[1]}.{match[3]}", int(match[2]))
         if name.endswith("shared_expert.down_proj.weight"):  # so the new shared expert adds nothing at first
             out.zero_()
             return None
@@ -48,7 +48,8 @@ class _UpcycledTensors(StoredTensors):
     def _read_expert(self, out: Tensor, part: Slice, dense_name: str, expert: int) -> None:
         is_down = dense_name.endswith(".down_proj.weight")
         starts = list(part.box.starts)
-        starts[is_down] += expert % self.granularity * part.tensor.shape[is_down]
+        if not dense_name.endswith(".down_proj.bias"):  # each expert has all of that, as their weights add up to 1
+            starts[is_down] += expert % self.granularity * part.tensor.shape[is_down]
         spans = (range(start, start + size) for start, size in zip(starts, part.box.shape, strict=True))
         values = self.source.read(dense_name, *spans)
         # The experts of a copy each get only a part of its routing weight.

@@ -11,12 +11,14 @@ from megatron_lite.utils.errors import UserError, require
 EXPERT_SHAPE_OPTIONS = (
     *("num_experts", "moe_ffn_hidden_size", "moe_layer_freq"),
     *("moe_shared_expert_intermediate_size", "moe_shared_expert_gate", "moe_router_enable_expert_bias"),
+    "moe_router_linear_bias",
 )
 # Those that act on training, and not on what given weights compute.
 BALANCING_OPTIONS = (
     *("moe_router_load_balancing_type", "moe_aux_loss_coeff"),
     *("moe_z_loss_coeff", "moe_router_bias_update_rate"),
 )
+SWIGLU_ALPHA = 1.702  # in clamped_swiglu, the factor on the gate inside the sigmoid
 _MOST_LAYERS = 100_000
 
 
@@ -29,12 +31,20 @@ class ExpertOptions(OptionGroup):
     )
     moe_shared_expert_intermediate_size: int = option(0, "Width of an expert that every token uses.", at_least=0)
     moe_shared_expert_gate: bool = option(False, "Multiply the shared expert by a learned sigmoid gate.")
+    swiglu_limit: float = option(7.0, "Where --activation-func clamped_swiglu clamps its inputs.", above=0)
+    moe_router_linear_bias: bool = option(False, "Add a trained bias to the router's logits.")
     moe_router_topk: int = option(2, "Experts that each token chooses.", at_least=1)
     moe_router_score_function: str = option("softmax", "Turns logits into scores.", choices=("softmax", "sigmoid"))
     moe_router_pre_softmax: bool = option(False, "Weight the chosen experts by their softmax over all, not over them.")
+    moe_router_norm_topk_prob: bool | None = option(
+        None, "Divide the chosen sigmoid scores by their sum. Default: unless only one is chosen."
+    )
     moe_router_topk_scaling_factor: float = option(1.0, "Multiplies the chosen experts' weights.", above=0)
     moe_router_num_groups: int | None = option(None, "Divide the experts into this many groups.", at_least=1)
     moe_router_group_topk: int | None = option(None, "Groups that a token may choose its experts from.", at_least=1)
+    moe_router_group_scores: int | None = option(
+        None, "Rank a group by the sum of this many of its best scores. Default: top k / group top k.", at_least=1
+    )
     moe_router_load_balancing_type: str = option(
         "global_aux_loss",
         "What the balancing loss evens out: each sample, or the global batch. aux_loss is taken as seq_aux_loss.",
@@ -47,10 +57,20 @@ class ExpertOptions(OptionGroup):
 
     @property
     def renormalizes(self) -> bool:
-        """Whether the chosen experts' weights are divided by their sum. The rule for sigmoid is Megatron's."""
-        return (
-            self.moe_router_topk > 1 if self.moe_router_score_function == "sigmoid" else not self.moe_router_pre_softmax
-        )
+        """Whether the chosen experts' weights are divided by their sum. The default for sigmoid is Megatron's."""
+        if self.moe_router_score_function == "softmax":
+            return not self.moe_router_pre_softmax
+        return self.moe_router_topk > 1 if self.moe_router_norm_topk_prob is None else self.moe_router_norm_topk_prob
+
+    @property
+    def limits_groups(self) -> bool:
+        """Whether a token may choose from only some of the groups."""
+        return self.moe_router_group_topk != self.moe_router_num_groups
+
+    @property
+    def group_scores(self) -> int:
+        """How many of a group's best scores add up to its own."""
+        return self.moe_router_group_scores or max(1, self.moe_router_topk // (self.moe_router_group_topk or 1))
 
     @property
     def aux_loss_type(self) -> str | None:
@@ -62,7 +82,8 @@ class ExpertOptions(OptionGroup):
     def routing(self) -> tuple[object, ...]:
         """Returns what decides which experts a token takes, and their weights."""
         scores = self.moe_router_score_function, self.renormalizes, self.moe_router_topk_scaling_factor
-        return self.moe_router_topk, *scores, self.moe_router_num_groups, self.moe_router_group_topk
+        groups = self.moe_router_num_groups, self.moe_router_group_topk, self.group_scores
+        return self.moe_router_topk, *scores, groups if self.limits_groups else None
 
     def check_routing(self) -> None:
         experts, top_k = self.num_experts, self.moe_router_topk
@@ -80,6 +101,10 @@ class ExpertOptions(OptionGroup):
                 f"--moe-router-group-topk {open_groups} must be at most the {groups} groups, and leave a token "
                 f"{top_k} experts to choose.",
             )
+            require(
+                self.group_scores <= experts // groups,
+                f"A group has {experts // groups} experts, too few to rank it by its {self.group_scores} best scores.",
+            )
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
         if not self.num_experts:
@@ -88,6 +113,8 @@ class ExpertOptions(OptionGroup):
         is_rate_unused = self.moe_router_bias_update_rate and not self.moe_router_enable_expert_bias
         return [
             UnusedFlagRule(is_sigmoid, ["moe_router_pre_softmax"], "with sigmoid scores"),
+            UnusedFlagRule(not is_sigmoid, ["moe_router_norm_topk_prob"], "with softmax. See --moe-router-pre-softmax"),
+            UnusedFlagRule(not self.limits_groups, ["moe_router_group_scores"], "while all groups are open to a token"),
             UnusedFlagRule(
                 balancing == "none" and self.moe_aux_loss_coeff, ["moe_aux_loss_coeff"], "with the type none"
             ),

@@ -32,29 +32,44 @@ class ParallelExperts(ShardedModule):
 
     gate_up: Tensor
     down: Tensor
+    gate_up_bias: Tensor
+    down_bias: Tensor
     owners: Tensor
 
     def __init__(
-        self, name: str, count: int, hidden: int, width: int, stds: tuple[float, float], group: TensorParallelGroup
+        self,
+        name: str,
+        count: int,
+        hidden: int,
+        width: int,
+        stds: tuple[float, float],
+        group: TensorParallelGroup,
+        *,
+        has_biases: bool = False,
+        swiglu_limit: float | None = None,
     ) -> None:
-        """`stds` initialise the projections into an expert and out of it."""
+        """`stds` initialise the projections into an expert and out of it. A limit makes the SwiGLU gpt-oss's."""
         super().__init__()
+        self.has_biases, self.swiglu_limit = has_biases, swiglu_limit
         self.group, self.ep, self.count = group, group.mesh.ep, count
         self.local = split_range(count, self.ep.size, self.ep.rank)
         self.uses_triton = False  # on a GPU
         self.chunk_count = 2  # under EP, so that one travels while the other is computed
         self.handle = register_module(self)
 
-        def stacked(projections: Sequence[str], shape: tuple[int, int], std: float) -> Sharding:
+        def stacked(projections: Sequence[str], kind: str, shape: tuple[int, ...], std: float = 0.0) -> Sharding:
             slices: list[Slice] = [
-                LogicalTensor(f"{name}.{expert}.{projection}.weight", shape, init_std=std).whole()
+                LogicalTensor(f"{name}.{expert}.{projection}.{kind}", shape, init_std=std).whole()
                 for expert in self.local
                 for projection in projections
             ]
             return Sharding(tuple(slices), group.this_rank, partial=True, experts=ExpertShard(self.local, count))
 
-        self.declare("gate_up", stacked(("gate_proj", "up_proj"), (width, hidden), stds[0]))
-        self.declare("down", stacked(("down_proj",), (hidden, width), stds[1]))
+        self.declare("gate_up", stacked(("gate_proj", "up_proj"), "weight", (width, hidden), stds[0]))
+        self.declare("down", stacked(("down_proj",), "weight", (hidden, width), stds[1]))
+        if has_biases:
+            self.declare("gate_up_bias", stacked(("gate_proj", "up_proj"), "bias", (width,)))
+            self.declare("down_bias", stacked(("down_proj",), "bias", (hidden,)))
         owners = [rank for rank in range(self.ep.size) for _ in split_range(count, self.ep.size, rank)]
         self.register_buffer("owners", torch.tensor([*owners, self.ep.size]))
 
@@ -63,12 +78,13 @@ class ParallelExperts(ShardedModule):
 
         The fp32 `weights` and the `choices` are [local tokens, top k]. Padding chooses `count`, which is no expert.
         """
-        return apply_experts(self.handle, hidden, weights, choices, self.gate_up, self.down)
+        biases = (self.gate_up_bias, self.down_bias) if self.has_biases else ()
+        return apply_experts(self.handle, hidden, weights, choices, self.gate_up, self.down, *biases)
 
     def forward_impl(
-        self, hidden: Tensor, weights: Tensor, choices: Tensor, gate_up: Tensor, down: Tensor
+        self, hidden: Tensor, weights: Tensor, choices: Tensor, parameters: Sequence[Tensor]
     ) -> tuple[Tensor, list[_Chunk]]:
-        experts = self._local_experts(gate_up, down)
+        experts = self._local_experts(parameters)
         if self._shares_tokens:
             is_others = torch.arange(len(choices), device=choices.device) % self.group.size != self.group.rank
             choices = choices.masked_fill(is_others[:, None], self.count)
@@ -81,13 +97,13 @@ class ParallelExperts(ShardedModule):
         return output, chunks
 
     def backward_impl(
-        self, grad: Tensor, hidden: Tensor, gate_up: Tensor, down: Tensor, chunks: list[_Chunk], top_k: int
+        self, grad: Tensor, hidden: Tensor, parameters: Sequence[Tensor], chunks: list[_Chunk], top_k: int
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of `hidden` and of the routing weights."""
-        experts = self._local_experts(gate_up, down)
+        experts = self._local_experts(parameters)
         if self.ep.size == 1:
             dgrad, weights_grad, operands = experts.backward(grad, hidden, chunks.pop().activations)
-            experts.accumulate_wgrads(operands, self.main_grads["gate_up"], self.main_grads["down"])
+            experts.accumulate_wgrads(operands, self.main_grads)
         else:
             dgrad, weights_grad = self._backward_over_ranks(experts, grad, chunks, top_k)
         self._sum_over_shared_tokens(dgrad, weights_grad)
@@ -132,7 +148,7 @@ class ParallelExperts(ShardedModule):
             returning.append(dispatch.combine(tokens_grad, out, experts.uses_triton))
             returning.append(dispatch.combine(scales_grad, weights_out, experts.uses_triton))
             # The wgrads hide the way back.
-            experts.accumulate_wgrads(operands, self.main_grads["gate_up"], self.main_grads["down"])
+            experts.accumulate_wgrads(operands, self.main_grads)
             del chunk, operands
         AsyncWork(returning).wait()
         return dgrad, weights_grad
@@ -144,9 +160,11 @@ class ParallelExperts(ShardedModule):
     def _chunks(self, per_token: Tensor) -> Sequence[Tensor]:
         return per_token.tensor_split(self.chunk_count)
 
-    def _local_experts(self, gate_up: Tensor, down: Tensor) -> LocalExperts:
-        gate_up, down = (weight.detach().view(len(self.local), -1, weight.shape[1]) for weight in (gate_up, down))
-        return LocalExperts(gate_up, down, self.uses_triton and not down.is_cpu)
+    def _local_experts(self, parameters: Sequence[Tensor]) -> LocalExperts:
+        gate_up, down, *biases = (each.detach().view(len(self.local), -1, *each.shape[1:]) for each in parameters)
+        gate_up_bias, down_bias = biases or (None, None)
+        uses_triton = self.uses_triton and not down.is_cpu
+        return LocalExperts(gate_up, down, uses_triton, gate_up_bias, down_bias, self.swiglu_limit)
 
     @property
     def _shares_tokens(self) -> bool:

@@ -39,6 +39,12 @@ class Permutation:
         return self.choices // self.slots.shape[1]
 
     @cached_property
+    def destinations(self) -> Tensor:
+        """Each row's destination. Spare rows have the last."""
+        rows = torch.arange(len(self.choices), dtype=torch.int32, device=self.ends.device)
+        return torch.searchsorted(self.ends, rows, right=True).clamp_(max=len(self.ends) - 1)
+
+    @cached_property
     def runs(self) -> list[slice]:
         """Each destination's rows. On a GPU the host waits for them."""
         return list(itertools.starmap(slice, itertools.pairwise([0, *self.ends.tolist()])))
@@ -50,6 +56,11 @@ class Permutation:
     def to_choices(self, per_row: Tensor) -> Tensor:
         """Maps [rows] to [tokens, choices], with zeros for the choices that have no row."""
         return torch.cat([per_row, per_row.new_zeros(1)])[self.slots]
+
+    def to_destinations(self, per_row: Tensor) -> Tensor:
+        """Maps [rows] to [tokens, destinations]. Only zeros are added to a value, so their order does not matter."""
+        table = per_row.new_zeros(len(self.slots), len(self.ends))
+        return table.scatter_add_(1, self.to_choices(self.destinations), self.to_choices(per_row))
 
     def sum_rows(self, rows: Tensor, uses_triton: bool, out: Tensor | None = None) -> Tensor:
         """Adds up each token's rows in fp32, and in a fixed order: a GPU's `index_add_` would not repeat itself."""

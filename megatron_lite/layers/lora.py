@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.sharding.freezing import freeze
 from megatron_lite.sharding.parameters import LogicalTensor, declared_parameters
-from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, Projection, ReplicatedLinear, RowParallelLinear
+from megatron_lite.tensor_parallel.linear import (
+    ColumnParallelLinear,
+    LocalLinear,
+    Projection,
+    ReplicatedLinear,
+    RowParallelLinear,
+)
 from megatron_lite.utils.errors import require
 
 DOWN, UP = ".lora_A", ".lora_B"
@@ -24,7 +30,9 @@ def add_adapters(config: LoraConfig, block: nn.Module) -> None:
             if isinstance(child, ColumnParallelLinear):
                 setattr(parent, name, _AdaptedColumn(child, config))
             elif isinstance(child, RowParallelLinear) and config.adapts(child.projection.name):
-                setattr(parent, name, _AdaptedRow(child, config))
+                setattr(parent, name, _Adapted(child, RowParallelLinear, config))
+            elif type(child) is LocalLinear and config.adapts(child.projection.name):  # so not a router's
+                setattr(parent, name, _Adapted(child, ReplicatedLinear, config))
 
 
 def adapter_tensors(blocks: nn.Module, config: LoraConfig) -> dict[str, LogicalTensor]:
@@ -59,12 +67,19 @@ class _AdaptedColumn(nn.Module):
         return outputs
 
 
-class _AdaptedRow(nn.Module):
-    def __init__(self, base: RowParallelLinear, config: LoraConfig) -> None:
+class _Adapted(nn.Module):
+    """A layer with one projection, whose result is for the local tokens."""
+
+    def __init__(
+        self,
+        base: RowParallelLinear | LocalLinear,
+        down_class: type[RowParallelLinear | ReplicatedLinear],
+        config: LoraConfig,
+    ) -> None:
         super().__init__()
         self.base, self.config, self.dropout = base, config, nn.Dropout(config.lora_dropout)
         down, up = _halves(base.projection, config)
-        self.down, self.up = RowParallelLinear(down, base.group), ReplicatedLinear(up, base.group)
+        self.down, self.up = down_class(down, base.group), ReplicatedLinear(up, base.group)
 
     def forward(self, inputs: Tensor) -> Tensor:
         # Not torch.add's alpha, which Inductor drops when it fuses the sum with the matmul.

@@ -19,7 +19,16 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         hidden, stds = config.hidden_size, (config.init_method_std, config.output_init_std)
         self.router = Router(f"{name}.gate", config, group, routes_padding)
-        self.experts = ParallelExperts(f"{name}.experts", config.num_experts, hidden, config.expert_width, stds, group)
+        self.experts = ParallelExperts(
+            f"{name}.experts",
+            config.num_experts,
+            hidden,
+            config.expert_width,
+            stds,
+            group,
+            has_biases=config.mlp_bias,
+            swiglu_limit=config.swiglu_limit if config.activation_func == "clamped_swiglu" else None,
+        )
         self.shared = self.shared_gate = None
         if width := config.moe_shared_expert_intermediate_size:
             self.shared = configured_mlp(f"{name}.shared_expert", config, width, group)

@@ -49,7 +49,8 @@ class Router(ShardedModule):
         self.routes_padding = routes_padding  # it is never counted
         self.aux_loss_type, self.layers = config.aux_loss_type, len(config.expert_layers)
         self.logits = Fp32OutputLinear(
-            Projection(name, config.hidden_size, self.experts, config.init_method_std), group
+            Projection(name, config.hidden_size, self.experts, config.init_method_std, config.moe_router_linear_bias),
+            group,
         )
         self.sum_over_sample = AllReduce([group, group.mesh.cp] if group.sequence_parallel else [group.mesh.cp])
         self.declare_buffer("last_load", LogicalTensor(f"{name}.load", (self.experts,), 1 / self.experts), STATISTICS)
@@ -89,8 +90,7 @@ class Router(ShardedModule):
             scores = logits  # as in Megatron, whose softmax then follows the choice
         if config.moe_router_num_groups and config.moe_router_group_topk:
             grouped = scores.view(scores.shape[0], config.moe_router_num_groups, -1)
-            best = max(1, config.moe_router_topk // config.moe_router_group_topk)
-            groups = grouped.topk(best).values.sum(2).topk(config.moe_router_group_topk).indices
+            groups = grouped.topk(config.group_scores).values.sum(2).topk(config.moe_router_group_topk).indices
             is_open = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter(1, groups, True)
             scores = grouped.masked_fill(~is_open[..., None], -torch.inf).flatten(1)
         return scores.topk(config.moe_router_topk).indices

@@ -176,28 +176,40 @@ class ReplicatedLinear(ShardedModule):
         return F.linear(local, self.weight.to(local.dtype))
 
 
-class Fp32OutputLinear(ParallelLinearBase):
-    """A `ReplicatedLinear` whose sums are not rounded. Its matmuls still run in the weight's precision."""
+class LocalLinear(ParallelLinearBase):
+    """A `ReplicatedLinear` with a large weight, whose wgrad goes straight into the main gradient and can be deferred."""
 
-    output_dtype = torch.float32
+    bias: Tensor | None
 
     def __init__(self, projection: Projection, group: TensorParallelGroup) -> None:
         super().__init__()
+        self.group, self.projection = group, projection
         self.weight_names.append("weight")
         self.declare("weight", replicated(projection.weight_tensor(), group))
+        if projection.bias:
+            self.declare("bias", replicated(projection.bias_tensor(), group))
+        else:
+            self.bias = None
 
     def forward(self, local: Tensor) -> Tensor:
-        return self.apply_weights(local, local.shape[0])[0]
+        (product,) = self.apply_weights(local, local.shape[0])
+        return product if self.bias is None else product + self.bias
 
     def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         (weight,) = weights
-        return [matmul(inputs, weight.t(), inputs.new_empty(rows, len(weight), dtype=torch.float32))]
+        return [matmul(inputs, weight.t(), inputs.new_empty(rows, len(weight), dtype=self.output_dtype))]
 
     def backward_impl(
         self, output_grads: Sequence[Tensor], inputs: Tensor, weights: Sequence[Tensor]
     ) -> list[Tensor | None]:
         grad = output_grads[0].to(inputs.dtype)
         return [matmul(grad, weights[0]), self.main_grads["weight"].accumulate_wgrad(grad, inputs)]
+
+
+class Fp32OutputLinear(LocalLinear):
+    """A router's `LocalLinear`, whose sums are not rounded. Its matmuls still run in the weight's precision."""
+
+    output_dtype = torch.float32
 
 
 def replicated(tensor: LogicalTensor, group: TensorParallelGroup) -> Sharding:

@@ -50,6 +50,8 @@ def review_experts(config: DecoderConfig, family: Family, settings: ModelSetting
     )
     if is_upcycled and not (config.renormalizes and config.moe_router_topk_scaling_factor == 1):
         yield "The routing weights do not add up to 1, so this model starts unlike the dense one."
+    if is_upcycled and config.activation_func == "clamped_swiglu":
+        yield "The experts' activation is not that of the MLPs, so this model starts unlike the dense one."
     if not isinstance(settings, TrainingSettings):
         return
     if config.moe_router_load_balancing_type == "aux_loss":
