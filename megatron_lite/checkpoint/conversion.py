@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,38 @@ from torch import Tensor
 from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.files import safetensors_chunks, write_file
 from megatron_lite.checkpoint.generation_config import eos_ids
+from megatron_lite.checkpoint.huggingface_tensors import FileTensors
 from megatron_lite.checkpoint.native import write_index, write_shard
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
 from megatron_lite.checkpoint.piece_table import Manifest, PieceTable
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
-from megatron_lite.checkpoint.stored_tensors import StoredTensors
+from megatron_lite.checkpoint.stored_tensors import ELEMENTS_AT_A_TIME, StoredTensors
 from megatron_lite.checkpoint.tokenizer_export import write_tokenizer_files
 from megatron_lite.checkpoint.tokenizer_files import json_bytes, stop_ids
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.layers.lora import DOWN
 from megatron_lite.models.registry import family_named, huggingface_form
+from megatron_lite.models.tensor_map import FileTensor, matches, substituted
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import draft_folder, sync_folder
 
-_ELEMENTS_AT_A_TIME = 1 << 22
+
+@dataclass(frozen=True)
+class _Output:
+    """A tensor to write, where its values come from, and the type that they get."""
+
+    name: str
+    source: StoredTensors
+    dtype: torch.dtype
+
+    @property
+    def tensor(self) -> LogicalTensor:
+        return LogicalTensor(self.name, self.source.tensors[self.name].shape)
+
+    @property
+    def byte_count(self) -> int:
+        return self.tensor.whole().box.numel * self.dtype.itemsize
 
 
 def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
@@ -36,25 +53,26 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     record, dtype, family = stored.record, DTYPES[precision], family_named(stored.record.family)
     dtype_name = str(dtype).removeprefix("torch.")
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    tensors, copies = _model_tensors(stored), {}
-    in_files = family_named(config["model_type"]).name_in_files
+    tensor_map = family_named(config["model_type"]).tensor_map(family.stored_config(record.config))
+    shapes = {tensor.name: tensor.shape for tensor in _model_tensors(stored)}
+    forms = tensor_map.file_tensors(shapes)
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
-        copies[family.model.head_name] = family.model.embedding_name
-        tensors.append(LogicalTensor(family.model.head_name, stored.weights.tensors[family.model.embedding_name].shape))
-    shards = _split(tensors, shard_bytes // dtype.itemsize)
+        embedding, head = family.model.embedding_name, substituted(tensor_map.renamed, family.model.head_name)
+        forms[head] = FileTensor.plain(embedding, shapes[embedding])
+    source = FileTensors.of(stored.weights, forms)
+    tensors = [
+        _Output(name, source, torch.float32 if matches(tensor_map.in_fp32, name) else dtype) for name in source.tensors
+    ]
+    shards = _split(tensors, shard_bytes)
     names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
     with _appearing_whole(destination) as folder:
         for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-            shapes = {in_files(tensor.name): tensor.shape for tensor in shard}
-            read = [replace(tensor, name=copies.get(tensor.name, tensor.name)) for tensor in shard]
-            write_file(folder / name, safetensors_chunks(shapes, dtype, _rows(stored.weights, read, dtype)))
+            _write_safetensors(folder / name, shard)
         notices = write_tokenizer_files(folder, stored, config)
         files = {"config.json": json_bytes(config)}
         if len(shards) > 1:
-            size = sum(tensor.whole().box.numel for tensor in tensors) * dtype.itemsize
-            places = {
-                in_files(tensor.name): name for name, shard in zip(names, shards, strict=True) for tensor in shard
-            }
+            size = sum(tensor.byte_count for tensor in tensors)
+            places = {tensor.name: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
             files["model.safetensors.index.json"] = json_bytes({"metadata": {"total_size": size}, "weight_map": places})
         for name, content in files.items():
             write_file(folder / name, [content])
@@ -67,9 +85,10 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
     """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
         manifests, extents = [], []
-        for number, shard in enumerate(_split(_model_tensors(stored), shard_bytes // 4)):
-            manifests.append(manifest := Manifest.of([(WEIGHT, tensor.whole()) for tensor in shard], number))
-            extents.append((number, write_shard(folder, manifest, _rows(stored.weights, shard, torch.float32))))
+        tensors = [_Output(tensor.name, stored.weights, torch.float32) for tensor in _model_tensors(stored)]
+        for number, shard in enumerate(_split(tensors, shard_bytes)):
+            manifests.append(manifest := Manifest.of([(WEIGHT, each.tensor.whole()) for each in shard], number))
+            extents.append((number, write_shard(folder, manifest, _rows(shard))))
         record = replace(stored.record, dtype=precision, adapter=None)
         write_index(folder, PieceTable.of(manifests), extents, record, stored.tokenizer_files, state=None)
     return []
@@ -83,7 +102,10 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
         raise UserError(f"--to peft writes a run's LoRA adapters, and {stored.folder} holds {held}. Use --to hf.")
     base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
     adapters, config = stored.tensors[WEIGHT], _huggingface_config(record)
-    tensors = [LogicalTensor(name, tensor.shape) for name, tensor in adapters.tensors.items()]
+    source = FileTensors.of(
+        adapters,
+        {TENSOR_PREFIX + name: FileTensor.plain(name, tensor.shape) for name, tensor in adapters.tensors.items()},
+    )
     modules = {name.partition(DOWN)[0] for name in adapters.tensors if DOWN in name}
     # In a model with experts, PEFT would take a short name such as up_proj to mean theirs too.
     short_names = record.lora.lora_targets or {module.rpartition(".")[2] for module in modules}
@@ -95,8 +117,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
     if changes:
         files[BASE_CONFIG] = config
     with _appearing_whole(destination) as folder:
-        shapes = {TENSOR_PREFIX + tensor.name: tensor.shape for tensor in tensors}
-        write_file(folder / ADAPTER_WEIGHTS[0], safetensors_chunks(shapes, dtype, _rows(adapters, tensors, dtype)))
+        _write_safetensors(folder / ADAPTER_WEIGHTS[0], [_Output(name, source, dtype) for name in source.tensors])
         notices = write_tokenizer_files(folder, stored, config)
         for name, content in files.items():
             write_file(folder / name, [json_bytes(content)])
@@ -133,28 +154,35 @@ def _model_tensors(stored: StoredModel) -> list[LogicalTensor]:
     return list(tensors.values())
 
 
-def _split(tensors: Sequence[LogicalTensor], most_elements: int) -> list[list[LogicalTensor]]:
-    shards: list[list[LogicalTensor]] = []
+def _split(tensors: Sequence[_Output], most_bytes: int) -> list[list[_Output]]:
+    shards: list[list[_Output]] = []
     room = -1
     for tensor in tensors:
-        if tensor.whole().box.numel > room:
+        if tensor.byte_count > room:
             shards.append([])
-            room = most_elements
+            room = most_bytes
         shards[-1].append(tensor)
-        room -= tensor.whole().box.numel
+        room -= tensor.byte_count
     return shards
 
 
-def _rows(source: StoredTensors, tensors: Sequence[LogicalTensor], dtype: torch.dtype) -> Iterator[Tensor]:
+def _write_safetensors(file: Path, tensors: Sequence[_Output]) -> None:
+    tensors = sorted(tensors, key=lambda each: -each.dtype.itemsize)  # so that each is aligned
+    header = {each.name: (each.tensor.shape, each.dtype) for each in tensors}
+    write_file(file, safetensors_chunks(header, _rows(tensors)))
+
+
+def _rows(outputs: Sequence[_Output]) -> Iterator[Tensor]:
     """Yields runs of rows, each valid until the next. A new buffer for each would fragment the heap by a gigabyte."""
-    buffer = torch.empty(0, dtype=dtype)
-    for tensor in tensors:
+    buffer = torch.empty(0)
+    for output in outputs:
+        tensor, source, dtype = output.tensor, output.source, output.dtype
         height = tensor.shape[0]
-        step = max(1, _ELEMENTS_AT_A_TIME * height // tensor.whole().box.numel)
+        step = max(1, ELEMENTS_AT_A_TIME * height // tensor.whole().box.numel)
         for start in range(0, height, step):
             part = tensor.slice(0, range(start, min(start + step, height)))
-            if len(buffer) < part.box.numel:
-                buffer = torch.empty(max(part.box.numel, _ELEMENTS_AT_A_TIME), dtype=dtype)
+            if len(buffer) < part.box.numel or buffer.dtype != dtype:
+                buffer = torch.empty(max(part.box.numel, ELEMENTS_AT_A_TIME), dtype=dtype)
             rows = buffer[: part.box.numel].view(part.box.shape)
             source.read_into(rows, part)
             require(

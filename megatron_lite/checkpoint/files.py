@@ -71,18 +71,19 @@ def tensor_chunks(dtype: torch.dtype, values: Iterable[Tensor]) -> Iterator[memo
 
 
 def safetensors_chunks(
-    shapes: Mapping[str, tuple[int, ...]], dtype: torch.dtype, values: Iterable[Tensor]
+    tensors: Mapping[str, tuple[tuple[int, ...], torch.dtype]], values: Iterable[Tensor]
 ) -> Iterator[bytes | memoryview]:
     """Yields the bytes of a safetensors file. The library's own writer needs all tensors in memory at once.
 
-    `values` are the tensors' elements in order, in runs of any length.
+    `tensors` has each one's shape and type. `values` are their elements in order and in that type, in any runs.
     """
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for key, shape in shapes.items():
+    for key, (shape, dtype) in tensors.items():
         start, end = end, end + Box.whole(shape).numel * dtype.itemsize
         header[key] = {"dtype": _TYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
-    yield from tensor_chunks(dtype, values)
+    for run in values:
+        yield from tensor_chunks(run.dtype, [run])

@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from megatron_lite.checkpoint.generation_config import GENERATION_FILE, GENERATION_KEYS, eos_ids
-from megatron_lite.checkpoint.huggingface_tensors import in_our_names
+from megatron_lite.checkpoint.huggingface_tensors import FileNames
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import (
@@ -72,7 +72,7 @@ def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
         return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, tokenizer_files, notices=notices)
     family = FAMILIES[record.family]
     tensors, dtype = read_tensors(_weight_files(folder), family.spare_tensors)
-    tensors = in_our_names(tensors, family, record.config)
+    tensors = FileNames(family, record.config).in_our_names(tensors)
     for alias in sorted(set(family.embedding_aliases) & set(tensors)):
         tensors.setdefault(family.model.embedding_name, tensors.pop(alias))
     is_tied = _is_tied(record, family, StoredTensors(folder, tensors))

@@ -19,6 +19,7 @@ from megatron_lite.sharding.parameters import LogicalTensor, Slice
 from megatron_lite.utils.errors import UserError, require
 
 ROWS_AT_A_TIME = 4096  # for going through a table without holding all of it
+ELEMENTS_AT_A_TIME = 1 << 22
 _MOST_OPEN_FILES, _MOST_MAPPED_ELEMENTS = 64, 1 << 24
 
 
@@ -49,6 +50,16 @@ class StoredTensor:
         for piece in self.pieces:
             if shared := piece.box.overlap(box):
                 yield shared, piece.read(shared)
+
+    def values(self, box: Box) -> Tensor:
+        """Returns a box that the pieces cover, in the type that they have."""
+        parts = list(self.read_box(box))
+        if len(parts) == 1:
+            return parts[0][1]
+        out = parts[0][1].new_empty(box.shape)
+        for shared, values in parts:
+            out[shared.within(box)] = values
+        return out
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What the commands need of a model that they can build from settings, a checkpoint or Hugging Face's files."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -78,6 +77,8 @@ class Family:
     """
 
     name: ClassVar[str]  # also the model_type of config.json
+    # Other values of model_type whose folders hold this model: as it is, or as the text_config of a multimodal one.
+    other_types: ClassVar[tuple[str, ...]] = ()
     title: ClassVar[str] = ""  # what people call it
     model: ClassVar[type[Transformer]]
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}  # each a set of architecture options; not inherited
@@ -102,12 +103,6 @@ class Family:
     def tensor_map(self, config: Any) -> TensorMap:
         """Returns how Hugging Face's files hold the tensors of that architecture."""
         return TensorMap(renamed=self.renamed)
-
-    def name_in_files(self, name: str) -> str:
-        """Returns what Hugging Face's files call one of our tensors."""
-        for ours, theirs in self.renamed.items():
-            name = re.sub(ours, theirs, name)
-        return name
 
     def stored_config(self, stored: Mapping[str, Any]) -> Architecture:
         return self.model.config_class.from_stored(stored)
