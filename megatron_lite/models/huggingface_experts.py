@@ -1,6 +1,6 @@
 """The keys of config.json that all mixtures of experts have."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
@@ -17,15 +17,24 @@ EXPERT_KEYS = (
 )
 
 
+def whole_number(stored: Mapping[str, Any], key: str) -> int:
+    require(type(stored.get(key)) is int, f"{key} is {stored.get(key)!r}, but must be a whole number.")
+    return stored[key]
+
+
+def expert_count(stored: Mapping[str, Any], keys: Sequence[str], default: int) -> int:
+    """`keys` are the names that transformers takes for the number of experts."""
+    counts = {key: whole_number(stored, key) for key in keys if stored.get(key) is not None}
+    require(len(set(counts.values())) <= 1, f"{' and '.join(counts)} differ.")
+    return next(iter(counts.values()), default)
+
+
 def read_experts(
     stored: Mapping[str, Any], default_count: int, has_experts: list[bool] | None = None
 ) -> dict[str, Any]:
     """Returns the options for the experts. `has_experts` is given for each layer, if some may be dense."""
-    counts = {stored[key] for key in ("num_experts", "num_local_experts") if stored.get(key) is not None}
-    require(len(counts) <= 1, "num_experts and num_local_experts differ.")
-    count, top_k = counts.pop() if counts else default_count, stored["num_experts_per_tok"]
-    for key, value in (("num_experts", count), ("num_experts_per_tok", top_k)):
-        require(type(value) is int, f"{key} is {value!r}, but must be a whole number.")
+    count = expert_count(stored, ("num_experts", "num_local_experts"), default_count)
+    top_k = whole_number(stored, "num_experts_per_tok")
     has_experts = has_experts or [True] * stored["num_hidden_layers"]
     if not (count and any(has_experts)):
         return {}
