@@ -44,7 +44,7 @@ _V3 = {
 
 
 class DeepseekV2(Llama):
-    """Latent attention, and after the first dense layers shared experts and routed ones, chosen from the best groups."""
+    """Latent attention, and after the first dense layers a shared expert and routed ones from the best groups."""
 
     name = "deepseek_v2"
     title = "DeepSeek-V2"

@@ -15,6 +15,7 @@ from megatron_lite.models.huggingface_deepseek_experts import (
 )
 from megatron_lite.models.llama import Llama, decoder_shape
 from megatron_lite.models.tensor_map import TensorMap
+from megatron_lite.utils.errors import require
 
 _GLM_4_5 = SIGMOID_ROUTER | {
     **{"vocab_size": 151552, "head_size": 128, "qkv_bias": True},
@@ -51,7 +52,9 @@ class Glm4Moe(Llama):
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         attention = {"qkv_bias": bool(stored.get("attention_bias")), "qk_norm": bool(stored["use_qk_norm"])}
-        return read_sigmoid_experts(stored, 128) | attention
+        experts = read_sigmoid_experts(stored, default_count=128)
+        require(experts, "first_k_dense_replace leaves no layer with experts, but a GLM-4-MoE needs them.")
+        return experts | attention
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         attention = {"attention_bias": config.qkv_bias, "use_qk_norm": config.qk_norm}

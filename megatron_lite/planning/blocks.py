@@ -16,6 +16,7 @@ from megatron_lite.models.model import Model
 from megatron_lite.sharding.parameters import declared_parameters
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import tokens_per_chunk
+from megatron_lite.tensor_parallel.linear import LocalLinear
 
 _SELECTIVE_SHARE = 0.1  # of a forward pass, that selective recomputation repeats
 
@@ -87,8 +88,8 @@ def _block_share(
     samples, element = split.micro_batch / split.cp, element_bytes(compute)
     stream = model.activation_type(DTYPES[compute.precision or "fp32"]).itemsize  # of what passes between blocks
     local_stream = stream / (split.tp if split.sequence_parallel else 1)
-    dense, (whole, all_experts) = _parameters(model, index, split.tp)[0], _parameters(model, index, 1)
-    share = sum(dense.values()) / sum(whole.values()) if whole else 1 / split.tp
+    own, whole = _parameters(model, index, split.tp), _parameters(model, index, 1)
+    share = own.for_all_tokens / whole.for_all_tokens if whole.for_all_tokens else 1 / split.tp
 
     def size(footprint: Footprint) -> float:
         return (
@@ -105,14 +106,14 @@ def _block_share(
         working += usage.cp_comm * samples * share * (2 * element + 12)
     if routing := usage.routing:
         local_experts, tokens = -(-routing.experts // split.ep), usage.output * samples * element / split.tp
-        experts = all_experts // routing.experts * local_experts
+        experts = whole.experts // routing.experts * local_experts
         if split.ep > 1:  # the rank's own are among them
             sent_tokens = tokens * split.ep * chance_of_visit(routing.experts, local_experts, routing.top_k)
         working += 2 * routing.top_k * tokens + 2 * sent_tokens  # two copies for each expert, and those on their way
     cost, part = block.cost, samples * share
     return BlockShare(
         is_layer=block.is_layer,
-        dense=dense,
+        dense=own.dense,
         experts=experts,
         flops=Cost(cost.forward * part, cost.input_gradient * part, cost.weight_gradient * part),
         recomputed=_SELECTIVE_SHARE if mode == "selective" else usage.recomputed,
@@ -138,11 +139,21 @@ def _logits_bytes(usage: BlockUsage, samples: float, tp: int, compute: ComputeCo
     return logits * (element if is_in_place else 14)
 
 
+class _Parameters(NamedTuple):
+    """Numbers of elements."""
+
+    dense: dict[str, int]  # of each parameter
+    for_all_tokens: int  # of those together, without the matrices that a rank applies only to its local tokens
+    experts: int
+
+
 @lru_cache(maxsize=1024)
-def _parameters(model: Model, index: int, ranks: int) -> tuple[dict[str, int], int]:
-    """Counts each dense parameter on the first of that many TP ranks, and those of all experts together."""
+def _parameters(model: Model, index: int, ranks: int) -> _Parameters:
+    """Counts the dense parameters on the first of that many TP ranks, and those of all experts together."""
     with torch.device("meta"):
         block = model.build_block(index, TensorParallelGroup(tuple(range(ranks))))
-    shardings = [sharding for _, _, sharding in declared_parameters(block)]
-    dense = {sharding.name: sharding.numel for sharding in shardings if not sharding.experts}
-    return dense, sum(sharding.numel for sharding in shardings if sharding.experts)
+    declared = [(module, sharding) for module, _, sharding in declared_parameters(block)]
+    dense = {sharding.name: sharding.numel for _, sharding in declared if not sharding.experts}
+    local = sum(sharding.numel for module, sharding in declared if isinstance(module, LocalLinear))
+    experts = sum(sharding.numel for _, sharding in declared if sharding.experts)
+    return _Parameters(dense, sum(dense.values()) - local, experts)

@@ -177,7 +177,7 @@ class ReplicatedLinear(ShardedModule):
 
 
 class LocalLinear(ParallelLinearBase):
-    """A `ReplicatedLinear` with a large weight, whose wgrad goes straight into the main gradient and can be deferred."""
+    """A `ReplicatedLinear` for large weights: its wgrad goes straight into the main gradient and can be deferred."""
 
     bias: Tensor | None
 

@@ -27,6 +27,8 @@ def test_kernels_equal_their_twins(device):
         ("permutation_triton", "sum_rows_kernel", "*bf16 *i64 *bf16"),
         ("swiglu_triton", "swiglu_kernel", "*bf16 *fp32 *bf16"),
         ("swiglu_triton", "swiglu_backward_kernel", "*bf16 *fp32 *bf16 *fp32"),
+        ("swiglu_triton", "swiglu_kernel", "*bf16 *fp32 *bf16 *bf16 *i64"),
+        ("swiglu_triton", "swiglu_backward_kernel", "*bf16 *fp32 *bf16 *fp32 *bf16 *i64"),
         ("grouped_gemm_triton", "grouped_matmul_kernel", "*bf16 *bf16 *i32 *bf16"),
         ("grouped_gemm_triton", "grouped_wgrad_kernel", "*bf16 *bf16 *i32 *fp32"),
     ],
@@ -43,6 +45,7 @@ def test_a_kernel_compiles_for_sm_90_with_wide_loads_and_no_spills(module, kerne
     kernel, types = getattr(module, kernel), types.split()
     known = {"BLOCK": module.BLOCK, "WIDTH": 151936, "HAS_WEIGHTS": True, "CHOICES": 8, "ACCUMULATE": True}
     known |= {"EXPERTS": 60, "EXPERTS_PADDED": 64, "IN": 2048, "OUT": 1024, "IN_STRIDE": 1, "OUT_STRIDE": 2048}
+    known |= {"biases": None, "experts": None, "LIMIT": 7.0 if types[-1] == "*i64" else None}
     known["DEPTH"] = getattr(module, "DEPTH", None)
     constants = {name: known[name] for name in kernel.arg_names[len(types) :]}
     signature = dict(zip(kernel.arg_names, types, strict=False)) | dict.fromkeys(constants, "constexpr")

@@ -5,14 +5,15 @@ It is a program of its own, as Triton chooses between its interpreter and its co
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from megatron_lite.expert_parallel.local_experts import LocalExperts
 from megatron_lite.kernels.adamw import AdamWStep
 from megatron_lite.kernels.cross_entropy import Softmax, TritonSoftmax
-from megatron_lite.kernels.grouped_gemm import grouped_wgrad
 from megatron_lite.kernels.permutation import Permutation
+from megatron_lite.sharding.main_grad import MainGrad
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -53,7 +54,7 @@ def check_adamw(device, dtype, count):
         assert_same(*pair)
 
 
-def check_experts(device, dtype, hidden, width):
+def check_experts(device, dtype, hidden, width, has_biases, limit):
     """Expert 1 is idle, expert 2 has more than one tile of rows, and some choices are padding."""
     choices = torch.tensor([[0, 2], [2, 5], [3, 2], [5, 5], [4, 2]], device=device).repeat(35, 1)
     exact = Permutation.of(choices, 5, rows=int((choices < 5).sum()))
@@ -62,16 +63,22 @@ def check_experts(device, dtype, hidden, width):
     weights = torch.rand(choices.shape, device=device)
     gate_up = (torch.randn(5, 2 * width, hidden, device=device) / hidden**0.5).to(dtype)
     down = (torch.randn(5, hidden, width, device=device) / width**0.5).to(dtype)
+    parameters = {"gate_up": gate_up, "down": down}
+    if has_biases:
+        parameters |= {"gate_up_bias": torch.randn_like(gate_up[..., 0]), "down_bias": torch.randn_like(down[..., 0])}
+    if limit:  # their products are then exact, so no rounding moves one across the limit
+        tokens, parameters["gate_up"] = tokens.round(), (gate_up * 16).round() / 16
     results = []
     for uses_triton, by_expert in ((True, with_spare_rows), (False, exact)):
-        experts = LocalExperts(gate_up, down, uses_triton)
+        experts = LocalExperts(**parameters, uses_triton=uses_triton, swiglu_limit=limit)
         output, kept = experts.forward(tokens, weights, by_expert)
         dgrad, weights_grad, operands = experts.backward(grad, tokens, kept)
-        wgrad = torch.full(down.shape, torch.nan, device=device)
-        for accumulate in (False, True):
-            grouped_wgrad(operands.output_grad, operands.inner, by_expert, wgrad, accumulate, uses_triton)
-        assert not wgrad[1].any()
-        results.append((output, dgrad, weights_grad, wgrad))
+        wgrads = {name: torch.full(each.shape, torch.nan, device=device) for name, each in parameters.items()}
+        for is_unwritten in (True, False):
+            main_grads = {name: MainGrad(partial(tuple, (each, is_unwritten))) for name, each in wgrads.items()}
+            experts.accumulate_wgrads(operands, main_grads)
+        assert not any(wgrad[1].any() for wgrad in wgrads.values())
+        results.append((output, dgrad, weights_grad, *wgrads.values()))
     for ours, twins in zip(*results, strict=True):
         assert (ours - twins).abs().max() <= max(1e-5, 4 * torch.finfo(dtype).eps) * twins.abs().max()
 
@@ -84,5 +91,5 @@ if __name__ == "__main__":
             check_cross_entropy(sys.argv[1], each, size)
             check_adamw(sys.argv[1], each, size)
         if each != torch.bfloat16 or sys.argv[1] != "cpu":  # the interpreter cannot multiply bf16 matrices
-            for sizes in ((136, 40), (21, 133)):
-                check_experts(sys.argv[1], each, *sizes)
+            for case in ((136, 40, False, None), (21, 133, True, 1.1), (16, 8, True, None)):
+                check_experts(sys.argv[1], each, *case)

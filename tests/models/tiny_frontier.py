@@ -1,7 +1,7 @@
 _STRETCH = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 _LATENT = {
-    **{"head_dim": ..., "num_key_value_heads": 6, "q_lora_rank": 10, "kv_lora_rank": 7},
-    **{"qk_nope_head_dim": 5, "qk_rope_head_dim": 6, "v_head_dim": 4, "rms_norm_eps": 0.01},
+    **{"head_dim": ..., "num_key_value_heads": 6, "q_lora_rank": 10, "kv_lora_rank": 8},
+    **{"qk_nope_head_dim": 4, "qk_rope_head_dim": 6, "v_head_dim": 5, "rms_norm_eps": 0.01},
 }
 _EXPERTS = {
     "n_routed_experts": 12,
