@@ -20,3 +20,6 @@ fp16: true
 initial-loss-scale: 1048576
 hysteresis: 3
 loss-scale-window: 2
+# Only the steps that followed had this. With the usual epsilon, Adam's first update is the sign of each gradient, and
+# processors round a gradient near zero to different signs.
+adam-eps: 0.01
