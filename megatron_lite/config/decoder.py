@@ -66,7 +66,9 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
     residual_multiplier: float = option(1.0, "Multiplies what a layer adds to the residual stream.", above=0)
     logits_scaling: float = option(1.0, "Divides the logits.", above=0)
     logit_softcap: float | None = option(None, "Squash the logits below this size with tanh.", above=0)
-    embedding_dropout: float = option(0.0, "Dropout on the embeddings.", at_least=0, below=1)
+    embedding_dropout: float | None = option(
+        0.0, "Dropout on the embeddings. A GPT's follows --hidden-dropout.", at_least=0, below=1
+    )
     hidden_dropout: float = option(0.0, "Dropout before each residual sum.", at_least=0, below=1)
     attention_dropout: float = option(0.0, "Dropout on attention's probabilities.", at_least=0, below=1)
     init_method_std: float = option(0.02, "Standard deviation of the initial matrices.", above=0)
@@ -141,6 +143,10 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
     def output_init_std(self) -> float:
         """It is smaller for projections into the residual stream, whose variance would otherwise grow with depth."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
+
+    @property
+    def embedding_dropout_rate(self) -> float:
+        return self.hidden_dropout if self.embedding_dropout is None else self.embedding_dropout
 
     def window(self, layer: int) -> int | None:
         has_none = layer in self.full_attention_layers or layer in self.linear_attention_layers

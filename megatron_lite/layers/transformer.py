@@ -68,7 +68,11 @@ class EmbeddingBlock(nn.Module):
         super().__init__()
         self.table = VocabParallelEmbedding(table, group)
         self.positions = VocabParallelEmbedding(positions, group) if positions else None
-        self.multiplier, self.dropout_rate, self.group = config.embedding_multiplier, config.embedding_dropout, group
+        self.multiplier, self.dropout_rate, self.group = (
+            config.embedding_multiplier,
+            config.embedding_dropout_rate,
+            group,
+        )
 
     def forward(self, batch: MicroBatch) -> BlockOutputs:
         tokens = batch["tokens"]

@@ -55,7 +55,7 @@ class Decoder(Transformer):
 
     def __init__(self, config: DecoderConfig, seq_length: int, target_length: int = 0) -> None:
         super().__init__(config, seq_length + target_length)
-        self.has_dropout |= config.embedding_dropout > 0
+        self.has_dropout |= config.embedding_dropout_rate > 0
         self.has_experts = config.num_experts > 0
         self.needs_last_load = self.has_experts and config.aux_loss_type == "global_aux_loss"
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.models.huggingface_windows import FULL, SLIDING
 from megatron_lite.utils.errors import UserError, require
 
 ROPE_KEYS = (
@@ -83,6 +84,27 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[s
     return flags
 
 
+def read_rope_by_layer_type(config: Mapping[str, Any], window_theta: float) -> dict[str, Any]:
+    """Layers with a window have settings of their own, or else that base. rope_scaling is for the others."""
+    by_type = config.get("rope_parameters") or {}
+    require(set(by_type) <= {FULL, SLIDING}, f"rope_parameters must have settings for {FULL} and {SLIDING}.")
+    full = {**(by_type.get(FULL) or {}), **(config.get("rope_scaling") or {})}
+    in_window = read_rope(
+        {**config, "rope_scaling": None, "rope_parameters": by_type.get(SLIDING), "rope_theta": window_theta}
+    )
+    require("rope_scaling" not in in_window, f"Rotary scaling is not supported for {SLIDING}, only for {FULL}.")
+    flags = read_rope({**config, "rope_scaling": None, "rope_parameters": full})
+    return flags | {"window_rope_theta": in_window["rope_theta"]}
+
+
+def write_rope_by_layer_type(config: DecoderConfig) -> dict[str, Any]:
+    """The keys of `write_rope` stay, for transformers 4."""
+    stored = write_rope(config)
+    full = {"rope_type": "default", "rope_theta": config.rope_theta, **(stored["rope_scaling"] or {})}
+    in_window = {"rope_type": "default", "rope_theta": config.window_rope_theta or config.rope_theta}
+    return stored | {"rope_parameters": {FULL: full, SLIDING: in_window}}
+
+
 def write_rope(config: DecoderConfig) -> dict[str, Any]:
     """Returns rope_theta and rope_scaling for a config.json. transformers 4 reads them, and 5 converts them."""
     stored: dict[str, Any] = {"rope_theta": config.rope_theta, "rope_scaling": None}
@@ -104,4 +126,8 @@ def write_rope(config: DecoderConfig) -> dict[str, Any]:
 
 
 def unread_rope_keys(stored: Mapping[str, Any]) -> list[str]:
-    return [f"the rotary {key}" for key, value in rotary_settings(stored).items() if value and key not in _ROTARY_KEYS]
+    rope = rotary_settings(stored)
+    settings = [rope[kind] or {} for kind in (FULL, SLIDING) if kind in rope] or [rope]
+    return [
+        f"the rotary {key}" for each in settings for key, value in each.items() if value and key not in _ROTARY_KEYS
+    ]

@@ -47,6 +47,11 @@ def decoder_shape(layers: int, hidden: int, ffn: int, heads: int, kv_heads: int)
     }
 
 
+def attention_biases(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads attention_bias, which stands for all four projections."""
+    return dict.fromkeys(("qkv_bias", "attention_output_bias"), bool(stored.get("attention_bias")))
+
+
 _LLAMA_2 = {"vocab_size": 32000, "max_position_embeddings": 4096}
 
 
@@ -92,7 +97,7 @@ class Llama(Family):
     title = "Llama 1 to 3, SmolLM2"
     model = Decoder
     presets = _PRESETS
-    spare_tensors = ("rotary_emb.inv_freq",)
+    spare_tensors: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     transformers_class = "LlamaForCausalLM"
     keys: ClassVar[Mapping[str, str]] = _KEYS  # options that config.json holds as they are, and their keys
     activation_key = "hidden_act"
@@ -102,8 +107,7 @@ class Llama(Family):
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the options that this family's config.json gives in a way of its own."""
-        has_bias = bool(stored.get("attention_bias"))
-        return {"qkv_bias": has_bias, "attention_output_bias": has_bias, "mlp_bias": bool(stored.get("mlp_bias"))}
+        return attention_biases(stored) | {"mlp_bias": bool(stored.get("mlp_bias"))}
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias}

@@ -1,11 +1,11 @@
-"""OLMoE: experts in every layer, and queries and keys that are normalised over all heads at once."""
+"""OLMoE."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
-from megatron_lite.models.llama import Llama, decoder_shape
+from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.utils.errors import require
 
 _OLMOE = {
@@ -15,7 +15,10 @@ _OLMOE = {
 
 
 class Olmoe(Llama):
+    """Experts in every layer, and QK norms over all heads at once."""
+
     name = "olmoe"
+    title = "OLMoE"
     presets: ClassVar = {"olmoe-1b-7b": decoder_shape(16, 2048, 1024, 16, 16) | _OLMOE}
     transformers_class = "OlmoeForCausalLM"
     defaults: ClassVar = {
@@ -27,14 +30,13 @@ class Olmoe(Llama):
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         hidden, heads, head_size = stored["hidden_size"], stored["num_attention_heads"], stored.get("head_dim")
         require(head_size in (None, hidden / heads), f"head_dim is {head_size}, but OLMoE's heads divide {hidden}.")
-        experts, has_bias = read_experts(stored, default_count=64), bool(stored.get("attention_bias"))
+        experts = read_experts(stored, default_count=64)
         require(experts, "num_experts is 0, but an OLMoE needs experts.")
         return experts | {
             "moe_router_pre_softmax": not stored.get("norm_topk_prob"),
             "qk_norm_across_heads": True,
             "qkv_clip": stored.get("clip_qkv"),
-            "qkv_bias": has_bias,
-            "attention_output_bias": has_bias,
+            **attention_biases(stored),
         }
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:

@@ -1,11 +1,11 @@
-"""Qwen2, which is Llama with biases on queries, keys and values, and Qwen3, which normalises each head instead."""
+"""Qwen2 and Qwen3."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.models.huggingface_windows import layer_types, read_windows
-from megatron_lite.models.llama import Llama, decoder_shape
+from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 
 _QWEN_2_5 = {
     "vocab_size": 151936,
@@ -15,10 +15,17 @@ _QWEN_2_5 = {
     "qkv_bias": True,
     "tie_embeddings": True,
 }
+_QWEN_3 = {
+    **{"vocab_size": 151936, "max_position_embeddings": 40960, "rope_theta": 1e6, "norm_epsilon": 1e-6},
+    "qk_norm": True,
+}
 
 
 class Qwen2(Llama):
+    """Biases on queries, keys and values."""
+
     name = "qwen2"
+    title = "Qwen2, Qwen2.5"
     presets: ClassVar = {"qwen2.5-1.5b": decoder_shape(28, 1536, 8960, 12, 2) | _QWEN_2_5}
     transformers_class = "Qwen2ForCausalLM"
     defaults: ClassVar = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -38,18 +45,17 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
+    """Each head's queries and keys are normalised."""
+
     name = "qwen3"
+    title = "Qwen3"
+    presets: ClassVar = {"qwen3-8b": decoder_shape(36, 4096, 12288, 32, 8) | _QWEN_3}
     transformers_class = "Qwen3ForCausalLM"
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128}
     own_keys = (*Qwen2.own_keys, "attention_bias")
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        has_bias = bool(stored.get("attention_bias"))
-        return super().read_own_keys(stored) | {
-            "qkv_bias": has_bias,
-            "attention_output_bias": has_bias,
-            "qk_norm": True,
-        }
+        return super().read_own_keys(stored) | attention_biases(stored) | {"qk_norm": True}
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return super().write_own_keys(config) | {"attention_bias": config.qkv_bias}

@@ -7,15 +7,22 @@ from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.experts import BALANCING_OPTIONS
 from megatron_lite.models.deepseek import DEEPSEEK_FAMILIES
 from megatron_lite.models.family import Family
+from megatron_lite.models.gemma import Gemma2, Gemma3
 from megatron_lite.models.glm import GLM_FAMILIES
+from megatron_lite.models.gpt2 import Gpt2
+from megatron_lite.models.gpt_neox import GptNeoX
 from megatron_lite.models.gpt_oss import GPT_OSS_FAMILIES
+from megatron_lite.models.granite import Granite
 from megatron_lite.models.llama import Llama
 from megatron_lite.models.mistral import Ministral, Mistral
 from megatron_lite.models.mixtral import Mixtral
+from megatron_lite.models.olmo import Olmo2, Olmo3
 from megatron_lite.models.olmoe import Olmoe
+from megatron_lite.models.phi import Phi3
 from megatron_lite.models.qwen import Qwen2, Qwen3
 from megatron_lite.models.qwen_moe import Qwen2Moe, Qwen3Moe
 from megatron_lite.models.qwen_next import QWEN_NEXT_FAMILIES
+from megatron_lite.models.smollm import SmolLM3
 from megatron_lite.models.t5.family import MT5Family, T5Family
 from megatron_lite.utils.errors import UserError, require
 
@@ -78,21 +85,15 @@ def _own_presets(family: type[Family]) -> Mapping[str, Mapping[str, Any]]:
     return vars(family).get("presets", {})
 
 
-for _family in (
-    Llama,
-    Mistral,
-    Ministral,
-    Qwen2,
-    Qwen3,
-    Mixtral,
-    Qwen2Moe,
-    Qwen3Moe,
-    Olmoe,
+# An export takes the first that fits, unless the model came from another's files.
+_BUILT_IN: tuple[type[Family], ...] = (
+    *(Llama, Mistral, Ministral, Qwen2, Qwen3, Gemma2, Gemma3, Olmo2, Olmo3, Phi3, SmolLM3, Granite, Gpt2, GptNeoX),
+    *(Mixtral, Qwen2Moe, Qwen3Moe, Olmoe),
     *DEEPSEEK_FAMILIES,
     *GLM_FAMILIES,
     *GPT_OSS_FAMILIES,
     *QWEN_NEXT_FAMILIES,
-    T5Family,
-    MT5Family,
-):
+    *(T5Family, MT5Family),
+)
+for _family in _BUILT_IN:
     register_family(_family)
