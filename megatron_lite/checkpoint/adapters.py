@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from megatron_lite.checkpoint.carried import carried_notices
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.experts import BALANCING_OPTIONS
@@ -76,4 +77,6 @@ def on_base(adapters: StoredModel, base: StoredModel) -> StoredModel:
     own = adapters.tensors[WEIGHT]
     scales = {name.partition(DOWN)[0]: config.scale for name in own.tensors if DOWN in name}
     merged = MergedTensors(adapters.folder, base.weights.tensors, base.weights, own, scales, {})
-    return replace(adapters, base=base, merged=merged)
+    # The model may have moved, and its carried tensors with it.
+    moved = replace(adapters.record, carried=base.record.carried)
+    return replace(adapters, record=moved, base=base, merged=merged, notices=carried_notices(moved))

@@ -1,6 +1,7 @@
 """Rewrites a stored model in either format, in one process and a few rows at a time."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,23 +13,26 @@ import torch
 from torch import Tensor
 
 from megatron_lite.checkpoint.adapters import changed_options
+from megatron_lite.checkpoint.carried import ADVICE, carried_notices, carried_settings, checked_tensors
 from megatron_lite.checkpoint.files import safetensors_chunks, write_file
 from megatron_lite.checkpoint.generation_config import eos_ids
-from megatron_lite.checkpoint.huggingface_tensors import FileTensors
+from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
+from megatron_lite.checkpoint.huggingface_tensors import FileTensors, shapes_of
 from megatron_lite.checkpoint.native import write_index, write_shard
-from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
+from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, to_peft
+from megatron_lite.checkpoint.peft_tensors import JoinedAdapters
 from megatron_lite.checkpoint.piece_table import Manifest, PieceTable
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
-from megatron_lite.checkpoint.stored_tensors import ELEMENTS_AT_A_TIME, StoredTensors
+from megatron_lite.checkpoint.stored_tensors import ELEMENTS_AT_A_TIME, StoredTensors, runs_of_rows
 from megatron_lite.checkpoint.tokenizer_export import write_tokenizer_files
 from megatron_lite.checkpoint.tokenizer_files import json_bytes, stop_ids
 from megatron_lite.distributed.device import DTYPES
-from megatron_lite.layers.lora import DOWN
+from megatron_lite.models.huggingface_wrappers import text_model_prefix
 from megatron_lite.models.registry import family_named, huggingface_form
 from megatron_lite.models.tensor_map import FileTensor, matches, substituted
-from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor
+from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor, Slice
 from megatron_lite.utils.errors import UserError, require
-from megatron_lite.utils.files import draft_folder, sync_folder
+from megatron_lite.utils.files import draft_folder, read_json, sync_folder
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,12 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
         embedding, head = family.model.embedding_name, substituted(tensor_map.renamed, family.model.head_name)
         forms[head] = FileTensor.plain(embedding, shapes[embedding])
-    source = FileTensors.of(stored.weights, forms)
+    carried = _carried_tensors(record, config["model_type"])
+    config |= carried_settings(record, tensor_map, carried.tensors)
     tensors = [
-        _Output(name, source, torch.float32 if matches(tensor_map.in_fp32, name) else dtype) for name in source.tensors
+        _Output(name, source, torch.float32 if matches(tensor_map.in_fp32, name) else dtype)
+        for source in (FileTensors.of(stored.weights, forms), carried)
+        for name in source.tensors
     ]
     shards = _split(tensors, shard_bytes)
     names = [f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" for number in range(len(shards))]
@@ -76,6 +83,11 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
             files["model.safetensors.index.json"] = json_bytes({"metadata": {"total_size": size}, "weight_map": places})
         for name, content in files.items():
             write_file(folder / name, [content])
+    if carried.tensors:
+        notices.append(
+            f"The heads for multi-token prediction are copied from {carried.folder}. They are not trained, so they "
+            "are stale if the model was."
+        )
     if config.get("scale_decoder_outputs") and not config["tie_word_embeddings"]:
         notices.append("transformers 4 cannot scale the outputs of an untied T5, so open this with transformers 5.")
     return notices
@@ -91,7 +103,7 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
             extents.append((number, write_shard(folder, manifest, _rows(shard))))
         record = replace(stored.record, dtype=precision, adapter=None)
         write_index(folder, PieceTable.of(manifests), extents, record, stored.tokenizer_files, state=None)
-    return []
+    return list(carried_notices(record))
 
 
 def export_peft(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
@@ -101,20 +113,25 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
         held = "PEFT's already" if base else "a whole model"
         raise UserError(f"--to peft writes a run's LoRA adapters, and {stored.folder} holds {held}. Use --to hf.")
     base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
-    adapters, config = stored.tensors[WEIGHT], _huggingface_config(record)
-    source = FileTensors.of(
-        adapters,
-        {TENSOR_PREFIX + name: FileTensor.plain(name, tensor.shape) for name, tensor in adapters.tensors.items()},
-    )
-    modules = {name.partition(DOWN)[0] for name in adapters.tensors if DOWN in name}
-    # In a model with experts, PEFT would take a short name such as up_proj to mean theirs too.
-    short_names = record.lora.lora_targets or {module.rpartition(".")[2] for module in modules}
-    targets = modules if record.config.get("num_experts") else short_names
-    files = {ADAPTER_CONFIG: to_peft(record.lora, base_name, targets, has_encoder="is_encoder_decoder" in config)}
+    config = _huggingface_config(record)
+    is_huggingface = not (base.files or base.base)
+    prefix = text_model_prefix(read_json(base.folder / "config.json")) if is_huggingface else "model."
+    forms = _file_tensors(record, config["model_type"])
+    forms = {re.sub(r"^model\.", prefix, name): form for name, form in forms.items()}
+    source = JoinedAdapters.of(stored.tensors[WEIGHT], forms, record.lora.lora_rank)
+    # PEFT would take a short name such as up_proj to mean the experts' or the vision tower's too.
+    targets = source.targets(forms, in_full=bool(record.config.get("num_experts")) or prefix != "model.")
+    is_transposed = any(forms[f"{module}.weight"].is_transposed for module in source.modules)
+    files = {ADAPTER_CONFIG: to_peft(record.lora, base_name, targets, "is_encoder_decoder" in config, is_transposed)}
     changes = changed_options(base.record, record)
     if (context := record.config.get("max_position_embeddings")) != base.record.config.get("max_position_embeddings"):
         changes.append(f"--max-position-embeddings {context}")
     if changes:
+        require(
+            not is_huggingface or forms.keys() == _file_tensors(record, base.record.family).keys(),
+            f"The adapters were trained with {' '.join(changes)}, which makes the model a {config['model_type']}, and "
+            f"transformers cannot open {base.folder} as one. Merge them with --to hf.",
+        )
         files[BASE_CONFIG] = config
     with _appearing_whole(destination) as folder:
         _write_safetensors(folder / ADAPTER_WEIGHTS[0], [_Output(name, source, dtype) for name in source.tensors])
@@ -132,9 +149,26 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
             f"PEFT generates with the model's settings, which lack the stop tokens {sorted(extra)}. Pass "
             f'generation_config=GenerationConfig.from_pretrained("{destination}").'
         )
-    if base.files or base.base:
+    if not is_huggingface:
         notices.append(f"PEFT cannot open their model, {base.folder}, until that is converted with --to hf.")
     return notices
+
+
+def _file_tensors(record: ModelRecord, model_type: str) -> dict[str, FileTensor]:
+    model = family_named(record.family).stored_model(record.config)
+    return family_named(model_type).tensor_map(model.config).file_tensors(shapes_of(model.logical_tensors()))
+
+
+def _carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
+    if record.carried is None:
+        return StoredTensors(Path(), {})
+    name = record.carried["source"]
+    try:
+        folder = Path(name) if os.path.isdir(name) else download(name, "--mtp-source")
+        source = open_huggingface(folder)
+    except UserError as error:
+        raise UserError(f"The model's heads for multi-token prediction cannot be opened. {error} {ADVICE}") from None
+    return checked_tensors(record, model_type, source)
 
 
 def _huggingface_config(record: ModelRecord) -> dict[str, Any]:
@@ -177,10 +211,8 @@ def _rows(outputs: Sequence[_Output]) -> Iterator[Tensor]:
     buffer = torch.empty(0)
     for output in outputs:
         tensor, source, dtype = output.tensor, output.source, output.dtype
-        height = tensor.shape[0]
-        step = max(1, ELEMENTS_AT_A_TIME * height // tensor.whole().box.numel)
-        for start in range(0, height, step):
-            part = tensor.slice(0, range(start, min(start + step, height)))
+        for box in runs_of_rows(tensor.whole().box):
+            part = Slice(tensor, box)
             if len(buffer) < part.box.numel or buffer.dtype != dtype:
                 buffer = torch.empty(max(part.box.numel, ELEMENTS_AT_A_TIME), dtype=dtype)
             rows = buffer[: part.box.numel].view(part.box.shape)

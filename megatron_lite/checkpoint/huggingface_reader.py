@@ -9,9 +9,11 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from megatron_lite.checkpoint.carried import carried_notices, carried_record
 from megatron_lite.checkpoint.generation_config import GENERATION_FILE, GENERATION_KEYS, eos_ids
 from megatron_lite.checkpoint.huggingface_tensors import FileNames
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG
+from megatron_lite.checkpoint.quantised import Quantisation, read_quantisation
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel, file_in
 from megatron_lite.checkpoint.stored_tensors import (
     ROWS_AT_A_TIME,
@@ -24,7 +26,7 @@ from megatron_lite.checkpoint.stored_tensors import (
 from megatron_lite.checkpoint.tokenizer_files import TOKENIZER_FILES, json_bytes, with_settings_of
 from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_keys import KEPT_KEYS, check_keys
-from megatron_lite.models.registry import FAMILIES
+from megatron_lite.models.huggingface_wrappers import is_multimodal, is_vision, unwrapped
 from megatron_lite.sharding.boxes import Box
 from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.utils.errors import UserError, require
@@ -33,9 +35,11 @@ from megatron_lite.utils.hub import resolve_folder
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {
-    **{"F32": "fp32", "BF16": "bf16", "F16": "fp16", "F64": "fp32"},
+    **{"F32": "fp32", "BF16": "bf16", "F16": "fp16", "F64": "fp32", "F8_E4M3": "e4m3", "U8": "bytes"},
     **{"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float64": "fp32"},
+    **{"torch.float8_e4m3fn": "e4m3", "torch.uint8": "bytes"},
 }
+_UNQUANTISED = ("fp32", "bf16", "fp16")
 
 
 def download(name: str, flag: str, needs_weights: bool = True) -> Path:
@@ -64,22 +68,31 @@ def has_weights(folder: Path) -> bool:
 def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
     """Unless it `needs_weights`, a folder that has none gives a model without tensors."""
     record, notices = read_record(folder / "config.json")
-    tokenizer_files = read_tokenizer_files(folder)
+    stored, tokenizer_files = read_json(folder / "config.json"), read_tokenizer_files(folder)
+    family, settings, _ = unwrapped(stored)
     if GENERATION_FILE not in tokenizer_files:  # transformers then takes these settings from config.json
-        stored = read_json(folder / "config.json")
-        tokenizer_files[GENERATION_FILE] = json_bytes({key: stored[key] for key in GENERATION_KEYS if key in stored})
+        given = stored | settings
+        tokenizer_files[GENERATION_FILE] = json_bytes({key: given[key] for key in GENERATION_KEYS if key in given})
     if not (needs_weights or has_weights(folder)):
         return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, {})}, tokenizer_files, notices=notices)
-    family = FAMILIES[record.family]
-    tensors, dtype = read_tensors(_weight_files(folder), family.spare_tensors)
-    tensors = FileNames(family, record.config).in_our_names(tensors)
+    tensors, dtype = read_tensors(_weight_files(folder), family.spare_tensors, read_quantisation(settings))
+    if is_multimodal(stored):
+        tensors = {name: tensor for name, tensor in tensors.items() if not is_vision(name)}
+    names, carried = FileNames(family, record.config), None
+    if heads := {names.usual_name(name): tensors.pop(name) for name in list(tensors) if names.is_carried(name)}:
+        carried = StoredTensors(folder, heads)
+        with naming_file(folder / "config.json"):
+            record = replace(record, carried=carried_record(carried, settings))
+        notices += carried_notices(record)
+    tensors = names.in_our_names(tensors)
     for alias in sorted(set(family.embedding_aliases) & set(tensors)):
         tensors.setdefault(family.model.embedding_name, tensors.pop(alias))
     is_tied = _is_tied(record, family, StoredTensors(folder, tensors))
     if is_tied and family.model.head_name in tensors:
         tensors.setdefault(family.model.embedding_name, tensors.pop(family.model.head_name))
     record = replace(record, config={**record.config, "tie_embeddings": is_tied}, dtype=dtype)
-    return StoredModel(folder, record, {WEIGHT: StoredTensors(folder, tensors)}, tokenizer_files, notices=notices)
+    weights = {WEIGHT: StoredTensors(folder, tensors)}
+    return StoredModel(folder, record, weights, tokenizer_files, notices=notices, carried=carried)
 
 
 def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
@@ -94,29 +107,41 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
     return files
 
 
-def read_tensors(files: Sequence[Path], spare: tuple[str, ...] = ()) -> tuple[dict[str, StoredTensor], str]:
-    """Those whose names do not end with one of `spare`, and the precision of most of their elements."""
-    tensors, dtypes = {}, Counter[str]()
+def read_tensors(
+    files: Sequence[Path], spare: tuple[str, ...] = (), quantisation: Quantisation | None = None
+) -> tuple[dict[str, StoredTensor], str]:
+    """Those whose names do not end with one of `spare`, and the precision of most of their unquantised elements."""
+    tensors, dtypes = {}, {}
     for file in files:
         for name, shape, dtype in _list_tensors(file):
-            if name.endswith(spare):
-                continue
-            require(dtype in _DTYPES, f"{name} in {file} has the type {dtype}. Quantised weights are not supported.")
-            box = Box.whole(shape)
-            tensors[name] = StoredTensor(shape, (Piece(box, file, name),))
-            dtypes[_DTYPES[dtype]] += box.numel
+            if not name.endswith(spare):
+                tensors[name] = StoredTensor(shape, (Piece(Box.whole(shape), file, name),))
+                dtypes[name] = _DTYPES.get(dtype, dtype)
     require(tensors, f"The weight files hold no tensors: {', '.join(map(str, files))}.")
-    return tensors, dtypes.most_common(1)[0][0]
+    for name, tensor, keys in list(quantisation.dequantised(tensors, dtypes)) if quantisation else ():
+        for key in keys:
+            del tensors[key], dtypes[key]
+        tensors[name] = tensor
+    elements = Counter[str]()
+    for name, dtype in dtypes.items():
+        (piece,) = tensors[name].pieces
+        require(
+            dtype in _UNQUANTISED,
+            f"{name} in {piece.file} has the type {dtype}. Quantised weights are supported only as FP8 or MXFP4, with "
+            "their quantization_config.",
+        )
+        elements[dtype] += piece.box.numel
+    return tensors, elements.most_common(1)[0][0] if elements else "bf16"
 
 
 def read_record(path: Path) -> tuple[ModelRecord, tuple[str, ...]]:
     """What a config.json says, and notices about its keys that are not applied."""
     stored = read_json(path)
-    name = stored.get("model_type")
     with naming_file(path):
-        require(name in FAMILIES, f"model_type {name!r} is not supported. These are: {', '.join(FAMILIES)}.")
-        family = FAMILIES[str(name)]
-        notices = check_keys(stored, [key for key in family.unread_keys(stored) if key not in GENERATION_KEYS])
+        family, stored, notices = unwrapped(stored)
+        if quantisation := read_quantisation(stored):
+            notices.append(f"The {quantisation.title} weights are dequantised. Training and exports are unquantised.")
+        notices += check_keys(stored, [key for key in family.unread_keys(stored) if key not in GENERATION_KEYS])
         config = family.read_config(stored)
         eos_ids(stored)
     kept = {key: stored[key] for key in KEPT_KEYS if key in stored}

@@ -1,15 +1,15 @@
 """Applies a `TensorMap` lazily, both ways: our tensors as read from the files', and theirs as read from ours."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from megatron_lite.checkpoint.stored_tensors import ELEMENTS_AT_A_TIME, StoredTensor, StoredTensors
+from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors, runs_of_rows
 from megatron_lite.models.family import Family
-from megatron_lite.models.tensor_map import FileTensor, Part, Shape, TensorMap, substituted
+from megatron_lite.models.huggingface_wrappers import TEXT_PREFIXES
+from megatron_lite.models.tensor_map import FileTensor, Part, Shape, TensorMap, matches, substituted
 from megatron_lite.sharding.boxes import Box
 from megatron_lite.sharding.parameters import LogicalTensor, Slice
 from megatron_lite.utils.errors import require
@@ -25,11 +25,8 @@ class PartOfFileTensor(StoredTensor):
     expert: int
 
     def read_box(self, box: Box) -> Iterator[tuple[Box, Tensor]]:
-        # The rows of the other parts that lie between ours are read too, so a few runs are taken at a time.
-        elements_per_row = math.prod(box.shape[1:]) * self.part.period / self.part.run
-        step = max(1, int(ELEMENTS_AT_A_TIME / elements_per_row))
-        for start in range(0, box.shape[0], step):
-            some = box.narrow(0, range(start, min(start + step, box.shape[0])))
+        # The rows of the other parts that lie between ours are read too.
+        for some in runs_of_rows(box, self.part.period / self.part.run):
             yield some, self._read(some)
 
     def _read(self, box: Box) -> Tensor:
@@ -94,7 +91,12 @@ class FileNames:
         self._other_forms: dict[str, FileTensor] | None = None
 
     def usual_name(self, name: str) -> str:
-        return name if name in self._forms else substituted(self.tensor_map.aliases, name)
+        for replacements in (self.tensor_map.aliases, TEXT_PREFIXES):
+            name = name if name in self._forms else substituted(replacements, name)
+        return name
+
+    def is_carried(self, name: str) -> bool:
+        return matches(self.tensor_map.carried, self.usual_name(name))
 
     def form(self, name: str) -> FileTensor | None:
         name = self.usual_name(name)
@@ -103,6 +105,11 @@ class FileNames:
         if self._other_forms is None:
             self._other_forms = self.tensor_map.other_forms_of_experts(self._ours)
         return self._other_forms.get(name)
+
+    def in_fp32(self) -> set[str]:
+        """Returns our names of the tensors that an export does not round."""
+        forms = (form for name, form in self._forms.items() if matches(self.tensor_map.in_fp32, name))
+        return {part.name for form in forms for parts in form.parts for part in parts}
 
     def in_our_names(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         """A tensor that the model has no place for keeps its name, so that the check of the weights can name it."""

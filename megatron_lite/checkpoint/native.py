@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatron_lite.checkpoint.carried import carried_notices
 from megatron_lite.checkpoint.files import DamagedCheckpoint, measure_extent, tensor_chunks, write_extent, write_file
 from megatron_lite.checkpoint.piece_table import TABLE, Manifest, PieceTable, TabledTensor, shard_name
 from megatron_lite.checkpoint.stored_model import Extent, Files, ModelRecord, StoredModel, file_in
@@ -99,9 +100,9 @@ def open_native(folder: Path) -> StoredModel:
             tensors[state_name] = StoredTensors(folder, by_name)
         require(WEIGHT in tensors, f"{folder / INDEX} lists no weights.")
         tokenizer_files = {name: _listed(folder, name, files).read_bytes() for name in index["companions"]}
-        return StoredModel(
-            folder, ModelRecord.from_stored(index["model"]), tensors, tokenizer_files, index["state"], files
-        )
+        record = ModelRecord.from_stored(index["model"])
+        notices = carried_notices(record)
+        return StoredModel(folder, record, tensors, tokenizer_files, index["state"], files, notices=notices)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise DamagedCheckpoint(f"{folder / INDEX} is malformed: {error!r}.") from None
 

@@ -86,9 +86,15 @@ class PeftConfig:
         return is_in_layers and _is_named(self.target_modules, module)
 
 
-def to_peft(config: LoraConfig, base: str, targets: Collection[str], has_encoder: bool) -> dict[str, Any]:
-    """Returns an adapter_config.json. `base` is an absolute path, or a hub name with or without a revision."""
+def to_peft(
+    config: LoraConfig, base: str, targets: Mapping[str, int], has_encoder: bool, is_transposed: bool
+) -> dict[str, Any]:
+    """Returns an adapter_config.json. `base` is an absolute path, or a hub name with or without a revision.
+
+    `targets` are PEFT's modules, each with the number of our adapters that it joins.
+    """
     name, revision = (base, None) if os.path.isabs(base) else split_revision(base)
+    joined = {target: count for target, count in targets.items() if count > 1}
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if has_encoder else "CAUSAL_LM",
@@ -98,6 +104,9 @@ def to_peft(config: LoraConfig, base: str, targets: Collection[str], has_encoder
         "lora_alpha": config.lora_alpha,
         "lora_dropout": config.lora_dropout,
         "target_modules": sorted(targets),
+        "rank_pattern": {target: count * config.lora_rank for target, count in joined.items()},
+        "alpha_pattern": {target: count * config.lora_alpha for target, count in joined.items()},
+        "fan_in_fan_out": is_transposed,
     }
 
 

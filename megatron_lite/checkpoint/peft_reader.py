@@ -15,12 +15,16 @@ from megatron_lite.checkpoint.huggingface_reader import (
     read_tensors,
     read_tokenizer_files,
 )
+from megatron_lite.checkpoint.huggingface_tensors import FileNames
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, PeftConfig
+from megatron_lite.checkpoint.peft_tensors import split_adapter
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensor, StoredTensors
 from megatron_lite.checkpoint.tokenizer_files import has_tokenizer, tokenizer_folders, with_settings_of
 from megatron_lite.layers.lora import DOWN, UP
+from megatron_lite.models.huggingface_wrappers import is_vision
 from megatron_lite.models.registry import family_named
+from megatron_lite.models.tensor_map import FileTensor
 from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import read_json
@@ -67,7 +71,10 @@ def open_peft(
         name.removeprefix(TENSOR_PREFIX).replace(".base_layer.", "."): tensor
         for name, tensor in read_tensors([file], _SPARE_TENSORS)[0].items()
     }
-    return _merged(stored, base, tensors, config)
+    text = {name: tensor for name, tensor in tensors.items() if not is_vision(name)}
+    if len(text) < len(tensors):
+        stored = replace(stored, notices=(*stored.notices, "The adapters of the vision tower are left out with it."))
+    return _merged(stored, base, text, config)
 
 
 def _tokenizer_files(folder: Path, base: StoredModel) -> dict[str, bytes]:
@@ -92,8 +99,11 @@ def _merged(
 ) -> StoredModel:
     """Returns the model with the adapters and the whole tensors: modules_to_save, biases and a resized embedding."""
     folder, family, options = stored.folder, family_named(stored.record.family), dict(stored.record.config)
+    names = FileNames(family, options)
+    whole = names.in_our_names({name: each for name, each in tensors.items() if not _ADAPTER_TENSOR.fullmatch(name)})
     modules = {match[1] for name in tensors if (match := _ADAPTER_TENSOR.fullmatch(name))}
-    whole = {name: tensor for name, tensor in tensors.items() if not _ADAPTER_TENSOR.fullmatch(name)}
+    forms = {module: names.form(f"{module}.weight") for module in sorted(modules)}
+    adapted = {part.name for form in forms.values() if form for part in form.parts[0]}
     embedding, head = family.model.embedding_name, family.model.head_name
     unknown = sorted(set(whole) - {*base.weights.tensors, head} - set(family.embedding_aliases))
     require(
@@ -109,7 +119,7 @@ def _merged(
     if options["tie_embeddings"] and config.ensure_weight_tying and embedding in whole:
         whole.pop(head, None)
         shapes.pop(head, None)
-    elif options["tie_embeddings"] and (head in whole or head.removesuffix(".weight") in modules):
+    elif options["tie_embeddings"] and (head in whole or head in adapted):
         options["tie_embeddings"] = False
         shapes.setdefault(head, base.weights.tensors[embedding])
         copies[head] = embedding
@@ -117,25 +127,37 @@ def _merged(
         options["tie_embeddings"] = False
         shapes[head], copies[head] = base.weights.tensors[embedding], embedding
     options["vocab_size"] = shapes[embedding].shape[0]
+    halves, scales = {}, {}
     with naming_file(folder / ADAPTER_CONFIG):
-        scales = {module: config.scale(module) for module in sorted(modules)}
-        for module in scales:
+        for module, form in forms.items():
             require(config.adapts(module), f"target_modules and its kin leave out {module}, which has an adapter.")
-            _require_fit(module, config.rank(module), tensors, shapes, base.folder)
-    own = StoredTensors(
-        folder, {name: tensor for name, tensor in tensors.items() if name in whole or name not in shapes}
-    )
+            form = _fitted(module, form, config.rank(module), tensors, shapes, base.folder)
+            halves |= split_adapter(module, tensors[f"{module}{DOWN}.weight"], tensors[f"{module}{UP}.weight"], form)
+            scales |= {part.name.removesuffix(".weight"): config.scale(module) for part in form.parts[0]}
+    own = StoredTensors(folder, whole | halves)
     merged = MergedTensors(folder, shapes, base.weights, own, scales, copies)
     return replace(stored, record=replace(stored.record, config=options), tensors={WEIGHT: own}, merged=merged)
 
 
-def _require_fit(
-    module: str, rank: int, adapters: Mapping[str, StoredTensor], model: Mapping[str, StoredTensor], folder: Path
-) -> None:
-    weight = model.get(f"{module}.weight")
+def _fitted(
+    module: str,
+    form: FileTensor | None,
+    rank: int,
+    adapters: Mapping[str, StoredTensor],
+    model: Mapping[str, StoredTensor],
+    folder: Path,
+) -> FileTensor:
+    """Returns what an adapted module holds of the model, once the adapter is found to fit it."""
+    if form is None:
+        raise UserError(f"{module} has an adapter, but is no linear layer of the model in {folder}. See --base-model.")
+    if form.is_plain and (name := form.parts[0][0].name) in model:  # a head may have been resized
+        form = FileTensor.plain(name, model[name].shape)
+    weight = form.shape[::-1] if form.is_transposed else form.shape
+    require(len(weight) == 2, f"{module} has an adapter, but is no linear layer. Merge the adapters with PEFT.")
     shapes = [adapters[name].shape for half in (DOWN, UP) if (name := f"{module}{half}.weight") in adapters]
     require(
-        weight and shapes == [(rank, weight.shape[-1]), (weight.shape[0], rank)],
+        shapes == [(rank, weight[1]), (weight[0], rank)],
         f"the adapter of {module} has the shapes {shapes}, which do not fit r {rank} and the model in {folder}. "
         "See --base-model.",
     )
+    return form

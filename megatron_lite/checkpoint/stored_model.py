@@ -22,8 +22,13 @@ class ModelRecord(StoredRecord):
     dtype: str = "fp32"  # what the weights were last computed or published in
     huggingface: Mapping[str, Any] = field(default_factory=dict)  # keys of config.json that mean nothing to training
     adapter: Mapping[str, Any] | None = None  # if the tensors are LoRA adapters: their options and their model
+    carried: Mapping[str, Any] | None = None  # where the tensors are that are not trained, and that an export copies
 
-    stored_keys = ("family", "config", "dtype", "huggingface", "adapter")
+    stored_keys = ("family", "config", "dtype", "huggingface", "adapter", "carried")
+
+    def to_stored(self) -> dict[str, Any]:
+        """Leaves out an empty `carried`, which earlier releases would refuse."""
+        return {key: value for key, value in super().to_stored().items() if key != "carried" or value}
 
     @property
     def lora(self) -> LoraConfig | None:
@@ -52,6 +57,7 @@ class StoredModel:
     base: "StoredModel | None" = None  # the model that `tensors` adapt
     merged: StoredTensors | None = None  # its weights with them
     notices: tuple[str, ...] = ()  # about settings in its files that are not applied
+    carried: StoredTensors | None = None  # in a Hugging Face folder, those of `record.carried`
 
     @property
     def weights(self) -> StoredTensors:

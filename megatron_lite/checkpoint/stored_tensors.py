@@ -107,6 +107,13 @@ class StoredTensors:
             )
 
 
+def runs_of_rows(box: Box, overhead: float = 1.0) -> Iterator[Box]:
+    """Cuts a box along its first dimension into parts that are small enough to read, at `overhead` times their size."""
+    step = max(1, int(ELEMENTS_AT_A_TIME / (math.prod(box.shape[1:]) * overhead)))
+    for start in range(0, box.shape[0], step):
+        yield box.narrow(0, range(start, min(start + step, box.shape[0])))
+
+
 class _OpenFiles:
     """Keeps files open for small reads, as each opening parses a header that may list thousands of experts.
 

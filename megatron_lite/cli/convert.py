@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from megatron_lite.checkpoint.adapters import changed_options
+from megatron_lite.checkpoint.carried import carried_notices, source_name
 from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
@@ -19,8 +20,10 @@ from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.generation.transformers_check import comparison_length, encoding_fault, logit_error
+from megatron_lite.models.huggingface_wrappers import unwrapped
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.utils.errors import require
+from megatron_lite.utils.files import read_json
 from megatron_lite.utils.machine import require_extra
 
 _TOLERANCE = 1e-4
@@ -39,13 +42,15 @@ def main(argv: Sequence[str]) -> None:
     )
     if config.verify:
         require_extra("transformers", "transformers", "--verify")
-    stored, destination = models.open(config.load), Path(config.save).expanduser()
+    opened, destination = models.open(config.load), Path(config.save).expanduser()
+    stored = _with_carried(opened, config)
     require_intact(stored, Group())
     source = stored
     record, tokenizer_files = models.record(stored, models.architecture(stored))
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
     for notice in models.notices:
-        print(f"note: {notice}")
+        if notice not in carried_notices(opened.record):  # the export says what becomes of those tensors
+            print(f"note: {notice}")
     is_unchanged = not (settings.model.keep_tokens or models.has_added_tensors) and not changed_options(
         source.record, record
     )
@@ -53,8 +58,8 @@ def main(argv: Sequence[str]) -> None:
     checks_result = config.to == "hf" or (config.to == "peft" and source.base and _transformers_opens(source.base))
     require(
         not config.verify or checks_source or checks_result,
-        "--verify compares with transformers, so the result, or a source that no flag changes, must be a Hugging Face "
-        "folder, or PEFT adapters for one.",
+        "--verify compares with transformers, so the result, or a source that no flag changes, must be an unquantised "
+        "Hugging Face folder, or PEFT adapters for one.",
     )
     if config.verify and (config.to == "peft" or (checks_source and source.base)):
         require_extra("transformers", "peft", "--verify of adapters")
@@ -76,12 +81,27 @@ def main(argv: Sequence[str]) -> None:
             print(f"The ids of a few texts are AutoTokenizer's for {' and '.join(compared)}.")
 
 
+def _with_carried(stored: StoredModel, config: ConvertConfig) -> StoredModel:
+    """Applies --mtp-source and --drop-mtp."""
+    if config.mtp_source is None and not config.drop_mtp:
+        return stored
+    flag = "--drop-mtp" if config.drop_mtp else "--mtp-source"
+    require(config.to != "peft", f"--to peft writes the adapters alone. Drop {flag}.")
+    if stored.record.carried is None:
+        print(f"note: {flag} has no effect, as the model has no heads for multi-token prediction.")
+        return stored
+    carried = None if config.mtp_source is None else {**stored.record.carried, "source": source_name(config.mtp_source)}
+    return replace(stored, record=replace(stored.record, carried=carried))
+
+
 def _transformers_opens(stored: StoredModel) -> bool:
     if stored.files:
         return False
     if stored.base:
         return stored.base.base is None and _transformers_opens(stored.base)
-    return (stored.folder / "config.json").exists()
+    # Without a GPU, transformers dequantises to bf16, and misreads or refuses FP8 blocks that are cut short.
+    path = stored.folder / "config.json"
+    return path.exists() and not unwrapped(read_json(path))[1].get("quantization_config")
 
 
 def _verify(config: ConvertConfig, source: StoredModel, result: StoredModel, errors: dict[str, float]) -> None:

@@ -1,20 +1,25 @@
 """Checks a stored model against transformers."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.checkpoint.huggingface_reader import read_record
+from megatron_lite.checkpoint.huggingface_tensors import FileNames
 from megatron_lite.checkpoint.peft_config import BASE_CONFIG
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.layers.micro_batch import MicroBatch
+from megatron_lite.models.huggingface_wrappers import unwrapped
 from megatron_lite.models.registry import family_named
 from megatron_lite.sharding.main_grad import MainGrad
-from megatron_lite.sharding.parameters import declared_parameters
+from megatron_lite.sharding.parameters import STATISTICS, declared_buffers, declared_parameters
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_json
 
 _ROWS = 64  # of logits, at each end of the sequence
 _TOKENS_AT_A_TIME = 512  # for transformers, whose mask for a whole long sequence would take gigabytes
@@ -26,7 +31,9 @@ _TEXTS = (" The 1,024 ferries  weren't late.\n\n\tCafé <unk> 東京 🙂 ", "Ni
 def comparison_length(stored: StoredModel) -> int:
     """Returns a sequence length at which every window and every stretched context affects the logits."""
     threshold = max(stored.record.config.get(name) or 0 for name in _THRESHOLDS)
-    return threshold + max(2 * _ROWS, threshold // 8)
+    length = threshold + max(2 * _ROWS, threshold // 8)
+    has_learned_positions = stored.record.config.get("position_embedding_type") == "learned_absolute"
+    return min(length, stored.record.config["max_position_embeddings"]) if has_learned_positions else length
 
 
 def logit_error(stored: StoredModel, huggingface: Path, dtype: torch.dtype, base: Path | None = None) -> float:
@@ -38,11 +45,17 @@ def logit_error(stored: StoredModel, huggingface: Path, dtype: torch.dtype, base
     tokens = torch.randint(stored.record.config["vocab_size"], shape, generator=seeded)
     has_encoder = family_named(stored.record.family).model.is_encoder_decoder
     places = torch.arange(tokens.numel())
-    ours = logits(stored, tokens, dtype, None if has_encoder else torch.cat([places[:_ROWS], places[-_ROWS:]]))
+    rows = torch.cat([places[:_ROWS], places[_ROWS:][-_ROWS:]])
+    ours = logits(stored, tokens, dtype, None if has_encoder else rows)
     try:
         reference = _open_reference(huggingface, base, has_encoder, stored.record.config["vocab_size"])
         with torch.no_grad():
-            theirs = reference(tokens, labels=tokens).logits[0] if has_encoder else _end_logits(reference, tokens)
+            if has_encoder:
+                theirs = reference(tokens, labels=tokens).logits[0]
+            elif _needs_one_pass(stored, tokens):
+                theirs = reference(tokens, use_cache=False, logits_to_keep=rows).logits[0]
+            else:
+                theirs = _end_logits(reference, tokens)
     except UserError:
         raise
     except Exception as error:  # transformers raises many kinds
@@ -70,7 +83,13 @@ def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_si
     transformers.logging.disable_progress_bar()
     kind = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     settings = folder / BASE_CONFIG if base and (folder / BASE_CONFIG).exists() else base or folder
-    config = transformers.AutoConfig.from_pretrained(settings, trust_remote_code=False)
+    path = settings if settings.is_file() else settings / "config.json"
+    stored = read_json(path)
+    family, own, _ = unwrapped(stored)
+    if stored["model_type"] in transformers.CONFIG_MAPPING:
+        config = transformers.AutoConfig.from_pretrained(settings, trust_remote_code=False)
+    else:  # transformers knows the model only by its family's name
+        config = transformers.AutoConfig.for_model(**own)
     model, report = kind.from_pretrained(
         base or folder,
         config=config,
@@ -79,24 +98,33 @@ def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_si
         output_loading_info=True,
         trust_remote_code=False,
     )
+    names = FileNames(family, read_record(path)[0].config)
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not names.is_carried(name)]
     require(not any(report.values()), f"transformers does not load {base or folder} cleanly: {report}")
     if base is None or base == folder:  # transformers itself applies adapters that lie beside the weights
         return model
     import peft
 
-    if vocab_size != config.vocab_size:  # the adapters come with a resized embedding
+    if vocab_size != config.get_text_config().vocab_size:  # the adapters come with a resized embedding
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return peft.PeftModel.from_pretrained(model, folder).get_base_model()  # with the adapters in it
+
+
+def _needs_one_pass(stored: StoredModel, tokens: Tensor) -> bool:
+    """LongRoPE looks at the length so far, and a recurrent layer's cache may take only one token at a time."""
+    options = stored.record.config
+    is_short = tokens.shape[1] <= _TOKENS_AT_A_TIME
+    return is_short or options.get("rope_scaling") == "longrope" or bool(options.get("linear_attention_layers"))
 
 
 def _end_logits(model: Any, tokens: Tensor) -> Tensor:
     import transformers
 
     cache = transformers.DynamicCache()  # it keeps every token, so that the model's masks alone make the windows
+    argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"  # by version
 
     def extend(part: Tensor, rows: int) -> Tensor:
-        # By position, as the name of the cache's argument differs between versions.
-        return model(part, None, None, cache, use_cache=True, logits_to_keep=rows).logits[0]
+        return model(part, **{argument: cache}, use_cache=True, logits_to_keep=rows).logits[0]
 
     first = extend(tokens[:, :_ROWS], _ROWS)
     for start in range(_ROWS, tokens.shape[1] - _ROWS, _TOKENS_AT_A_TIME):
@@ -112,7 +140,13 @@ def logits(
 
     A model with an encoder gets the tokens as its source and as its target. One without can give only some `rows`.
     """
-    model = family_named(stored.record.family).stored_model(stored.record.config)
+    family, length = family_named(stored.record.family), tokens.shape[1]
+    model = family.model(family.stored_config(stored.record.config), length, length)
+    unrounded = FileNames(family, stored.record.config).in_fp32()
+
+    def read(name: str) -> Tensor:
+        return stored.weights.read(name).to(torch.float32 if name in unrounded else dtype).float()
+
     labelled = model.micro_batch(dict.fromkeys(("tokens", "source", "labels"), tokens.numpy()), tokens.device)
     tensors = {name: tensor for name, tensor in labelled.tensors.items() if name != "labels"}
     batch = MicroBatch(tensors if rows is None else tensors | {"last_rows": rows}, sequences=labelled.sequences)
@@ -120,7 +154,10 @@ def logits(
     for index in range(len(model.blocks())):
         block = model.build_block(index, TensorParallelGroup())
         for module, attribute, sharding in list(declared_parameters(block)):
-            weight = torch.cat([stored.weights.read(part.tensor.name) for part in sharding.slices])
-            module.bind(attribute, nn.Parameter(weight.to(dtype).float()), MainGrad())
+            weight = torch.cat([read(part.tensor.name) for part in sharding.slices])
+            module.bind(attribute, nn.Parameter(weight), MainGrad())
+        for module, attribute, buffer in declared_buffers(block):
+            if buffer.state_name != STATISTICS:
+                module.get_buffer(attribute).copy_(read(buffer.tensor.name))
         activations = block(batch, *activations)
     return activations[0]

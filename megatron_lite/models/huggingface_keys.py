@@ -8,6 +8,9 @@ from megatron_lite.utils.errors import require
 
 # Exports carry these, as they are.
 KEPT_KEYS = ("model_type", "bos_token_id", "eos_token_id", "pad_token_id", "task_specific_params")
+# These describe the heads for multi-token prediction, and go where those go.
+MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+MTP_SETTINGS = ("mtp_use_dedicated_embeddings", "mtp_layer_types", "mtp_mlp_layer_types")
 # These concern other heads, other programs, or how transformers runs the model, and not its result.
 _HARMLESS = {
     *("architectures", "auto_map", "transformers_version", "dtype", "torch_dtype", "name_or_path", "model_name"),
@@ -33,10 +36,9 @@ _MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelF
 
 def check_keys(stored: Mapping[str, Any], unread: Collection[str]) -> list[str]:
     """`unread` are the keys that the family does not take. Returns notices."""
-    require(not stored.get("quantization_config"), "quantization_config is not supported. Use unquantised weights.")
     for key, neutral in _UNSUPPORTED.items():
         require(stored.get(key) in (None, neutral), f"{key} is {json.dumps(stored.get(key))}, which is not supported.")
-    known = {*KEPT_KEYS, *_HARMLESS, *_UNSUPPORTED}
+    known = {*KEPT_KEYS, *MTP_COUNTS, *MTP_SETTINGS, "quantization_config", *_HARMLESS, *_UNSUPPORTED}
     unknown = ", ".join(key for key in unread if key not in known and not key.startswith("_"))
     kind = stored["model_type"]
     if any(name in _MODEL_CLASSES for name in stored.get("auto_map") or ()):

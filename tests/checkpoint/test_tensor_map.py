@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from megatron_lite.checkpoint import huggingface_tensors
+from megatron_lite.checkpoint import stored_tensors
 from megatron_lite.checkpoint.huggingface_reader import read_tensors
 from megatron_lite.checkpoint.huggingface_tensors import FileTensors, parts_of, shapes_of
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
@@ -87,7 +87,7 @@ def assert_reads_as(stored, expected):
 
 @pytest.mark.parametrize("case", [fused_then_transposed, by_head, convolution, interleaved_experts, stacked_experts])
 def test_any_box_is_read_both_ways(case, tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_tensors, "ELEMENTS_AT_A_TIME", 24)
+    monkeypatch.setattr(stored_tensors, "ELEMENTS_AT_A_TIME", 24)
     tensor_map, ours, theirs = case()
     forms = tensor_map.file_tensors({name: tuple(tensor.shape) for name, tensor in ours.items()})
     assert_reads_as(FileTensors.of(on_disk(ours, tmp_path / "ours.safetensors"), forms), theirs)
