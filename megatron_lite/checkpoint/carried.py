@@ -1,6 +1,6 @@
 """Heads for multi-token prediction (MTP), which are not trained.
 
-They stay in the Hugging Face folder that a model came from. Checkpoints record where that is, and an export copies them.
+They stay in the Hugging Face folder that a model came from. Checkpoints name it, and an export copies them from there.
 """
 
 import os

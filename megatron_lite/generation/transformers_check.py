@@ -140,8 +140,8 @@ def logits(
 
     A model with an encoder gets the tokens as its source and as its target. One without can give only some `rows`.
     """
-    family, length = family_named(stored.record.family), tokens.shape[1]
-    model = family.model(family.stored_config(stored.record.config), length, length)
+    family = family_named(stored.record.family)
+    model = family.stored_model(stored.record.config)
     unrounded = FileNames(family, stored.record.config).in_fp32()
 
     def read(name: str) -> Tensor:
