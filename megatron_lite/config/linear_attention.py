@@ -22,6 +22,14 @@ class LinearAttentionOptions(OptionGroup):
     linear_value_head_dim: int = option(128, "Channels of their values.", at_least=1)
     linear_conv_kernel_dim: int = option(4, "Tokens that their convolution sees.", at_least=1)
 
+    @property
+    def linear_key_width(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def linear_value_width(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
     def check_linear_attention(self) -> None:
         keys, values = self.linear_num_key_heads, self.linear_num_value_heads
         require(
@@ -29,7 +37,12 @@ class LinearAttentionOptions(OptionGroup):
         )
 
     def check_linear_attention_split(self, tp: int, cp: int) -> None:
-        """Refuses a layout that these layers cannot take."""
+        """Refuses a layout that these layers cannot take. They take any `cp`, which leaves their heads whole."""
+        heads = self.linear_num_value_heads
+        require(
+            tp <= heads or not self.linear_attention_layers,
+            f"--tp {tp} is more than the {heads} value heads of the model's linear attention. Each rank needs one.",
+        )
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
         when = "without --linear-attention-layers"

@@ -1,4 +1,4 @@
-"""The keys and values that generation keeps, for this rank's layers and heads."""
+"""The keys, values and recurrent states that generation keeps, for this rank's layers and heads."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,7 @@ class KVCache:
         self.generated = 0
         self.last_tokens = np.zeros(0, np.int64)  # of each row
         self.of_source: dict[nn.Module, Tensor] = {}  # [2, rows, prompt width, heads, head size]
+        self.states: dict[nn.Module, tuple[Tensor, ...]] = {}  # of linear attention, each [rows, ...]
         self._growing: dict[nn.Module, tuple[Tensor, int]] = {}  # the same with room, and the columns in use
         self._owners = np.arange(len(prompts))
 
@@ -42,6 +43,8 @@ class KVCache:
         index, owners = to_device(np.array(parents, np.int64), self.device), self._owners[list(parents)]
         for layer, (pair, used) in self._growing.items():
             self._growing[layer] = pair.index_select(1, index), used
+        for layer, states in self.states.items():
+            self.states[layer] = tuple(state.index_select(0, index) for state in states)
         if not np.array_equal(owners, self._owners):  # the beams of one prompt have the same source
             for layer, pair in self.of_source.items():
                 self.of_source[layer] = pair.index_select(1, index)

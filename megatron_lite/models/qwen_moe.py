@@ -31,7 +31,10 @@ _QWEN_3 = _QWEN | {
 
 
 class Qwen2Moe(Llama):
+    """Qwen2 with routed experts and a gated shared expert."""
+
     name = "qwen2_moe"
+    title = "Qwen1.5-MoE, Qwen2-MoE"
     presets: ClassVar = {"qwen1.5-moe-a2.7b": decoder_shape(24, 2048, 5632, 16, 16) | _QWEN_1_5}
     transformers_class = "Qwen2MoeForCausalLM"
     defaults: ClassVar = _DEFAULTS | {
@@ -46,10 +49,8 @@ class Qwen2Moe(Llama):
         if window and not stored.get("layer_types"):  # unlike in Qwen2, the even layers below that number have it
             full = tuple(index for index in layers if index % 2 or index >= stored["max_window_layers"])
             options["full_attention_layers"] = full
-        shared = stored["shared_expert_intermediate_size"]
-        require(shared, f"shared_expert_intermediate_size is {shared}, but a Qwen2-MoE needs a shared expert.")
-        options |= {"moe_shared_expert_intermediate_size": shared, "moe_shared_expert_gate": True}
-        return options | _read_experts(stored, default_count=60) | {"qkv_bias": bool(stored["qkv_bias"])}
+        options |= read_shared_expert(stored)
+        return options | read_qwen_experts(stored, default_count=60) | {"qkv_bias": bool(stored["qkv_bias"])}
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return _write_common_keys(config) | {
@@ -60,7 +61,10 @@ class Qwen2Moe(Llama):
 
 
 class Qwen3Moe(Llama):
+    """Qwen3 with routed experts."""
+
     name = "qwen3_moe"
+    title = "Qwen3-MoE"
     presets: ClassVar = {
         "qwen3-30b-a3b": decoder_shape(48, 2048, 6144, 32, 4) | _QWEN_3 | {"moe_ffn_hidden_size": 768},
         "qwen3-235b-a22b": decoder_shape(94, 4096, 12288, 64, 4) | _QWEN_3 | {"moe_ffn_hidden_size": 1536},
@@ -71,7 +75,7 @@ class Qwen3Moe(Llama):
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         has_bias = bool(stored.get("attention_bias"))
-        return _read_experts(stored, default_count=128) | {
+        return read_qwen_experts(stored, default_count=128) | {
             "sliding_window": _window(stored),
             "qk_norm": True,
             "qkv_bias": has_bias,
@@ -86,7 +90,7 @@ def _window(stored: Mapping[str, Any]) -> int | None:
     return stored["sliding_window"] if stored.get("use_sliding_window") else None
 
 
-def _read_experts(stored: Mapping[str, Any], default_count: int) -> dict[str, Any]:
+def read_qwen_experts(stored: Mapping[str, Any], default_count: int) -> dict[str, Any]:
     dense, step = stored.get("mlp_only_layers") or [], stored["decoder_sparse_step"]
     require(type(step) is int and step > 0, f"decoder_sparse_step is {step!r}, but must be a whole number above 0.")
     require(isinstance(dense, list), f"mlp_only_layers is {dense!r}, but must be a list.")
@@ -97,12 +101,23 @@ def _read_experts(stored: Mapping[str, Any], default_count: int) -> dict[str, An
     }
 
 
-def _write_common_keys(config: DecoderConfig) -> dict[str, Any]:
+def read_shared_expert(stored: Mapping[str, Any]) -> dict[str, Any]:
+    shared = stored["shared_expert_intermediate_size"]
+    require(shared, f"shared_expert_intermediate_size is {shared}, but this family needs a shared expert.")
+    return {"moe_shared_expert_intermediate_size": shared, "moe_shared_expert_gate": True}
+
+
+def write_qwen_experts(config: DecoderConfig) -> dict[str, Any]:
     return write_experts(config, "num_experts") | {
         "moe_intermediate_size": config.expert_width,
         "norm_topk_prob": config.renormalizes,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [index for index in range(config.num_layers) if index not in config.expert_layers],
+    }
+
+
+def _write_common_keys(config: DecoderConfig) -> dict[str, Any]:
+    return write_qwen_experts(config) | {
         "use_sliding_window": config.sliding_window is not None,
         "sliding_window": config.sliding_window,
     }
