@@ -59,7 +59,7 @@ class DeltaRule(nn.Module):
             is_inside = (wanted >= chunk * length) & (wanted < (chunk + 1) * length)
             rows, is_held = torch.where(is_inside, wanted + (number - chunk) * length, rows), is_held | is_inside
         samples = tokens.reshape(-1, len(self.own_chunks) * length, tokens.shape[2])
-        return torch.where(is_held[..., None], samples[:, rows], 0)
+        return samples[:, rows].masked_fill(~is_held[..., None], 0)
 
     def own(self, of_chunks: Tensor) -> Tensor:
         """[batch, all chunks, ...] -> [batch x this rank's chunks, ...]."""

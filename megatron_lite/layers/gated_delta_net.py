@@ -111,7 +111,7 @@ class GatedDeltaNet(ShardedModule):
         total = qkv[:, self.history :] * taps[:, -1]
         for tap in range(self.history):
             term = qkv[:, tap : tap + tokens] * taps[:, tap]
-            total = total + (term if positions is None else torch.where(positions >= self.history - tap, term, 0))
+            total = total + (term if positions is None else term.masked_fill(positions < self.history - tap, 0))
         query, key, value = self.activation(total.to(qkv.dtype)).split([len(each) for each in weights], dim=2)
         return self._unit(query) * self.key_size**-0.5, self._unit(key), value.unflatten(2, (-1, self.value_size))
 

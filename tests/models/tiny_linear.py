@@ -1,6 +1,8 @@
 """Tiny models with Gated DeltaNet. Their heads leave a remainder over two ranks or three."""
 
-_HEADS = {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "partial_rotary_factor": 0.5}
+# A head's first output is its value times query . key, which can be near 0. A norm with a small epsilon magnifies the
+# rounding of that, until transformers' own gradients move by 1e-4 when the weights change in their last bit.
+_HEADS = {"linear_key_head_dim": 8, "linear_value_head_dim": 6, "partial_rotary_factor": 0.5, "rms_norm_eps": 0.01}
 _EXPERTS = {
     **{"num_experts": 5, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0},
     **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 11},
