@@ -69,6 +69,10 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
         # One card holds the state of only some of its layers.
         profile("Kernels of OLMoE's shape", f"{experts} --num-layers 6 --dp 1 --global-batch-size 64"),
     ]
+    parts["families"] = [
+        verify(f"{preset}, one rank", f"--model {preset} --seq-length 2048 --micro-batch-size 2 --dp 1", ranks=1)
+        for preset in ("gemma2-9b", "gpt-oss-20b", "deepseek-v2-lite", "qwen3-next-80b-a3b")
+    ]
     parts["hybrid"] = [
         verify("DP 4, sharded over 2", f"--dp 4 --zero-stage 3 --zero-shard-size 2 {_NO_LONG_WAIT}", ranks=4)
     ]

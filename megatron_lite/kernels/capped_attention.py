@@ -6,7 +6,10 @@ Heads are [batch, heads, rows, head size], and a log-sum-exp is [batch, heads, r
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+from megatron_lite.kernels.gemm import ALIGNMENT
 
 CPU_SCORES_AT_A_TIME, GPU_SCORES_AT_A_TIME = 2**20, 2**26
 
@@ -18,8 +21,9 @@ def capped(values: Tensor, cap: float) -> Tensor:
 def capped_forward(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, cap: float) -> tuple[Tensor, Tensor]:
     """Returns the output and the log-sum-exp."""
     out, lse = torch.empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32)
+    keys, (key, value) = key.shape[2], _aligned(key, value)
     for rows, columns in _runs(query, key, is_causal):
-        scores = _masked(_scores(query[:, :, rows], key[:, :, columns], cap), is_causal)
+        scores = _masked(_scores(query[:, :, rows], key[:, :, columns], cap), rows, keys, is_causal)
         lse[:, :, rows] = scores.logsumexp(-1)
         probabilities = scores.sub_(lse[:, :, rows, None]).exp_().to(value.dtype)
         out[:, :, rows] = _grouped_matmul(probabilities, value[:, :, columns])
@@ -30,6 +34,7 @@ def capped_backward(
     grad: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, is_causal: bool, cap: float
 ) -> list[Tensor]:
     """Returns these keys' part of the gradients of query, key and value, given `out` and `lse` of the whole rows."""
+    keys, (key, value) = key.shape[2], _aligned(key, value)
     query_grad = torch.empty_like(query)
     key_grad, value_grad = (torch.zeros_like(each, dtype=torch.float32) for each in (key, value))
     mean_grads = (grad.float() * out).sum(-1, keepdim=True)  # of each row's probabilities, weighted by them
@@ -37,24 +42,28 @@ def capped_backward(
     for rows, columns in _runs(query, key, is_causal):
         scores = _scores(query[:, :, rows], key[:, :, columns], cap)
         slopes = (scores / cap).square_().neg_().add_(1).mul_(query.shape[-1] ** -0.5)
-        probabilities = _masked(scores, is_causal).sub_(lse[:, :, rows, None]).exp_()
+        probabilities = _masked(scores, rows, keys, is_causal).sub_(lse[:, :, rows, None]).exp_()
         scores_grad = _grouped_matmul(grad[:, :, rows], value[:, :, columns].mT).float().sub_(mean_grads[:, :, rows])
         scores_grad = scores_grad.mul_(probabilities).mul_(slopes).to(query.dtype)
         query_grad[:, :, rows] = _grouped_matmul(scores_grad, key[:, :, columns])
         key_grad[:, :, columns] += _by_kv_head(scores_grad, kv_heads).mT @ _by_kv_head(query[:, :, rows], kv_heads)
         probabilities = _by_kv_head(probabilities.to(grad.dtype), kv_heads)
         value_grad[:, :, columns] += probabilities.mT @ _by_kv_head(grad[:, :, rows], kv_heads)
-    return [query_grad, key_grad, value_grad]
+    return [query_grad, key_grad[:, :, :keys], value_grad[:, :, :keys]]
+
+
+def _aligned(*tensors: Tensor) -> list[Tensor]:
+    """Pads the rows, as a GPU's fast matmuls need. A window's far edge has an odd number of them."""
+    return [F.pad(each, (0, 0, 0, -each.shape[2] % ALIGNMENT)) for each in tensors]
 
 
 def _runs(query: Tensor, key: Tensor, is_causal: bool) -> Iterator[tuple[slice, slice]]:
     """Yields each run of rows with the columns that it sees."""
     batch, heads, rows, _ = query.shape
     budget = CPU_SCORES_AT_A_TIME if query.is_cpu else GPU_SCORES_AT_A_TIME
-    step = max(8, budget // (batch * heads * key.shape[2]) // 8 * 8)  # a GPU's fast matmuls need multiples of 8
+    step = max(1, budget // (batch * heads * key.shape[2] * ALIGNMENT)) * ALIGNMENT
     for start in range(0, rows, step):
-        stop = min(start + step, rows)
-        yield slice(start, stop), slice(0, stop if is_causal else None)
+        yield slice(start, start + step), slice(0, start + step if is_causal else None)
 
 
 def _scores(query: Tensor, key: Tensor, cap: float) -> Tensor:
@@ -62,12 +71,12 @@ def _scores(query: Tensor, key: Tensor, cap: float) -> Tensor:
     return products.mul_(query.shape[-1] ** -0.5 / cap).tanh_().mul_(cap)
 
 
-def _masked(scores: Tensor, is_causal: bool) -> Tensor:
-    """Hides later tokens, in place. The last columns of a causal run are its own rows."""
+def _masked(scores: Tensor, rows: slice, keys: int, is_causal: bool) -> Tensor:
+    """Hides, in place, the columns past the `keys` real ones and, if it is causal, those of later tokens."""
+    scores[..., keys:].fill_(-torch.inf)
     if is_causal:
-        rows = scores.shape[2]
-        is_later = scores.new_ones(rows, rows, dtype=torch.bool).triu_(1)
-        scores[..., -rows:].masked_fill_(is_later, -torch.inf)
+        own = scores[..., rows]
+        own.masked_fill_(own.new_ones(own.shape[2:], dtype=torch.bool).triu_(1), -torch.inf)
     return scores
 
 

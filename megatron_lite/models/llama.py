@@ -30,7 +30,7 @@ _KEYS = {
 
 _SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window", "qkv_bias", "norm_topk_prob")
 _SIZES = ("num_layers", "hidden_size", "ffn_hidden_size", "num_attention_heads", "vocab_size")
-# transformers' names of activations, and ours. An export takes the first that fits.
+# transformers' names of activations, and ours.
 _ACTIVATIONS = {
     **{"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu", "relu2": "relu2"},
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new", "gelu_fast"), "gelu_new"),
@@ -151,7 +151,8 @@ class Llama(Family):
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any] | None:
         stored = {key: getattr(config, name) for name, key in self.keys.items()} | self.write_positions(config)
-        activation = next((theirs for theirs, ours in _ACTIVATIONS.items() if ours == config.activation_func), "silu")
+        names = (self.defaults.get(self.activation_key, "silu"), *_ACTIVATIONS)
+        activation = next((name for name in names if _ACTIVATIONS[name] == config.activation_func), "silu")
         stored |= {"model_type": self.name, "architectures": [self.transformers_class], self.activation_key: activation}
         stored |= self.write_own_keys(config)
         with suppress(UserError):

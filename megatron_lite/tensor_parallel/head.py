@@ -145,7 +145,8 @@ class VocabParallelHead(VocabParallelTable):
         """Yields each chunk of tokens with its inputs, which are valid once its logits have been computed."""
         gathered, arrivals = self.group.pipelined_gather(hidden.detach(), tokens, self._widest_shard * self.group.size)
         # The size is the same on every rank, as each chunk has a collective.
-        size = tokens_per_chunk(tokens, self._widest_shard, self.weight.device.type, self._logits_per_chunk)
+        width = self._widest_shard * (2 if self.softcap else 1)  # the cap's slopes take as much room again
+        size = tokens_per_chunk(tokens, width, self.weight.device.type, self._logits_per_chunk)
         for start in range(0, tokens, size):
             chunk = slice(start, min(start + size, tokens))
             ready = arrivals if start == 0 else [chunk]  # the first chunk waits for the whole gather

@@ -61,18 +61,19 @@ def reference_terms(model):
 
 
 @pytest.mark.parametrize(
-    ("objective", "layout"),
+    ("name", "objective", "layout"),
     [
-        pytest.param(Regularised, {}, marks=pytest.mark.quick),
-        (Regularised, {"tp": 2, "pp": 2, "dp": 2, "zero_stage": 3, "pipeline_schedule": "zbv"}),
-        (Regularised, {"tp": 2, "cp": 2, "sequence_parallel": False, "micro_batch_size": 2}),
-        (Focal, {"tp": 3, "cp": 2}),
-        (Focal, {"pp": 2, "dp": 2, "deepspeed": True, "zero_stage": 3}),
+        ("gemma2", Regularised, {"tp": 2}),  # whose logits have a soft cap
+        pytest.param("tied", Regularised, {}, marks=pytest.mark.quick),
+        ("tied", Regularised, {"tp": 2, "pp": 2, "dp": 2, "zero_stage": 3, "pipeline_schedule": "zbv"}),
+        ("tied", Regularised, {"tp": 2, "cp": 2, "sequence_parallel": False, "micro_batch_size": 2}),
+        ("tied", Focal, {"tp": 3, "cp": 2}),
+        ("tied", Focal, {"pp": 2, "dp": 2, "deepspeed": True, "zero_stage": 3}),
     ],
 )
-def test_an_objective_on_a_torch_dataset_equals_transformers(references, objective, layout):
-    folder = str(references.folder("tied"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+def test_an_objective_on_a_torch_dataset_equals_transformers(references, name, objective, layout):
+    folder = str(references.folder(name))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
     terms = reference_terms(model)
     expected = (
         {"loss": terms["focal"]} if objective is Focal else {name: terms[name] for name in ("loss", *objective.terms)}

@@ -108,3 +108,11 @@ def test_lora(references, name, tmp_path):
             (up, 2 * gradients[key] @ adapters[down].T),
         ):
             assert (ours.gradients[0][half] - gradient).abs().max() <= 1e-4 * gradient.abs().max() + 1e-7, half
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_on_a_gpu(references, name):
+    flags, reference = f"--load {references.folder(name)} --device cuda {UNBALANCED}", references.train(name, steps=2)
+    train_on_ranks(f"{flags} --fp32 --no-compile", steps=2).assert_close(reference, tolerance=1e-3)
+    assert train_on_ranks(f"{flags} --bf16 --no-compile", steps=2).losses == pytest.approx(reference.losses, rel=2e-2)

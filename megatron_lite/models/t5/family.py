@@ -42,7 +42,10 @@ _SWITCHES = ("tie_word_embeddings", "scale_decoder_outputs", "is_gated_act")
 
 
 class T5Family(Family):
+    """An encoder and a decoder, with biases by distance in place of rotary positions."""
+
     name = "t5"
+    title = "T5, Flan-T5"
     model = T5
     presets = T5_PRESETS
     embedding_aliases = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
@@ -97,6 +100,9 @@ class T5Family(Family):
 
 
 class MT5Family(T5Family):
+    """T5 v1.1 with a vocabulary for many languages."""
+
     name = "mt5"
+    title = "mT5"
     defaults: ClassVar = _T5 | _MT5 | {"tie_word_embeddings": False}
     can_scale_outputs = False
