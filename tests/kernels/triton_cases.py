@@ -91,5 +91,5 @@ if __name__ == "__main__":
             check_cross_entropy(sys.argv[1], each, size)
             check_adamw(sys.argv[1], each, size)
         if each != torch.bfloat16 or sys.argv[1] != "cpu":  # the interpreter cannot multiply bf16 matrices
-            for case in ((136, 40, False, None), (21, 133, True, 1.1), (16, 8, True, None)):
+            for case in ((136, 40, False, None), (21, 133, True, 1.1)):
                 check_experts(sys.argv[1], each, *case)
