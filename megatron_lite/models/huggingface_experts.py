@@ -38,8 +38,10 @@ def read_experts(
     has_experts = has_experts or [True] * stored["num_hidden_layers"]
     if not (count and any(has_experts)):
         return {}
+    theirs = stored["router_aux_loss_coef"] or 0
+    require(isinstance(theirs, int | float), f"router_aux_loss_coef is {theirs!r}, but must be a number.")
     # transformers averages its balancing loss over the layers, and does not divide the counts by top k.
-    coefficient = (stored["router_aux_loss_coef"] or 0) * top_k / sum(has_experts)
+    coefficient = theirs * top_k / sum(has_experts)
     return {
         "num_experts": count,
         "moe_router_topk": top_k,
