@@ -22,10 +22,10 @@ def apply_experts(handle: Tensor, hidden: Tensor, weights: Tensor, choices: Tens
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, handle: Tensor, hidden: Tensor, weights: Tensor, choices: Tensor, *parameters: Tensor
-    ) -> Tensor:
-        output, key = torch.ops.megatron_lite.experts(handle, hidden, weights, choices, list(parameters))
+    def forward(ctx: Any, *arguments: Tensor) -> Tensor:
+        # Not in the signature: without gradients, the compiler drops `ctx` if a starred parameter takes just two.
+        handle, hidden, weights, choices, *parameters = arguments
+        output, key = torch.ops.megatron_lite.experts(handle, hidden, weights, choices, parameters)
         ctx.save_for_backward(handle, key, hidden, *parameters)
         ctx.top_k = weights.shape[1]
         return output

@@ -38,18 +38,12 @@ class ParallelLinearBase(ShardedModule):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        handle: Tensor,
-        rows: int,
-        dtype: torch.dtype | None,
-        returned: list[bool],
-        inputs: Tensor,
-        *weights: Tensor,
-    ) -> Any:
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        # Not in the signature: without gradients, the compiler drops `ctx` if a starred parameter takes just two.
+        handle, rows, dtype, returned, inputs, *weights = arguments
         ctx.save_for_backward(handle, inputs, *weights)
         ctx.returned = returned
-        return tuple(torch.ops.megatron_lite.linear(handle, inputs, list(weights), rows, dtype))
+        return tuple(torch.ops.megatron_lite.linear(handle, inputs, weights, rows, dtype))
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> Any:

@@ -101,7 +101,7 @@ def test_a_run_is_told_what_it_would_otherwise_find_out_late(capsys):
     assert "only balancing trains the routers" in output and "cannot be exported" in output
 
 
-@pytest.mark.parametrize("model", ["mixtral", "qwen2 moe"])
+@pytest.mark.parametrize("model", ["mixtral", "qwen2 moe", "deepseek v3", "gpt-oss"])
 def test_adapters_open_in_peft(references, model, tmp_path):
     base, pairs = (
         with_tokenizer(references.folder(model), tmp_path / "base"),

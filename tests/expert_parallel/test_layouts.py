@@ -18,6 +18,7 @@ DEEPSEEK = Routing("seq_aux_loss", aux=0.2, bias_rate=0.03, score="sigmoid", gro
         pytest.param("mixtral", "--ep 4 --micro-batch-size 3", marks=pytest.mark.quick),
         ("mixtral", "--ep 2 --pp 2 --dp 2 --pipeline-schedule zbv --zero-stage 3 --micro-batch-size 2"),
         ("mixtral", "--dp 2 --deepspeed --zero-stage 3 --micro-batch-size 3"),
+        ("gpt-oss", "--dp 2 --deepspeed --zero-stage 2 --micro-batch-size 3 --moe-aux-loss-coeff 0"),
         ("qwen2 moe", "--ep 4 --tp 2 --cp 2 --micro-batch-size 6 --recompute-granularity selective"),
         ("qwen2 moe", "--ep 2 --tp 2 --dp 2 --no-sequence-parallel --zero-stage 2 --offload --micro-batch-size 3"),
         ("qwen2 moe", "--tp 3 --zero-stage 3 --micro-batch-size 4 --recompute-granularity mlp"),
