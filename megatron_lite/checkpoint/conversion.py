@@ -63,7 +63,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
         embedding, head = family.model.embedding_name, substituted(tensor_map.renamed, family.model.head_name)
         forms[head] = FileTensor.plain(embedding, shapes[embedding])
-    carried = _carried_tensors(record, config["model_type"])
+    carried = carried_tensors(record, config["model_type"])
     config |= carried_settings(record, tensor_map, carried.tensors)
     tensors = [
         _Output(name, source, torch.float32 if matches(tensor_map.in_fp32, name) else dtype)
@@ -159,7 +159,8 @@ def _file_tensors(record: ModelRecord, model_type: str) -> dict[str, FileTensor]
     return family_named(model_type).tensor_map(model.config).file_tensors(shapes_of(model.logical_tensors()))
 
 
-def _carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
+def carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
+    """Opens the tensors that an export of that type copies from the folder that the model came from."""
     if record.carried is None:
         return StoredTensors(Path(), {})
     name = record.carried["source"]

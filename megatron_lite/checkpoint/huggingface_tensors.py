@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -88,7 +89,6 @@ class FileNames:
         self.tensor_map: TensorMap = family.tensor_map(family.stored_config(untied))
         self._ours = shapes_of(family.stored_model(untied).logical_tensors())
         self._forms = self.tensor_map.file_tensors(self._ours)
-        self._other_forms: dict[str, FileTensor] | None = None
 
     def usual_name(self, name: str) -> str:
         for replacements in (self.tensor_map.aliases, TEXT_PREFIXES):
@@ -100,11 +100,15 @@ class FileNames:
 
     def form(self, name: str) -> FileTensor | None:
         name = self.usual_name(name)
-        if name in self._forms or ".experts." not in name:
-            return self._forms.get(name)
-        if self._other_forms is None:
-            self._other_forms = self.tensor_map.other_forms_of_experts(self._ours)
-        return self._other_forms.get(name)
+        if name in self._forms:
+            return self._forms[name]
+        if name in self._ours:  # transformers 5 has our names in memory for some families that its files rename
+            return FileTensor.plain(name, self._ours[name])
+        return self._other_experts.get(name) if ".experts." in name else None
+
+    @cached_property
+    def _other_experts(self) -> dict[str, FileTensor]:
+        return self.tensor_map.other_forms_of_experts(self._ours)
 
     def in_fp32(self) -> set[str]:
         """Returns our names of the tensors that an export does not round."""

@@ -8,7 +8,7 @@ import torch
 
 from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.carried import carried_notices, source_name
-from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
+from megatron_lite.checkpoint.conversion import carried_tensors, export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import keeping_files_open
@@ -91,7 +91,10 @@ def _with_carried(stored: StoredModel, config: ConvertConfig) -> StoredModel:
         print(f"note: {flag} has no effect, as the model has no heads for multi-token prediction.")
         return stored
     carried = None if config.mtp_source is None else {**stored.record.carried, "source": source_name(config.mtp_source)}
-    return replace(stored, record=replace(stored.record, carried=carried))
+    record = replace(stored.record, carried=carried)
+    if config.to != "hf":  # that export checks the source itself
+        carried_tensors(record, record.family)
+    return replace(stored, record=record)
 
 
 def _transformers_opens(stored: StoredModel) -> bool:

@@ -99,7 +99,8 @@ def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_si
         trust_remote_code=False,
     )
     names = FileNames(family, read_record(path)[0].config)
-    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if not names.is_carried(name)]
+    unread = (name for name in report["unexpected_keys"] if not name.endswith(family.spare_tensors))
+    report["unexpected_keys"] = [name for name in unread if not names.is_carried(name)]
     require(not any(report.values()), f"transformers does not load {base or folder} cleanly: {report}")
     if base is None or base == folder:  # transformers itself applies adapters that lie beside the weights
         return model

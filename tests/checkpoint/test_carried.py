@@ -44,6 +44,7 @@ def source(references, tmp_path):
     [
         ("deepseek v3", "model.layers.3.", COUNT),
         ("glm", "model.layers.3.", COUNT),
+        ("qwen3.5", "mtp.layers.0.", "mtp_num_hidden_layers"),
     ],
 )
 def test_heads_pass_through_training(references, tmp_path, capsys, model, prefix, key):
@@ -68,6 +69,8 @@ def test_a_source_that_moved_or_changed(source, tmp_path, capsys):
     assert "--mtp-source, or leave them out with --drop-mtp" in refusal("convert", export)
     add_heads(shutil.copytree(moved, source), seed=1)
     assert f"{source} does not hold the heads" in refusal("convert", export)
+    again = f"--load {tmp_path}/native --save {tmp_path}/hf --to native --mtp-source {source}"
+    assert f"{source} does not hold the heads" in refusal("convert", again)
     assert not (tmp_path / "hf").exists()
     run("convert", f"{export} --mtp-source {moved}")
     assert_holds(tmp_path / "hf", heads, 1)

@@ -84,7 +84,7 @@ def test_the_tokenizer_travels_into_the_export(corpus, tmp_path):
     ("change", "expected"),
     [
         ({"model_type": "gemma"}, "'gemma' is not supported"),
-        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"attention_dropout": "n/a"}, "must be a number"),

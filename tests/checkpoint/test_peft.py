@@ -13,7 +13,7 @@ from megatron_lite.checkpoint.conversion import export_peft
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.generation.transformers_check import logits
 from tests.checkpoint.test_conversion import TOKENS
-from tests.checkpoint.test_settings import update
+from tests.checkpoint.test_settings import edited, update
 from tests.commands import refusal, run
 from tests.reference import load_model
 from tests.tuning import TEMPLATE, finetune, records, with_tokenizer, write
@@ -54,6 +54,12 @@ def assert_gives(folder, model):
         ("tied", {"target_modules": ["lm_head"]}),
         ("tied", {"vocab_size": 110}),
         ("flan", {"task_type": "SEQ_2_SEQ_LM"}),
+        ("phi3", {"rank_pattern": {"qkv_proj": 5}, "alpha_pattern": {"gate_up_proj": 3}}),
+        ("gpt2", {"bias": "all", "fan_in_fan_out": True}),
+        ("gpt2", {"target_modules": ["attn.c_proj", "lm_head"], "modules_to_save": ["c_attn", "wpe"]}),
+        ("gpt-neox", {"target_modules": r".*(query_key_value|dense|embed_out|lm_head)"}),
+        ("qwen3 next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj", "out_proj"]}),
+        ("deepseek v3", {"target_modules": ["q_a_proj", "kv_a_proj_with_mqa", "kv_b_proj"]}),
     ],
 )
 def test_adapters_give_pefts_model(references, tmp_path, model, settings):
@@ -61,6 +67,58 @@ def test_adapters_give_pefts_model(references, tmp_path, model, settings):
     shutil.copy(references.folder(model) / "config.json", tmp_path / "adapters")
     run("convert", f"--load {tmp_path}/adapters --save {tmp_path}/hf --to hf --verify")
     assert_gives(tmp_path / "hf", reference)
+
+
+def export_adapters(base, tmp_path, flags=""):
+    """Trains adapters until they matter, and returns the settings of their export."""
+    data = write(tmp_path / "data.jsonl", records(4))
+    flags = f"--load {base} --train-data {data} --lora-rank 2 --lora-alpha 3 --lr 1e-1 {flags}"
+    finetune(f"{flags} --save {tmp_path}/run", tmp_path / "m")
+    run("convert", f"--load {tmp_path}/run --save {tmp_path}/peft --to peft --verify")
+    model = load_model(base)
+    before = model(input_ids=TOKENS).logits
+    reference = peft.PeftModel.from_pretrained(model, tmp_path / "peft")
+    assert (reference(input_ids=TOKENS).logits - before).abs().max() > 0.01
+    assert_gives(tmp_path / "run", reference)
+    assert_gives(tmp_path / "peft", reference)
+    return json.loads((tmp_path / "peft/adapter_config.json").read_text())
+
+
+@pytest.mark.filterwarnings("error:.*(missing adapter keys|fan_in_fan_out)")
+@pytest.mark.parametrize(
+    ("model", "targets", "ranks"),
+    [
+        ("phi3", "", {"qkv_proj": 6, "gate_up_proj": 4}),
+        ("phi3", "q_proj v_proj up_proj", {"qkv_proj": 4}),
+        ("gpt2", "", {"c_attn": 6}),
+        ("gpt2", "k_proj o_proj", {}),  # PEFT's c_proj would also be the MLP's
+        ("gpt-neox", "", {"query_key_value": 6}),
+        ("qwen3 next", "", None),
+        ("qwen3.5", "", None),
+        ("deepseek v3", "", None),
+        ("gpt-oss", "", {}),
+        ("mixtral", "", {}),
+    ],
+)
+def test_our_adapters_are_joined_for_pefts_modules(references, tmp_path, model, targets, ranks):
+    base = with_tokenizer(references.folder(model), tmp_path / "base")
+    settings = export_adapters(base, tmp_path, targets and f"--lora-targets {targets}")
+    assert ranks in (None, settings["rank_pattern"])
+
+
+def test_adapters_that_need_another_familys_files_are_refused(references, tmp_path):
+    base = edited(references.folder("untied"), tmp_path / "settings", **{"pad_token_id": None})
+    config = transformers.Phi3Config(**json.loads((base / "config.json").read_text()) | {"model_type": "phi3"})
+    transformers.Phi3ForCausalLM(config).save_pretrained(base)
+    base, data = with_tokenizer(base, tmp_path / "base"), write(tmp_path / "data.jsonl", records(4))
+    flags = "--lora-rank 2 --rope-scaling linear --rope-scaling-factor 4"
+    finetune(f"--load {base} --train-data {data} {flags} --save {tmp_path}/run", tmp_path / "m")
+    assert "makes the model a llama" in refusal("convert", f"--load {tmp_path}/run --save {tmp_path}/peft --to peft")
+
+
+def test_adapters_on_a_convolution_are_refused(references, tmp_path):
+    save_adapters(references.folder("qwen3.5"), tmp_path / "adapters", target_modules=["conv1d"], r=34)
+    assert "is no linear layer" in refusal("convert", f"--load {tmp_path}/adapters --save {tmp_path}/hf --to hf")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import convert
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.generation.transformers_check import logit_error
+from megatron_lite.models.registry import FAMILIES
 from tests.checkpoint.test_conversion import assert_same_logits
 from tests.commands import refusal, run
 from tests.tuning import TEMPLATE, finetune, records, with_tokenizer, write
@@ -80,14 +82,33 @@ def test_other_keys_give_the_logits_of_transformers(references, tmp_path, capsys
     assert noted in output if noted else "note:" not in output
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["llama", "mistral", "ministral", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "t5", "mt5"],
-)
+@pytest.mark.parametrize("kind", [name for name, each in FAMILIES.items() if each.__module__.startswith("megatron_lite.")])
 def test_every_key_that_transformers_writes_is_known(tmp_path, kind):
     config = transformers.AutoConfig.for_model(kind)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
     assert open_model(str(tmp_path), needs_weights=False).notices == ()
+
+
+_DEEPSEEK_CODE = {
+    **{"ep_size": 1, "moe_layer_freq": 1, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "seq_aux": True},
+    **{"aux_loss_alpha": 0.001, "num_nextn_predict_layers": 1, "pretraining_tp": 1},
+    "quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"},
+}
+
+
+@pytest.mark.parametrize(
+    ("model", "keys"),
+    [
+        ("deepseek v3", _DEEPSEEK_CODE),
+        ("deepseek v3", _DEEPSEEK_CODE | {"model_type": "kimi_k2"}),
+        ("deepseek v2", {"ep_size": 1, "moe_layer_freq": 1, "scoring_func": "softmax", "seq_aux": True}),
+        ("phi3", {"embd_pdrop": 0.0, "attention_bias": False, "lm_head_bias": False, "full_attn_mod": 1}),
+    ],
+)
+def test_the_keys_of_a_familys_published_code_are_known(references, tmp_path, model, keys):
+    code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    update(Path(shutil.copy(references.folder(model) / "config.json", tmp_path)), auto_map=code, **keys)
+    assert "(auto_map in config.json) is not run" in open_model(str(tmp_path), needs_weights=False).notices[-1]
 
 
 def test_verify_sees_a_wide_window_that_was_misread(references, tmp_path):
