@@ -114,7 +114,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
         raise UserError(f"--to peft writes a run's LoRA adapters, and {stored.folder} holds {held}. Use --to hf.")
     base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
     config = _huggingface_config(record)
-    is_huggingface = not (base.files or base.base)
+    is_huggingface = not (base.files or base.base) and (base.folder / "config.json").exists()
     prefix = text_model_prefix(read_json(base.folder / "config.json")) if is_huggingface else "model."
     forms = _file_tensors(record, config["model_type"])
     forms = {re.sub(r"^model\.", prefix, name): form for name, form in forms.items()}

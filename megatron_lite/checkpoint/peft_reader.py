@@ -127,7 +127,8 @@ def _merged(
         options["tie_embeddings"] = False
         shapes[head], copies[head] = base.weights.tensors[embedding], embedding
     options["vocab_size"] = shapes[embedding].shape[0]
-    halves, scales = {}, {}
+    halves: dict[str, StoredTensor] = {}
+    scales: dict[str, float] = {}
     with naming_file(folder / ADAPTER_CONFIG):
         for module, form in forms.items():
             require(config.adapts(module), f"target_modules and its kin leave out {module}, which has an adapter.")

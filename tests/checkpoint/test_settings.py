@@ -13,10 +13,12 @@ from megatron_lite.checkpoint import generation_config as huggingface_generation
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import convert
 from megatron_lite.config.decoding import DecodingConfig
+from megatron_lite.generation import transformers_check
 from megatron_lite.generation.transformers_check import logit_error
 from megatron_lite.models.registry import FAMILIES
 from tests.checkpoint.test_conversion import assert_same_logits
 from tests.commands import refusal, run
+from tests.models.tiny_families import TINY_FAMILIES
 from tests.tuning import TEMPLATE, finetune, records, with_tokenizer, write
 
 MIXED = ["full_attention", "sliding_attention", "full_attention"]
@@ -82,9 +84,12 @@ def test_other_keys_give_the_logits_of_transformers(references, tmp_path, capsys
     assert noted in output if noted else "note:" not in output
 
 
-@pytest.mark.parametrize("kind", [name for name, each in FAMILIES.items() if each.__module__.startswith("megatron_lite.")])
+@pytest.mark.parametrize(
+    "kind", [name for name, each in FAMILIES.items() if each.__module__.startswith("megatron_lite.")]
+)
 def test_every_key_that_transformers_writes_is_known(tmp_path, kind):
-    config = transformers.AutoConfig.for_model(kind)
+    unusable_defaults = {"deepseek_v2": {"num_experts_per_tok": 6}, "glm4_moe": {"head_dim": 128}}
+    config = transformers.AutoConfig.for_model(kind, **unusable_defaults.get(kind, {}))
     config.to_json_file(tmp_path / "config.json", use_diff=False)
     assert open_model(str(tmp_path), needs_weights=False).notices == ()
 
@@ -109,6 +114,14 @@ def test_the_keys_of_a_familys_published_code_are_known(references, tmp_path, mo
     code = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     update(Path(shutil.copy(references.folder(model) / "config.json", tmp_path)), auto_map=code, **keys)
     assert "(auto_map in config.json) is not run" in open_model(str(tmp_path), needs_weights=False).notices[-1]
+
+
+@pytest.mark.parametrize("name", TINY_FAMILIES)
+def test_verify_agrees_with_every_family_in_several_passes(references, monkeypatch, name):
+    monkeypatch.setattr(transformers_check, "_TOKENS_AT_A_TIME", 6)
+    monkeypatch.setattr(transformers_check, "_ROWS", 9)
+    source = references.folder(name)
+    assert logit_error(open_model(str(source)), source, torch.float32) < convert._TOLERANCE
 
 
 def test_verify_sees_a_wide_window_that_was_misread(references, tmp_path):
