@@ -43,7 +43,7 @@ def textbook(query, key, value, sinks, documents, window, cap):
 )
 @pytest.mark.parametrize(("window", "cap", "has_sinks"), [(None, 2.0, False), (40, 2.0, True), (None, None, True)])
 def test_values_and_gradients(monkeypatch, device, dtype, tolerance, window, cap, has_sinks):
-    monkeypatch.setattr(capped_attention, "CPU_SCORES_AT_A_TIME", 20 * HEADS * LENGTH)
+    monkeypatch.setattr(capped_attention, "CPU_SCORES_AT_A_TIME", 1)
     torch.manual_seed(0)
     inputs = [torch.randn(2, LENGTH, heads, 6) for heads in (HEADS, 2, 2)] + [torch.randn(HEADS)] * has_sinks
     documents, grad = torch.arange(2 * LENGTH).view(2, -1) // 170, torch.randn(2, LENGTH, HEADS, 6)
@@ -58,10 +58,9 @@ def test_values_and_gradients(monkeypatch, device, dtype, tolerance, window, cap
         assert (result.float().cpu() - wanted).norm() < tolerance * wanted.norm()
 
 
-def test_the_scores_exist_a_run_of_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(capped_attention, "CPU_SCORES_AT_A_TIME", 20 * HEADS * LENGTH)
-    heads = [torch.randn(1, count, LENGTH, 6) for count in (HEADS, 2, 2)]
+def test_the_scores_exist_a_run_of_rows_at_a_time():
+    heads = [torch.randn(1, count, 1500, 6) for count in (HEADS, 2, 2)]
     with LargestTensor() as largest:
         out, lse = capped_attention.capped_forward(*heads, True, 2.0)
         capped_attention.capped_backward(out, *heads, out, lse, True, 2.0)
-    assert HEADS * LENGTH * 6 < largest.elements <= 20 * HEADS * LENGTH
+    assert HEADS * 1500 * 6 < largest.elements <= capped_attention.CPU_SCORES_AT_A_TIME < HEADS * 1500**2 / 8
