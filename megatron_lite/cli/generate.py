@@ -86,6 +86,7 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
     source = ModelSource(replace(settings, architecture={**settings.architecture, "attention_dropout": 0.0}))
     stored = source.open(config.load)
     notices = source.notices
+    notices += settings.notices
     source.review_decoding(stored, decoding)
     architecture, tokenizer = source.architecture(stored), source.required_tokenizer(stored)
     has_encoder = source.family(stored).model.is_encoder_decoder

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
         for number in numbers:
             if number < len(samples.pairs):
                 say("\n".join(_marked(f"{split} example {number}", samples.pairs[number], tokenizer)))
-    for notice in source.notices:
+    for notice in (*settings.notices, *source.notices):
         say(f"note: {printable(notice)}")
 
 

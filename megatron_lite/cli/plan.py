@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 from megatron_lite.config.cluster import ClusterConfig
-from megatron_lite.config.commands import PLAN
+from megatron_lite.config.commands import PLAN, PRETRAIN_GPT
 from megatron_lite.config.flags import as_flags
 from megatron_lite.config.settings import PlanSettings
 from megatron_lite.planning.auto_layout import pinned_options
@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
     tokens = batch * model.seq_length
     pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])
     plans = rank_layouts(model, settings, cluster.top, pinned)
-    for notice in notices:
+    for notice in (*settings.notices, *notices):
         print(notice)
     print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
     for plan in plans:
@@ -42,7 +42,8 @@ def main(argv: Sequence[str]) -> None:
                 plan, tokens / cluster.gpus / plan.time.seconds, (model.flops_per_token() or 0) / cluster.gpu_spec.flops
             )
         )
-    print(f"\n{_command(plans[0], settings, pretraining_command(type(model)).script)}")
+    command = PRETRAIN_GPT if settings.defaults.megatron_defaults else pretraining_command(type(model))
+    print(f"\n{_command(plans[0], settings, command.script)}")
     if cluster.timeline:
         write_timeline(cluster.timeline, step_timeline(plans[0].candidate, cluster), plans[0].candidate.layout)
 
@@ -70,6 +71,7 @@ def _with_count(name: str, count: int | None) -> str:
 def _command(plan: Plan, settings: PlanSettings, script: str) -> str:
     cluster = settings.cluster
     left_out = ("top", "timeline", "layout") if cluster.dry_run else tuple(ClusterConfig.options())
+    left_out += ("megatron_defaults",)
     words = [word for name, typed in settings.as_typed.items() if name not in left_out for word in typed]
     words += as_flags({name: value for name, value in plan.choices.items() if name not in settings.explicit}, ())
     if not settings.names_data:

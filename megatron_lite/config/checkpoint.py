@@ -40,6 +40,9 @@ class CheckpointConfig(OptionGroup):
         None, "Steps between checkpoints that are never pruned, and do not count towards the limit.", at_least=1
     )
     save_optim: bool = option(True, "Save the optimizer's moments too. Without them a resume is not exact.")
+    load_optim: bool = option(
+        True, "On resume, restore the optimizer and the learning-rate schedule. Without this, both start anew."
+    )
     save_total_limit: int = option(0, "Checkpoints to keep. 0 or less keeps all.")
     metric_for_best_model: str | None = option(
         None,

@@ -14,6 +14,7 @@ from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.lora import LoraConfig
+from megatron_lite.config.megatron.defaults import DefaultsConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.config.preprocess import PreprocessConfig
@@ -43,7 +44,7 @@ TRAINING_GROUPS: Groups = (
 )
 _LLAMA: Groups = (ModelChoice, DecoderConfig, DataConfig, TextDataConfig, *TRAINING_GROUPS)
 _T5: Groups = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TRAINING_GROUPS)
-PRETRAINING_GROUPS: Groups = tuple(dict.fromkeys((*_LLAMA, *_T5)))
+PRETRAINING_GROUPS: Groups = tuple(dict.fromkeys((*_LLAMA, *_T5, DefaultsConfig)))
 _TEXT_MODEL: Groups = (TokenizerConfig, ChatConfig, *MODEL_GROUPS)
 _FINETUNING: Groups = (
     *(SftDataConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig),
@@ -95,6 +96,17 @@ PRETRAIN_LLAMA = Command(
     "Train a causal language model of the Llama family",
     with_defaults=_with_demo_defaults,
 )
+PRETRAIN_GPT = Command(
+    "pretrain_gpt.py",
+    PretrainSettings,
+    _LLAMA,
+    "Train a causal language model with Megatron-LM's defaults",
+    "In place of the defaults below, a model that flags describe has LayerNorm, GELU, biases, learned positions, tied "
+    "embeddings, dropout of 0.1 and no balancing loss, and the precision is fp32. Megatron's own flags, such as "
+    "--swiglu, are in docs/flags.md.",
+    _with_demo_defaults,
+    has_megatron_defaults=True,
+)
 PRETRAIN_T5 = Command(
     "pretrain_t5.py", PretrainSettings, _T5, "Train a T5 by span corruption", with_defaults=_with_demo_defaults
 )
@@ -142,7 +154,7 @@ INSPECT_EXAMPLES = Command(
 CONVERT = Command(
     "convert_checkpoint.py",
     ConvertSettings,
-    (ConvertConfig, *_TEXT_MODEL),
+    (ConvertConfig, *_TEXT_MODEL, DefaultsConfig),
     "Convert between native checkpoints and Hugging Face folders",
 )
 PLAN = Command(
@@ -161,6 +173,7 @@ VERIFY = Command(
 )
 COMMANDS: dict[str, Command[Any]] = {
     "pretrain-llama": PRETRAIN_LLAMA,
+    "pretrain-gpt": PRETRAIN_GPT,
     "pretrain-t5": PRETRAIN_T5,
     "finetune": FINETUNE,
     "generate": GENERATE,

@@ -30,7 +30,7 @@ class TokenizerConfig(OptionGroup):
     )
     tokenizer_type: str | None = option(
         None,
-        "Megatron's name for the kind of tokenizer. Without it, the files decide.",
+        "Megatron's name for the kind of tokenizer. Without it, the files decide. Training also takes NullTokenizer.",
         choices=(*HUGGING_FACE_TYPES, *SENTENCEPIECE_TYPES, GPT2_TYPE),
     )
     merge_file: str | None = option(None, "The merges.txt of a GPT-2 tokenizer, whose vocab.json is --vocab-file.")
@@ -128,7 +128,7 @@ class DataConfig(TokenizerConfig):
 
     def split_shares(self) -> list[float]:
         """The shares of training, validation and test, which add up to 1."""
-        words = re.findall(r"[^\s,/;:%]+", self.split)
+        words = re.findall(r"[^\s,/;:%'\"]+", self.split)  # Megatron's scripts leave quotes in it
         require(
             1 <= len(words) <= 3 and all(_is_number(word) and 0 <= float(word) < math.inf for word in words),
             f"--split is '{self.split}', but must be one to three numbers, none negative, as in 98,2,0.",

@@ -5,15 +5,25 @@ import dataclasses
 import os
 import types
 import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
 from megatron_lite.config.options import Option, OptionGroup, flag_name
 from megatron_lite.utils.errors import UserError, require
+
+_TRUE, _FALSE = ("true", "yes", "on"), ("false", "no", "off")
+
+Words = dict[str, list[str]]  # flags, each with the words that follow it
+
+
+class ParsedFlags(NamedTuple):
+    values: dict[str, Any]  # of the options that the user gave, by field name
+    others: Words  # flags that are no option of the command
+    mistake: str | None = None  # which kept the values from being read
 
 
 def parse_flags(
@@ -22,8 +32,8 @@ def parse_flags(
     program: str,
     description: str,
     keywords: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """Returns the options that the user gave, by field name.
+) -> ParsedFlags:
+    """Returns what the user gave.
 
     The command line wins over a program's `keywords`, and both win over the file that --config names.
     """
@@ -32,16 +42,30 @@ def parse_flags(
     path = _config_path(argv) or from_keywords.get("config")
     from_keywords.pop("config", None)
     with _naming(path):
-        from_file = _read_yaml(Path(path)) if path else {}
-    parser.require_known([*argv, *map(_flag_of_key, (*from_keywords, *from_file))])
-    values = _overlaid(parser.read(parser.mapping_as_flags(from_keywords)), parser.read(argv), groups)
-    with _naming(path):
-        values = _overlaid(parser.read(parser.mapping_as_flags(from_file)), values, groups)
-    return {name: value for name, value in values.items() if name not in ("config", "local_rank")}
+        from_file, others = parser.split_mapping(_read_yaml(Path(path)) if path else {})
+    from_keywords, other_keywords = parser.split_mapping(from_keywords)
+    argv, other_words = parser.split(argv)
+    others |= other_keywords | other_words
+    try:
+        values = _overlaid(parser.read(parser.mapping_as_flags(from_keywords)), parser.read(argv), groups)
+        with _naming(path):
+            values = _overlaid(parser.read(parser.mapping_as_flags(from_file)), values, groups)
+    except UserError as error:
+        return ParsedFlags({}, others, str(error))
+    return ParsedFlags({name: value for name, value in values.items() if name not in ("config", "local_rank")}, others)
 
 
-def unknown_flags(argv: Sequence[str], groups: Sequence[type[OptionGroup]]) -> list[str]:
-    return _Parser(groups, "", "").unknown(argv)
+def other_flags(argv: Sequence[str], groups: Sequence[type[OptionGroup]]) -> Words:
+    return _Parser(groups, "", "").split(argv)[1]
+
+
+def describe_unknown(flags: Sequence[str], groups: Sequence[type[OptionGroup]], also_known: Collection[str]) -> str:
+    known, hints = [*_Parser(groups, "", "")._option_string_actions, *also_known], []
+    for flag in flags:
+        meant = [each for each in known if _is_slip_for(flag, each)]
+        if len(meant) == 1:
+            hints.append(f"Did you mean {meant[0]}?")
+    return f"Unknown flag{'s' if len(flags) > 1 else ''} {', '.join(flags)}. {' '.join(hints) or 'See --help.'}"
 
 
 def as_flags(given: Mapping[str, Any], groups: Sequence[type[OptionGroup]]) -> list[str]:
@@ -136,18 +160,33 @@ class _Parser(argparse.ArgumentParser):
                 require(is_decided, f"'{key}: {value}' does not say which {action.dest} to use. Set that one to true.")
         return words
 
-    def unknown(self, argv: Sequence[str]) -> list[str]:
-        flags = (_with_dashes(word).partition("=")[0] for word in argv if _is_flag(word))
-        return [flag for flag in dict.fromkeys(flags) if flag not in self._option_string_actions]
+    def split(self, argv: Sequence[str]) -> tuple[list[str], Words]:
+        """Returns the words of this parser's flags, and the other flags."""
+        own: list[str] = []
+        others: Words = {}
+        words = own
+        for word in argv:
+            flag, equals, value = _with_dashes(word).partition("=")
+            if flag in self._option_string_actions:
+                words = own
+            if _is_flag(word) and flag not in self._option_string_actions:
+                words = others[flag] = [value] if equals else []
+            else:
+                words.append(word)
+        return own, others
 
-    def require_known(self, argv: Sequence[str]) -> None:
-        unknown, hints = self.unknown(argv), []
-        for flag in unknown:
-            meant = [known for known in self._option_string_actions if _is_slip_for(flag, known)]
-            if len(meant) == 1:
-                hints.append(f"Did you mean {meant[0]}?")
-        advice = " ".join(hints) or "See --help."
-        require(not unknown, f"Unknown flag{'s' if len(unknown) > 1 else ''} {', '.join(unknown)}. {advice}")
+    def split_mapping(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], Words]:
+        """Does what `split` does, for a file's or a program's values."""
+        own, others = {}, {}
+        for key, value in settings.items():
+            flag, word = _flag_of_key(key), str(value).lower()
+            if flag in self._option_string_actions:
+                own[key] = value
+            elif word in _TRUE:
+                others[flag] = []
+            else:
+                others[flag] = [str(item) for item in (value if isinstance(value, list) else [value])]
+        return own, others
 
 
 def _is_slip_for(typed: str, known: str) -> bool:
@@ -241,5 +280,5 @@ def _with_dashes(word: str) -> str:
 
 def _is_true(key: str, value: Any) -> bool:
     word = str(value).lower()
-    require(word in ("true", "yes", "on", "false", "no", "off"), f"{key} is {value}, but must be true or false.")
-    return word in ("true", "yes", "on")
+    require(word in _TRUE + _FALSE, f"{key} is {value}, but must be true or false.")
+    return word in _TRUE

@@ -244,9 +244,6 @@ class ComputeConfig(OptionGroup):
         require(has_gpu or implied != "cuda", f"{backend} needs a GPU, and PyTorch finds none here. Use gloo.")
         on_gpu = device == "cuda"
         require(has_gpu or not on_gpu, "--device cuda was given, but PyTorch finds no GPU here. Use --device cpu.")
-        require(
-            on_gpu or not self.attention_backend, "--attention-backend chooses a GPU kernel, but the device is cpu."
-        )
         return replace(
             self,
             device=device,

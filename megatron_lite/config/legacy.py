@@ -1,9 +1,10 @@
-"""Flags of Megatron's scripts that have nothing to do here. Each is accepted with a notice that says why."""
+"""Flags of Megatron's scripts that --help lists and that have nothing to do here. megatron/tables.py has the rest."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from megatron_lite.config.options import OptionGroup, flag_name, option
-from megatron_lite.utils.errors import require
 
 _NO_PADDING = "Padding is never part of the model here: any vocabulary splits over any TP."
 _FROM_TOKENIZER = "The token files depend on the tokenizer's own size alone."
@@ -40,9 +41,10 @@ class LegacyConfig(_WithoutEffect):
     moe_input_jitter_eps: float | None = option(None, "Refused: the router's input gets no noise.")
     moe_router_force_load_balancing: bool = option(False, "Refused: the router always chooses by its scores.")
 
-    def check(self) -> None:
-        for name, each in self.options().items():
-            require(not (getattr(self, name) and each.help.startswith("Refused")), f"{flag_name(name)}. {each.help}")
+    @classmethod
+    def refusals(cls, values: Mapping[str, Any]) -> list[str]:
+        refused = {name: each.help for name, each in cls.options().items() if each.help.startswith("Refused")}
+        return [f"{flag_name(name)}. {why}" for name, why in refused.items() if values.get(name)]
 
 
 @dataclass(frozen=True, kw_only=True)

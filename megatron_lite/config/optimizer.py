@@ -41,6 +41,8 @@ class LearningRateConfig(OptionGroup):
 
     lr: float = option(3e-4, "The peak rate.", at_least=0)
     min_lr: float = option(0.0, "The rate at the end of the decay.", at_least=0)
+    decoupled_lr: float | None = option(None, "The peak rate of the embedding and the output layer.", at_least=0)
+    decoupled_min_lr: float | None = option(None, "Their rate at the end. Default: --min-lr.", at_least=0)
     lr_decay_style: str = option(
         "linear",
         "The shape of the decay.",
@@ -58,6 +60,9 @@ class LearningRateConfig(OptionGroup):
     lr_decay_samples: int | None = option(None, "The end of the decay in samples.", at_least=1)
     lr_wsd_decay_iters: int | None = option(None, "WSD holds the peak, then decays over this many steps.", at_least=1)
     lr_wsd_decay_samples: int | None = option(None, "WSD's decay in samples.", at_least=1)
+    lr_wsd_decay_style: str = option(
+        "linear", "The shape of WSD's decay.", choices=("linear", "cosine", "exponential", "minus_sqrt")
+    )
 
     mutually_exclusive = (
         ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction"),
@@ -65,8 +70,19 @@ class LearningRateConfig(OptionGroup):
         ("lr_wsd_decay_iters", "lr_wsd_decay_samples"),
     )
 
+    @property
+    def embedding_min_lr(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+
     def check(self) -> None:
         require(self.min_lr <= self.lr, f"--min-lr {self.min_lr} is above --lr {self.lr}.")
+        if self.decoupled_lr is None:
+            require(self.decoupled_min_lr is None, "--decoupled-min-lr needs --decoupled-lr.")
+        else:
+            require(
+                self.embedding_min_lr <= self.decoupled_lr,
+                f"--decoupled-lr {self.decoupled_lr} is below {self.embedding_min_lr}, its --decoupled-min-lr.",
+            )
         require(
             self.lr_warmup_type is None or self.lr_decay_style in DEEPSPEED_STYLES,
             f"--lr-warmup-type is for --lr-decay-style {' and '.join(DEEPSPEED_STYLES)}.",

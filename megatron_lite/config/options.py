@@ -29,6 +29,11 @@ class Option:
     below: float | None = None
 
     def check(self, name: str, value: Any) -> None:
+        for item in value if isinstance(value, tuple) else (value,):
+            if item is not None:
+                self._check_item(name, item)
+
+    def _check_item(self, name: str, value: Any) -> None:
         given = f"{flag_name(name)} is {value}"
         if self.choices:
             require(value in self.choices, f"{given}, but must be one of {', '.join(map(str, self.choices))}.")
@@ -58,10 +63,7 @@ class OptionGroup:
 
     def __post_init__(self) -> None:
         for name, declared in self.options().items():
-            value = getattr(self, name)
-            for item in value if isinstance(value, tuple) else (value,):
-                if item is not None:
-                    declared.check(name, item)
+            declared.check(name, getattr(self, name))
         self.check()
         for names in self.mutually_exclusive:
             values = {name: getattr(self, name) for name in names}

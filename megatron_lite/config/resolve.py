@@ -8,11 +8,13 @@ from typing import Any, Generic, TypeVar
 from megatron_lite.config.cluster import ClusterConfig, options_from_machine
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.deepspeed_json import with_deepspeed_json
-from megatron_lite.config.flags import as_flags, parse_flags
+from megatron_lite.config.flags import parse_flags
+from megatron_lite.config.given import Given, has_unusable_flags, review_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.lora import LoraConfig
+from megatron_lite.config.megatron.defaults import default_architecture, with_gpt_defaults
 from megatron_lite.config.options import OptionGroup, flag_name
-from megatron_lite.config.settings import PlanSettings, RankSettings, Settings, TrainingSettings
+from megatron_lite.config.settings import ModelSettings, PlanSettings, RankSettings, Settings, TrainingSettings
 from megatron_lite.config.t5 import T5Config
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.machine import Machine
@@ -41,21 +43,32 @@ class Command(Generic[AnySettings]):
     summary: str
     details: str = ""
     with_defaults: Callable[[Values], Values] = dict  # applies the defaults that are this command's own
+    has_megatron_defaults: bool = False
 
-    def parse(self, argv: Sequence[str], keywords: Mapping[str, Any] | None = None) -> Values:
-        return parse_flags(argv, self.groups, self.script, f"{self.summary}. {self.details}", keywords)
+    def parse(self, argv: Sequence[str], keywords: Mapping[str, Any] | None = None) -> Given:
+        """Returns what the user gave, or raises one `UserError` that names every flag that cannot be used."""
+        parsed = parse_flags(argv, self.groups, self.script, f"{self.summary}. {self.details}", keywords)
+        return review_flags(parsed, self.groups, self.takes_megatron_flags, self._is_gpt(parsed.values))
+
+    def refuses_a_flag(self, argv: Sequence[str]) -> bool:
+        return has_unusable_flags(argv, self.groups, self.takes_megatron_flags)
+
+    @property
+    def takes_megatron_flags(self) -> bool:
+        return issubclass(self.settings, ModelSettings)
 
     def resolve(
         self, argv: Sequence[str], environment: Environment | None = None, keywords: Mapping[str, Any] | None = None
     ) -> AnySettings:
         """Returns the checked settings. Nothing after this reads flags, or the files that give them."""
-        typed = self.parse(argv, keywords)
-        environment, notices = environment or Environment(), list[str]()
-        values = dict(typed)
+        given = self.parse(argv, keywords)
+        environment, notices = environment or Environment(), list(given.notices)
+        values = dict(given.values)
         if issubclass(self.settings, TrainingSettings):
             values = self._with_deepspeed_json(values, environment, notices)
         named = set(values)
-        values = self.with_defaults(values)
+        is_gpt = self._is_gpt(values)
+        values = self.with_defaults(with_gpt_defaults(values) if is_gpt else values)
         hints = typing.get_type_hints(self.settings)
         fields: Values = {"explicit": frozenset(named & set(values))}
         if self._leaves_layout_open(values):
@@ -69,11 +82,15 @@ class Command(Generic[AnySettings]):
                 fields[name] = hint.from_values(values)
         overrides = {
             "architecture": _options_of(ARCHITECTURE_GROUPS, values),
+            "default_architecture": {} if "model" in values else default_architecture(values, given.as_typed, is_gpt),
             "lora": _options_of((LoraConfig,), values),
-            "as_typed": {name: as_flags({name: value}, self.groups) for name, value in typed.items()},
+            "as_typed": given.as_typed,
         }
         fields |= {name: value for name, value in overrides.items() if name in hints}
         return self.settings(**fields, notices=tuple(notices))
+
+    def _is_gpt(self, values: Values) -> bool:
+        return self.has_megatron_defaults or values.get("megatron_defaults", False)
 
     def _leaves_layout_open(self, values: Values) -> bool:
         return issubclass(self.settings, PlanSettings) or values.get("layout") == "auto"
@@ -116,7 +133,11 @@ def _compute(values: Values, environment: Environment, notices: list[str]) -> Co
     for name in ("device", "distributed_backend"):
         if is_dry_run and values.get(name) in ("cpu", "gloo"):
             notices.append(f"{flag_name(name)} {values.pop(name)} has no effect on a dry run, which rehearses GPUs.")
-    return ComputeConfig.from_values(values).on_machine(is_dry_run or environment.has_gpu)
+    compute = ComputeConfig.from_values(values).on_machine(is_dry_run or environment.has_gpu)
+    if compute.device == "cpu" and compute.attention_backend:
+        notices.append("--attention-backend has no effect on the CPU.")
+        return replace(compute, attention_backend=None)
+    return compute
 
 
 def _cluster_of_job(

@@ -1,14 +1,17 @@
 """How long a run is, what it starts from, and what it reports."""
 
+import itertools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from megatron_lite.config.options import OptionGroup, option
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 DEFAULT_GLOBAL_BATCH = 8
 DEFAULT_MOCK_STEPS = 100
+_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def micro_batch_count(samples: int, micro_batch_size: int, dp: int) -> int:
@@ -16,32 +19,47 @@ def micro_batch_count(samples: int, micro_batch_size: int, dp: int) -> int:
     return math.ceil(samples / (micro_batch_size * dp))
 
 
+def batch_size_schedule(words: Sequence[str]) -> list[tuple[int, int]]:
+    """Returns the entries of --step-batch-size-schedule in order: a count of tokens, and the size from there on."""
+    entries = []
+    for entry in " ".join(words).replace(",", " ").split():
+        match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?)([KMBT]?):([1-9]\d{0,8})", entry.upper())
+        if match is None:
+            raise UserError(f"--step-batch-size-schedule has '{entry}', but each entry is TOKENS:SIZE, as in 2.4B:320.")
+        entries.append((int(float(match[1]) * _SUFFIXES[match[2]]), int(match[3])))
+    starts = {tokens for tokens, _ in entries}
+    require(
+        0 in starts and len(starts) == len(entries),
+        "--step-batch-size-schedule needs a size at 0 tokens, and can have only one at any count.",
+    )
+    return sorted(entries)
+
+
 @dataclass(frozen=True)
 class BatchSizes:
-    """It may start at `first` and grow by `increment`, at even intervals over `ramp_samples` samples."""
+    """The global batch at each point of a run."""
 
     full: int
-    first: int = 0
-    increment: int = 0
-    ramp_samples: int = 0
+    earlier: tuple[tuple[int, int], ...] = ()  # in order: a count of consumed samples, and the size of steps below it
 
     def at(self, consumed: int) -> int:
-        if consumed >= self.ramp_samples:
-            return self.full
-        increments = (self.full - self.first) // self.increment
-        return self.first + self.increment * (consumed * increments // self.ramp_samples)
+        return next((size for end, size in self.earlier if consumed < end), self.full)
 
     def steps_between(self, consumed: int, total: int) -> int:
         """Whole steps only: a last partial batch is dropped."""
         steps = 0
-        while consumed < self.ramp_samples and consumed + self.at(consumed) <= total:
-            consumed, steps = consumed + self.at(consumed), steps + 1
+        for end, size in self.earlier:
+            count = max(0, min(math.ceil((end - consumed) / size), (total - consumed) // size))
+            consumed, steps = consumed + count * size, steps + count
+            if consumed < end:
+                return steps
         return steps + max(0, total - consumed) // self.full
 
     def samples_in(self, steps: int, consumed: int = 0) -> int:
         """The count of consumed samples after that many more steps."""
-        while steps and consumed < self.ramp_samples:
-            consumed, steps = consumed + self.at(consumed), steps - 1
+        for end, size in self.earlier:
+            count = max(0, min(math.ceil((end - consumed) / size), steps))
+            consumed, steps = consumed + count * size, steps - count
         return consumed + steps * self.full
 
 
@@ -63,6 +81,9 @@ class RunConfig(OptionGroup):
     rampup_batch_size: tuple[int, ...] = option(
         (), "FIRST INCREMENT SAMPLES: the global batch grows to its full size over that many samples.", at_least=1
     )
+    step_batch_size_schedule: tuple[str, ...] = option(
+        (), "TOKENS:SIZE ...: the global batch from each count of tokens on, as in 0:16 2.4B:320. The last is the full."
+    )
     eval_micro_batch_size: int | None = option(
         None, "Samples in a pass of evaluation. Default: as in training.", at_least=1
     )
@@ -73,7 +94,10 @@ class RunConfig(OptionGroup):
     seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
     accumulation_steps: int | None = None  # what a DeepSpeed JSON fixes, while the planner has yet to choose DP
 
-    mutually_exclusive = (("train_iters", "train_samples", "train_tokens", "train_epochs"),)
+    mutually_exclusive = (
+        ("train_iters", "train_samples", "train_tokens", "train_epochs"),
+        ("rampup_batch_size", "step_batch_size_schedule"),
+    )
 
     def check(self) -> None:
         require(
@@ -86,6 +110,11 @@ class RunConfig(OptionGroup):
 
     def batch_sizes(self, dp: int) -> BatchSizes:
         full = self.samples_per_step(dp)
+        if self.step_batch_size_schedule:
+            if self.seq_length is None:
+                raise UserError("--step-batch-size-schedule counts tokens, so it needs --seq-length.")
+            pairs = itertools.pairwise(batch_size_schedule(self.step_batch_size_schedule))
+            return BatchSizes(full, tuple((end // self.seq_length, size) for (_, size), (end, _) in pairs))
         if not self.rampup_batch_size:
             return BatchSizes(full)
         first, increment, samples = self.rampup_batch_size
@@ -94,7 +123,8 @@ class RunConfig(OptionGroup):
             f"--rampup-batch-size {first} {increment} {samples} must reach --global-batch-size {full} in whole "
             "increments.",
         )
-        return BatchSizes(full, first, increment, samples)
+        sizes = range(first, full, increment)  # at even intervals over those samples
+        return BatchSizes(full, tuple((math.ceil(samples * n / len(sizes)), size) for n, size in enumerate(sizes, 1)))
 
     def samples(self, sizes: BatchSizes, seq_length: int, count_epoch: Callable[[], int | None]) -> int:
         """Returns the run's length in samples."""

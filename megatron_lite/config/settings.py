@@ -12,6 +12,7 @@ from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
+from megatron_lite.config.megatron.defaults import DefaultsConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name
 from megatron_lite.config.preprocess import PreprocessConfig
@@ -46,6 +47,7 @@ class ModelSettings(Settings):
     tokenizer: TokenizerConfig
     chat: ChatConfig
     architecture: Mapping[str, Any]  # options that override those of a preset or a checkpoint
+    default_architecture: Mapping[str, Any]  # options of a model that has neither, unless `architecture` has them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +125,8 @@ class TrainingSettings(RankSettings):
             rule(not output.profile, profiling, "without --profile"),
             rule(not output.tensorboard_dir, on_board, "without TensorBoard"),
             rule(has_no_end, ["lr_decay_iters", "lr_decay_samples"], f"with the {style} style"),
-            rule(style == "constant", ["min_lr"], "with the constant style"),
+            rule(style == "constant", ["min_lr", "decoupled_min_lr"], "with the constant style"),
+            rule(style != "WSD", ["lr_wsd_decay_style"], f"with the {style} style"),
             rule(not self.checkpoint.save, ["save_optim", "async_save"], "without --save"),
             rule(self.compute.device == "cpu", ["share_gpus"], "on the CPU"),
             rule(not (self.cluster.dry_run or self.cluster.layout), cluster, "without --dry-run or --layout auto"),
@@ -168,6 +171,7 @@ class PretrainSettings(TrainingSettings):
 class PlanSettings(PretrainSettings):
     """Its layout is not placed in a world, as the planner is to choose one."""
 
+    defaults: DefaultsConfig
     as_typed: Mapping[str, Sequence[str]]  # each flag's words, for the command that the planner prints
 
     def __post_init__(self) -> None:

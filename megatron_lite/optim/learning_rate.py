@@ -1,11 +1,20 @@
 """Megatron's and DeepSpeed's learning-rate schedules. They count samples, so the batch size may change."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from megatron_lite.config.optimizer import DEEPSPEED_STYLES, LearningRateConfig
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.stored import StoredRecord
+
+# The share of the rate's range that is left, by the share of the decay that has passed.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "linear": lambda passed: 1 - passed,
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+    "exponential": lambda passed: 2 * 0.5**passed - 1,
+    "minus_sqrt": lambda passed: 1 - math.sqrt(passed),
+}
 
 
 @dataclass(frozen=True)
@@ -18,10 +27,13 @@ class LearningRateSchedule(StoredRecord):
     wsd_decay_samples: int = 0
     warmup_type: str = "linear"
     samples_per_update: int = 0  # for DeepSpeed's styles, which count updates
+    wsd_style: str = "linear"
+    embedding_peak: float | None = None  # if the embedding and the output layer have rates of their own
+    embedding_floor: float = 0.0
 
     stored_keys = (
         *("peak", "floor", "style", "warmup_samples", "decay_samples"),
-        *("wsd_decay_samples", "warmup_type", "samples_per_update"),
+        *("wsd_decay_samples", "warmup_type", "samples_per_update", "wsd_style", "embedding_peak", "embedding_floor"),
     )
 
     @staticmethod
@@ -44,6 +56,10 @@ class LearningRateSchedule(StoredRecord):
         if config.lr_decay_style in ("constant", "inverse-square-root", "WarmupLR"):
             decay = 0  # these have no end, so a longer run is the same schedule
         schedule = LearningRateSchedule(config.lr, config.min_lr, config.lr_decay_style, warmup, decay, final)
+        if config.lr_decay_style == "WSD":
+            schedule = replace(schedule, wsd_style=config.lr_wsd_decay_style)
+        if config.decoupled_lr is not None:
+            schedule = replace(schedule, embedding_peak=config.decoupled_lr, embedding_floor=config.embedding_min_lr)
         if config.lr_decay_style in DEEPSPEED_STYLES:
             return replace(schedule, warmup_type=config.lr_warmup_type or "log", samples_per_update=global_batch)
         return schedule
@@ -60,8 +76,14 @@ class LearningRateSchedule(StoredRecord):
             return max(self.floor, self.peak * math.sqrt(max(self.warmup_samples, 1) / max(samples, 1)))
         start = self.decay_samples - self.wsd_decay_samples if self.style == "WSD" else self.warmup_samples
         progress = min(1.0, max(0, samples - start) / max(1, self.decay_samples - start))
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.style == "cosine" else 1 - progress
+        left = _DECAYS[self.wsd_style if self.style == "WSD" else self.style](progress)
         return self.floor + (self.peak - self.floor) * left
+
+    def embedding_rate(self, samples: int) -> float:
+        """The rate of the embedding and the output layer in that update."""
+        if self.embedding_peak is None:
+            return self.rate(samples)
+        return replace(self, peak=self.embedding_peak, floor=self.embedding_floor).rate(samples)
 
     def _deepspeed_share(self, samples: int) -> float:
         tick = samples // self.samples_per_update - 1  # its scheduler first moves after the first update

@@ -1,6 +1,6 @@
 """The interface of optimizers: they update flat fp32 tensors, and their state is laid out like those."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from megatron_lite.config.optimizer import OptimizerConfig
 
 Role = Literal["matrix", "embedding", "vector"]
+Rates = Mapping[Role, float]  # an update's learning rates
 
 
 @dataclass

@@ -27,7 +27,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
     samples = job.batch_sizes.samples_in(job.steps)
-    growing = f"{job.batch_sizes.first} to " if job.batch_sizes.first else ""
+    growing = f"{job.batch_sizes.at(0)} to " if job.batch_sizes.earlier else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     rows = {
         "model": [f"{job.model.describe()}; {sum(sizes.values()):,} parameters"],
@@ -59,6 +59,8 @@ def _describe_start(job: Job) -> str:
         return f"random weights from seed {job.settings.run.seed}"
     if not job.load_plan.resumes:
         return f"weights from {job.load_plan.name}; a new optimizer, at step 0"
+    if not job.settings.checkpoint.load_optim:
+        return f"resuming from {stored.folder}: weights and data position (step {state.step:,}); a new optimizer"
     optimizer = "optimizer" if stored.optimizer_state_names else "a new optimizer (none was saved)"
     return (
         f"resuming from {stored.folder}: weights, {optimizer}, schedule and data position "

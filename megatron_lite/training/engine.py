@@ -22,7 +22,7 @@ from megatron_lite.kernels.attention import attention_kernel
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.layers.objective import ACCURACY, COUNTED, LOSS, Loss, Metric
 from megatron_lite.models.model import Model
-from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.optim.registry import optimizer_factory, optimizer_named
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_model
@@ -156,9 +156,10 @@ class TrainEngine:
             self._expert_load.measure(sums.tokens_per_expert)
             self._expert_load.update_routers(moves_bias=False)
 
-    def update(self, result: StepResult, lr: float) -> None:
+    def update(self, result: StepResult, lr: float, embedding_lr: float | None = None) -> None:
         clipping = min(1.0, self._clip / (result.grad_norm + 1e-6)) if self._clip else 1.0
-        self.zero.update(lr, result.grad_scale * clipping)
+        rates: Rates = {"matrix": lr, "vector": lr, "embedding": lr if embedding_lr is None else embedding_lr}
+        self.zero.update(rates, result.grad_scale * clipping)
         self._expert_load.update_routers()
 
     @torch.no_grad()

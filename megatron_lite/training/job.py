@@ -29,6 +29,7 @@ from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze, frozen_tensors
 from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_buffers, declared_parameters
+from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.training.callbacks.callback import Callback
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.expert_load import LOAD_METRICS
@@ -186,10 +187,13 @@ def plan_job(
     freeze_patterns: Sequence[str] = (),
 ) -> Job:
     """Checks a job and settles its length. `open_data` takes the keywords of `open_datasets`."""
+    load_plan = load_plan if settings.checkpoint.load_optim else _without_optimizer(load_plan, settings)
     run, state = settings.run, load_plan.train_state
     partition_model(model, settings.layout)
     require_valid_terms(model)
     frozen = frozen_tensors(model.unsplit(), freeze_patterns)
+    if settings.learning_rate.decoupled_lr is not None:
+        _require_lone_embeddings(model)
     sizes = run.batch_sizes(settings.layout.replicas)
     _require_matching_tensors(load_plan, model, record.lora, frozen)
     samples = run.samples(sizes, model.seq_length, lambda: open_data().train.per_epoch)
@@ -205,6 +209,10 @@ def plan_job(
     optimizer_class = optimizer_named(settings.optimizer.optimizer)
     notices = [*load_plan.notices, *notices, *settings.training_notices(), *_on_optimizer(settings), *data.notices]
     notices += _on_reused_names(model)
+    notices += settings.unused_flag_notices(
+        UnusedFlagRule(not load_plan.resumes, ["load_optim"], "as no run is resumed"),
+        UnusedFlagRule(record.lora, ["decoupled_lr", "decoupled_min_lr"], "with LoRA"),
+    )
     if frozen and load_plan.stored and settings.compute.precision not in ("fp32", record.dtype):
         notices.append(f"Frozen weights are held only in {settings.compute.precision}, and are saved so rounded.")
     _check_evaluation(settings, data, scorer, notices)
@@ -230,6 +238,29 @@ def plan_job(
         scorer=scorer,
     )
     return _resumed(job, load_plan.state) if load_plan.state and state.step < steps else job
+
+
+def _without_optimizer(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
+    """Applies --no-load-optim. As in Megatron, the schedule starts anew too, unless it is overridden."""
+    if plan.stored is None or plan.state is None:
+        return plan
+    progress, notices = plan.train_state, plan.notices
+    if not settings.checkpoint.override_lr_scheduler:
+        progress = replace(progress, updated_samples=0)
+        notices += ("--no-load-optim starts the learning rate from its warm-up again. Drop it for an exact resume.",)
+    state = {**plan.state, "has_learnt": plan.has_learnt, "progress": progress.to_stored()}
+    stored = replace(plan.stored, tensors={WEIGHT: plan.stored.tensors[WEIGHT]}, state=state)
+    return replace(plan, stored=stored, notices=notices)
+
+
+def _require_lone_embeddings(model: Model) -> None:
+    """A block's matrices are updated as one flat tensor, and so at one rate."""
+    for block in model.unsplit():
+        matrices = {each.name: module for module, _, each in declared_parameters(block) if len(each.shape) > 1}
+        require(
+            len(matrices) < 2 or not any(isinstance(module, VocabParallelTable) for module in matrices.values()),
+            f"--decoupled-lr does not work with this model, as {' and '.join(matrices)} are updated at one rate.",
+        )
 
 
 def _on_reused_names(model: Model) -> list[str]:
@@ -290,7 +321,8 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
         "--load, --finetune and a new --save.",
     )
     schedule = job.schedule
-    if job.load_plan.train_state.step:  # what --train-iters 0 saves has not begun one
+    has_begun = job.load_plan.train_state.step > 0  # what --train-iters 0 saves has not
+    if has_begun and settings.checkpoint.load_optim:
         schedule = resumed_schedule(LearningRateSchedule.from_stored(state["schedule"]), schedule, settings.checkpoint)
     if changed := [name for name, value in job.data_identity.items() if state["data"].get(name) != value]:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")

@@ -264,7 +264,7 @@ class Trainer:
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after_step(not result.is_finite, self.job.settings.loss_scale)
         if result.is_finite:
-            self.engine.update(result, lr)
+            self.engine.update(result, lr, self.job.schedule.embedding_rate(self.state.updated_samples))
             self.state.updates += 1
             self.scores["train_loss"] = result.loss
             self.has_learnt |= result.grad_norm > 0

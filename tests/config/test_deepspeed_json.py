@@ -176,5 +176,5 @@ def test_the_batch_ramps_up(tmp_path):
     for layout in ("--dp 2 --exit-interval 2", ""):
         rows = pretrain(f"{flags} {layout}", tmp_path / "metrics")
     assert column(rows, "batch_size") == [2, 2, 4, 6, 8, 8, 8]
-    assert BatchSizes(8, 2, 2, 12).samples_in(7) == rows[-1]["consumed_samples"] == 38
+    assert BatchSizes(8, ((4, 2), (8, 4), (12, 6))).samples_in(7) == rows[-1]["consumed_samples"] == 38
     assert "whole increments" in refusal("pretrain-llama", f"{flags} --rampup-batch-size 2 4 12")

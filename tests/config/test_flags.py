@@ -14,7 +14,7 @@ from tests.commands import ROOT, SMALL, pretrain
 
 def read(tmp_path, text, *words, command="pretrain-llama"):
     (tmp_path / "flags.yaml").write_text(text)
-    return COMMANDS[command].parse([*words, "--config", f"{tmp_path}/flags.yaml"])
+    return COMMANDS[command].parse([*words, "--config", f"{tmp_path}/flags.yaml"]).values
 
 
 @pytest.mark.parametrize(
@@ -63,8 +63,11 @@ def test_flags_that_do_nothing_and_a_batch_that_follows_the_layout_are_noted(cap
 @pytest.mark.quick
 def test_unknown_flags_are_named_together_with_hints_only_for_slips(tmp_path):
     with pytest.raises(UserError) as refusal:
-        read(tmp_path, "swiglu: true", "--no-load-optim", "--num-layer=2")
-    assert str(refusal.value) == "Unknown flags --no-load-optim, --num-layer, --swiglu. Did you mean --num-layers?"
+        read(tmp_path, "geglu: true", "--no-load-data", "--num-layer=2", "--swigul")
+    assert str(refusal.value) == (
+        "Unknown flags --geglu, --no-load-data, --num-layer, --swigul. "
+        "Did you mean --num-layers? Did you mean --swiglu?"
+    )
 
 
 @pytest.mark.parametrize("flag", ["--help", "--num-layer"])
