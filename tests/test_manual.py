@@ -18,6 +18,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from megatron_lite.checkpoint.run_folder import saved_steps
+from megatron_lite.config.megatron.review import review
 from megatron_lite.utils.hub import resolve_folder
 from tests.commands import ROOT, read_metrics, run
 from tests.reference import load_model
@@ -65,7 +66,7 @@ def tiny_models(tmp_path_factory):
 def folder(tiny_models, tmp_path, monkeypatch):
     for owner in {name.partition("/")[0] for name in MODELS}:
         (tmp_path / owner).symlink_to(tiny_models / owner)
-    for entry in ("tools", "examples", "pretrain_llama.py", "pretrain_t5.py", "finetune.py"):
+    for entry in ("tools", "examples", "pretrain_llama.py", "pretrain_gpt.py", "pretrain_t5.py", "finetune.py"):
         (tmp_path / entry).symlink_to(ROOT / entry)
     for name in ("my", "corpus"):
         write(tmp_path / f"{name}.jsonl", [{"text": words(number, 60)} for number in range(40)])
@@ -112,7 +113,8 @@ def test_every_link_and_flag_in_the_manual_exists():
             assert (ROOT / ("" if page == "README" else "docs") / target).exists(), (page, target)
         ours = "\n".join(part for part in text.split("\n\n") if "benchmarks." not in part and "make fuzz" not in part)
         named = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*\w(?![\w*-])", ours)}
-        assert {flag for flag in named - known - FOREIGN_FLAGS if not flag.startswith("--rdzv")} == set(), page
+        unknown = review(dict.fromkeys(named - known - FOREIGN_FLAGS, ())).unknown  # Megatron's are listed by pattern
+        assert {flag for flag in unknown if not flag.startswith("--rdzv")} == set(), page
 
 
 def example(script, flags, **variables):

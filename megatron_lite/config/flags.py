@@ -177,7 +177,8 @@ class _Parser(argparse.ArgumentParser):
 
     def split_mapping(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], Words]:
         """Does what `split` does, for a file's or a program's values."""
-        own, others = {}, {}
+        own: dict[str, Any] = {}
+        others: Words = {}
         for key, value in settings.items():
             flag, word = _flag_of_key(key), str(value).lower()
             if flag in self._option_string_actions:

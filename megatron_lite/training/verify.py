@@ -76,6 +76,8 @@ class Verification:
     def run(self, world: World) -> None:
         report = say if world.rank == 0 else lambda text: None
         layout = self.settings.layout
+        for notice in self.settings.notices:
+            report(f"note: {notice}")
         report(f"{layout.describe()}, ZeRO {layout.zero_stage}, {layout.schedule}, on {world.device.type}")
         if self.optimizer_class.depends_on_layout:
             report(f"{self.settings.optimizer.optimizer} rounds in a way that follows the layout, so AdamW stands in.")

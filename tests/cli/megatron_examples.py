@@ -1,4 +1,4 @@
-"""The flags that Megatron-LM's and Megatron-DeepSpeed's example scripts pass to pretrain_gpt.py, without their paths."""
+"""The flags of Megatron-LM's and Megatron-DeepSpeed's example scripts, without their paths."""
 
 LLAMA_3 = """
     --use-mcore-models --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32

@@ -34,12 +34,11 @@ def exported(folder):
     return load_model(folder / "hf").config
 
 
-def test_llama_3(tmp_path, capfd):
+def test_llama_3(tmp_path):
     sizes = "--ffn-hidden-size 24 --num-query-groups 2 --kv-channels 4 --vocab-size 64 --dp 2"
     sizes += " --train-samples 24 --lr-decay-samples 20 --lr-warmup-samples 4"
     rows = example(f"{LLAMA_3} {LLAMA_3_MOCK} --data-cache-path {tmp_path}/cache", tmp_path, sizes)
     assert column(rows, "lr")[::2] == pytest.approx([0, 1e-5 + 7e-5 * (1 + 0.5**0.5), 1e-5 + 7e-5 * (1 - 0.5**0.5)])
-    assert "--overlap-grad-reduce, --overlap-param-gather have no effect." in capfd.readouterr().out
     stored = open_model(f"{tmp_path}/run")
     assert stored.state["schedule"]["embedding_peak"] == 5e-4 and stored.record.dtype == "bf16"
     assert stored.record.config["norm_zero_centered"] and stored.record.config["rope_theta"] == 1e6
@@ -98,7 +97,7 @@ def test_megatron_deepspeeds_llama_2(corpus, tmp_path):
     ids=["llama-3", "gpt-3", "mixtral"],
 )
 def test_the_full_sizes_give_the_published_models(flags, parameters, tmp_path):
-    model = named_model(PLAN.resolve(f"{flags} --megatron-defaults --save {tmp_path}".split()))
+    model = named_model(PLAN.resolve(f"{flags} --megatron-defaults --gpus 128 --save {tmp_path}".split()))
     assert sum(math.prod(tensor.shape) for tensor in model.logical_tensors().values()) == parameters
 
 
@@ -108,6 +107,11 @@ def test_the_planner_passes_megatrons_flags_on(capsys):
     said = capsys.readouterr().out
     assert "--use-mcore-models has no effect" in said and "MLP 256" in said
     assert f"pretrain_gpt.py {flags} --swiglu " in said and "--megatron-defaults" not in said
+
+
+def test_a_run_notes_the_flags_without_effect(capsys):
+    pretrain(f"{SMALL} --mock-data --vocab-size 50 --train-iters 1 --overlap-grad-reduce --ddp-bucket-size 9")
+    assert "--overlap-grad-reduce, --ddp-bucket-size have no effect. Transfers" in capsys.readouterr().out
 
 
 def test_fp8_is_refused_with_the_reason():
