@@ -186,7 +186,7 @@ class _Parser(argparse.ArgumentParser):
             elif word in _TRUE:
                 others[flag] = []
             else:
-                others[flag] = [str(item) for item in (value if isinstance(value, list) else [value])]
+                others[flag] = [str(item or "") for item in (value if isinstance(value, list) else [value])]
         return own, others
 
 

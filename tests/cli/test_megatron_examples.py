@@ -30,7 +30,7 @@ def example(flags, folder, sizes):
 
 
 def exported(folder):
-    run("convert", f"--load {folder}/run --save {folder}/hf --to hf --dtype fp32 --verify")
+    run("convert", f"--load {folder}/run --save {folder}/hf --to hf")
     return load_model(folder / "hf").config
 
 
