@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
     source = stored
     record, tokenizer_files = models.record(stored, models.architecture(stored))
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
-    for notice in models.notices:
+    for notice in (*settings.notices, *models.notices):
         print(f"note: {notice}")
     is_unchanged = not (settings.model.keep_tokens or models.has_added_tensors) and not changed_options(
         source.record, record

@@ -112,6 +112,7 @@ class ModelSource:
             config = family.stored_config(stored.record.config).overridden(shape | overrides, str(stored.folder))
         else:
             preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
+            preset = {**self._settings.default_architecture, **preset}
             config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
         upcycling = ["moe_use_upcycling", "moe_upcycling_granularity"]
         self.notices += self._settings.unused_flag_notices(
@@ -201,7 +202,8 @@ class ModelSource:
                 "vocabulary. Give --model or --num-layers and the other sizes, and --tokenizer.",
             )
             vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
-            return DecoderConfig.from_values({**self._preset, **vocabulary, **settings.architecture})
+            defaults = {**settings.default_architecture, **self._preset}
+            return DecoderConfig.from_values({**defaults, **vocabulary, **settings.architecture})
 
         is_dry_run = isinstance(settings, TrainingSettings) and settings.cluster.dry_run
         needs_weights = not is_dry_run or bool(self._choice.keep_tokens)

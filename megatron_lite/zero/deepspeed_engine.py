@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.mesh import Group
-from megatron_lite.optim.optimizer import OptimizerFactory
+from megatron_lite.optim.optimizer import OptimizerFactory, Rates
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.zero.bucket import Bucket, Shard
@@ -114,7 +114,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
             bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
         super().__init__(buckets, frozen, buffers, like.device, wgrad_store, new_optimizer, reduce_in_bf16)
         self._handed_over: set[Bucket] = set()
-        self._step: tuple[float, float] | None = None
+        self._step: tuple[Rates, float] | None = None
         self._set_boundary(False)
 
     def reduce_gradients(self) -> None:
@@ -127,8 +127,8 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         for number, shard in enumerate(self.shards):
             shard.grad = self._reduced(number).detach().view(-1).float()
 
-    def update(self, lr: float, grad_scale: float) -> None:
-        self._take_step((lr, grad_scale))
+    def update(self, rates: Rates, grad_scale: float) -> None:
+        self._take_step((rates, grad_scale))
         self.optimizer.updates += 1
 
     def clear_gradients(self) -> None:
@@ -138,7 +138,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         if state_name == WEIGHT and self._stage in (1, 2):
             self._zero.update_lp_params()
 
-    def _take_step(self, step: tuple[float, float] | None) -> None:
+    def _take_step(self, step: tuple[Rates, float] | None) -> None:
         for bucket in self.buckets:
             bucket.forget_weights()
         self._step = step
@@ -150,7 +150,8 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
 
     def _step_group(self, number: int) -> None:
         if self._step:
-            self.optimizer.update(self.optimizer.groups[number], self.shards[number].grad, *self._step)
+            group, (rates, grad_scale) = self.optimizer.groups[number], self._step
+            self.optimizer.update(group, self.shards[number].grad, rates[group.role], grad_scale)
 
     def _before_reducing(self, bucket: Bucket) -> None:
         """DeepSpeed takes one gradient for each parameter in a pass."""

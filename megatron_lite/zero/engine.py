@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
-from megatron_lite.optim.optimizer import OptimizerFactory, ParamGroup
+from megatron_lite.optim.optimizer import OptimizerFactory, ParamGroup, Rates
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import FROZEN, GRADIENT, STATISTICS, WEIGHT, Slice, TensorSource
 from megatron_lite.zero.bucket import Bucket, Shard
@@ -65,7 +65,7 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         self._most_in_flight = sum(sorted(bucket.plan.nominal_size for bucket in buckets)[-2:])
 
     @abstractmethod
-    def update(self, lr: float, grad_scale: float) -> None:
+    def update(self, rates: Rates, grad_scale: float) -> None:
         """Takes one optimizer step on the gradients times `grad_scale`, and clears them."""
 
     @abstractmethod

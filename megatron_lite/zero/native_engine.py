@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_lite.distributed.async_work import AsyncWork, on_copy_stream
 from megatron_lite.distributed.collectives import all_gather, all_reduce, reduce_scatter
 from megatron_lite.distributed.device import host_zeros
+from megatron_lite.optim.optimizer import Rates
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.zero.bucket import Bucket, Shard
 from megatron_lite.zero.engine import ZeroEngine
@@ -119,10 +120,10 @@ class NativeBucket(Bucket):
 
 
 class NativeEngine(ZeroEngine[NativeBucket]):
-    def update(self, lr: float, grad_scale: float) -> None:
+    def update(self, rates: Rates, grad_scale: float) -> None:
         # Each bucket's all-gather starts as soon as it is updated, in the order in which the next forward needs them.
         for bucket, group in zip(self.buckets, self.optimizer.groups, strict=True):
-            self.optimizer.update(group, bucket.shard.grad, lr, grad_scale)
+            self.optimizer.update(group, bucket.shard.grad, rates[group.role], grad_scale)
             bucket.gather_new_weights()
         self.optimizer.updates += 1
         self.clear_gradients()
