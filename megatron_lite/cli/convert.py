@@ -102,7 +102,7 @@ def _transformers_opens(stored: StoredModel) -> bool:
         return False
     if stored.base:
         return stored.base.base is None and _transformers_opens(stored.base)
-    # Without a GPU, transformers dequantises to bf16, and misreads or refuses FP8 blocks that are cut short.
+    # A quantised source is no reference, as transformers misreads or refuses FP8 blocks that are cut short.
     path = stored.folder / "config.json"
     return path.exists() and not unwrapped(read_json(path))[1].get("quantization_config")
 
