@@ -14,10 +14,10 @@ def linear_attention_sizes(config: DecoderConfig, tokens: int, fused: bool) -> A
     output = config.linear_value_width
     convolved = 2 * config.linear_key_width + output
     projected = convolved + output + 2 * heads
-    # The projections, the rule's inputs and its output before and after the gate. Autograd keeps the steps between too.
-    kept = projected + convolved + 2 * output
-    if not fused:
-        kept += 2 * convolved + 2 * config.linear_key_width + 2 * output
+    # The convolution's input, its output and the rule's input; then the rule's output before and after the gate.
+    kept = projected + 3 * convolved + 2 * output
+    if not fused:  # and the steps of the norms and the gate
+        kept += 6 * config.linear_key_width + 3 * output
     # Within a chunk, and with the state: what a fused kernel needs. Ours spends more to launch less.
     flops = 2 * heads * (CHUNK * (3 * key_size + 2 * value_size) + 3 * key_size * value_size)
     # Whatever the length, a rank sends the fp32 maps of its two chunks. This is their size on a ring of two.
