@@ -8,7 +8,7 @@ from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.linear_attention import LINEAR_SHAPE_OPTIONS
 from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
-from megatron_lite.models.llama import Llama, decoder_shape
+from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.models.qwen_moe import read_qwen_experts, read_shared_expert, write_qwen_experts
 from megatron_lite.models.tensor_map import Fused, TensorMap
 from megatron_lite.utils.errors import require
@@ -59,14 +59,12 @@ class Qwen35(Llama):
     defaults: ClassVar = _DEFAULTS | {"num_key_value_heads": 4}
     own_keys: ClassVar[tuple[str, ...]] = (
         *("attention_bias", "attn_output_gate", "layer_types", "full_attention_interval"),
-        *("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),  # for inference servers
+        "mamba_ssm_dtype",  # of the state in inference servers. Ours is always fp32, as transformers' is.
     )
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         require(stored["attn_output_gate"] is not False, "attn_output_gate is false, but transformers always gates.")
-        has_bias = bool(stored.get("attention_bias"))
-        biases = {"qkv_bias": has_bias, "attention_output_bias": has_bias}
-        return _GATED | biases | {"linear_attention_layers": _linear_layers(stored)}
+        return _GATED | attention_biases(stored) | {"linear_attention_layers": _linear_layers(stored)}
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         kinds = [_LINEAR if index in config.linear_attention_layers else _FULL for index in range(config.num_layers)]
@@ -77,7 +75,7 @@ class Qwen35(Llama):
 
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         fused = _fused("conv1d", "conv1d", "qkv"), _fused("in_proj", "in_proj_qkv", "qkv")
-        return TensorMap(fused, carried=(r"^mtp\.",))
+        return TensorMap(fused, carried=(r"^mtp\.",), in_fp32=(r"\.linear_attn\.(A_log|dt_bias)$",))
 
 
 class Qwen35Moe(Qwen35):

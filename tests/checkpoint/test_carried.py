@@ -29,7 +29,9 @@ def add_heads(folder, prefix="model.layers.3.", seed=0):
 
 
 def assert_holds(folder, heads, count, key=COUNT):
-    exported = {name: each for name, each in load_file(folder / WEIGHTS).items() if "layers.3." in name or "mtp" in name}
+    exported = {
+        name: each for name, each in load_file(folder / WEIGHTS).items() if "layers.3." in name or "mtp" in name
+    }
     torch.testing.assert_close(exported, heads, rtol=0, atol=0)
     assert json.loads((folder / "config.json").read_text())[key] == count
 

@@ -82,7 +82,9 @@ def test_other_keys_give_the_logits_of_transformers(references, tmp_path, capsys
     assert noted in output if noted else "note:" not in output
 
 
-@pytest.mark.parametrize("kind", [name for name, each in FAMILIES.items() if each.__module__.startswith("megatron_lite.")])
+@pytest.mark.parametrize(
+    "kind", [name for name, each in FAMILIES.items() if each.__module__.startswith("megatron_lite.")]
+)
 def test_every_key_that_transformers_writes_is_known(tmp_path, kind):
     config = transformers.AutoConfig.for_model(kind)
     config.to_json_file(tmp_path / "config.json", use_diff=False)
