@@ -38,6 +38,10 @@ class ConvertConfig(OptionGroup):
     dtype: str | None = option(None, "Default: the source's.", choices=(*_PRECISIONS.values(), *_PRECISIONS))
     max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
     verify: bool = option(False, "Compare logits and ids with transformers, which holds the model in memory in fp32.")
+    mtp_source: str | None = option(None, "Where the model now is whose multi-token prediction heads an export copies.")
+    drop_mtp: bool = option(False, "Leave out the heads for multi-token prediction.")
+
+    mutually_exclusive = (("mtp_source", "drop_mtp"),)
 
     @property
     def precision(self) -> str | None:

@@ -88,6 +88,7 @@ class Gemma3(Gemma2):
     """Gemma 2 with QK norms and no caps. Five of six layers have a window, and their own RoPE."""
 
     name = "gemma3_text"
+    other_types = ("gemma3",)
     title = "Gemma 3"
     presets: ClassVar = {
         "gemma3-1b": _preset(26, 1152, 6912, 4, 1, 256, period=6) | _SMALL_GEMMA_3,
