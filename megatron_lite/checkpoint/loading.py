@@ -1,19 +1,17 @@
 """Finds and opens whatever --load or --save points at."""
 
 import re
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from megatron_lite.checkpoint.adapters import on_base
 from megatron_lite.checkpoint.files import DamagedCheckpoint
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
-from megatron_lite.checkpoint.megatron_reader import find_megatron_step, open_megatron
+from megatron_lite.checkpoint.megatron.reader import GivenArchitecture, find_megatron_step, open_megatron
 from megatron_lite.checkpoint.native import INDEX, find_damage, holds_native, open_native
 from megatron_lite.checkpoint.peft_reader import holds_adapters, open_peft
 from megatron_lite.checkpoint.run_folder import advice_on_damage, saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.utils.errors import UserError, require
 
@@ -23,14 +21,14 @@ _LISTED_STEPS = 20
 def open_model(
     name: str,
     flag: str = "--load",
-    architecture: Callable[[], DecoderConfig] | None = None,
+    architecture: GivenArchitecture | None = None,
     base: str | None = None,
     needs_weights: bool = True,
 ) -> StoredModel:
     """Opens a run's folder (its newest step), one checkpoint, a Hugging Face or PEFT folder, or a hub name.
 
-    Megatron-DeepSpeed's files can be opened too, given the `architecture` that they do not record. `base` is where the
-    model of LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
+    Megatron's checkpoints open too, and `architecture` supplies what they do not record. `base` is where the model of
+    LoRA adapters is, if it has moved. Unless it `needs_weights`, a Hugging Face model's are not downloaded.
     """
     folder = Path(name).expanduser()
     if name and not folder.exists():
@@ -43,11 +41,14 @@ def open_model(
         return _open_checkpoint(step_folder(folder, steps[-1]), base)
     if holds_native(folder):
         return _open_checkpoint(folder, base)
-    if architecture and (step := find_megatron_step(folder)):
-        return open_megatron(step, architecture())
+    has_config = (folder / "config.json").exists()
+    is_huggingface = has_config and (any(folder.glob("*.safetensors")) or any(folder.glob("pytorch_model*.bin")))
+    if not is_huggingface and (step := find_megatron_step(folder)):
+        return open_megatron(step, architecture or GivenArchitecture())
     require(
-        (folder / "config.json").exists(),
-        f"{flag} {name} holds no model: it has no step-N folder, no {INDEX} and no Hugging Face config.json.",
+        has_config,
+        f"{flag} {name} holds no model: it has no step-N folder, no {INDEX} and no Hugging Face config.json, nor a "
+        "checkpoint of Megatron.",
     )
     return open_huggingface(folder, needs_weights)
 
@@ -77,11 +78,14 @@ def _open_checkpoint(folder: Path, base: str | None) -> StoredModel:
         raise UserError(f"{error} {advice_on_damage(folder)}") from None
     if stored.record.adapter is None:
         return stored
-    return on_base(stored, _open_base(folder, base or stored.record.adapter["base"]))
+    name = base or stored.record.adapter["base"]
+    return on_base(stored, _open_base(folder, name, architecture=GivenArchitecture(stored.record.config)))
 
 
-def _open_base(adapters: Path, name: str, needs_weights: bool = True) -> StoredModel:
+def _open_base(
+    adapters: Path, name: str, needs_weights: bool = True, architecture: GivenArchitecture | None = None
+) -> StoredModel:
     try:
-        return open_model(name, "--base-model", needs_weights=needs_weights)
+        return open_model(name, "--base-model", architecture, needs_weights=needs_weights)
     except UserError as error:
         raise UserError(f"{adapters} holds LoRA adapters, whose model cannot be opened. {error}") from None

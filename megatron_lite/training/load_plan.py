@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron_lite.checkpoint.loading import open_model
-from megatron_lite.checkpoint.megatron_reader import find_megatron_step
+from megatron_lite.checkpoint.megatron.reader import find_megatron_step
 from megatron_lite.checkpoint.run_folder import read_scores, saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig

@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.generation_config import unapplied_notices
 from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.checkpoint.megatron.reader import GivenArchitecture
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.tokenizer_files import (
     check_tokenizer,
@@ -193,19 +194,12 @@ class ModelSource:
 
     def _open_stored(self, name: str, flag: str) -> StoredModel:
         settings = self._settings
-
-        def for_megatron_files() -> DecoderConfig:
-            require(
-                self.names_sizes and (self.tokenizer or "vocab_size" in settings.architecture),
-                f"{flag} {name} holds Megatron-DeepSpeed's files, which record neither the architecture nor the true "
-                "vocabulary. Give --model or --num-layers and the other sizes, and --tokenizer.",
-            )
-            vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
-            return DecoderConfig.from_values({**self._preset, **vocabulary, **settings.architecture})
-
+        given = GivenArchitecture(
+            settings.architecture, self._preset, self.tokenizer.vocab_size if self.tokenizer else None
+        )
         is_dry_run = isinstance(settings, TrainingSettings) and settings.cluster.dry_run
         needs_weights = not is_dry_run or bool(self._choice.keep_tokens)
-        return open_model(name, flag, for_megatron_files, self._choice.base_model, needs_weights)
+        return open_model(name, flag, given, self._choice.base_model, needs_weights)
 
     def _review(self, stored: StoredModel, resumes: bool) -> None:
         self.notices += stored.notices

@@ -1,0 +1,1 @@
+"""Reads the weights of Megatron-LM and Megatron-DeepSpeed, without running code from their files."""
