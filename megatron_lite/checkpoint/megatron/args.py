@@ -16,7 +16,7 @@ _UNSUPPORTED = (
     *("apply_residual_connection_post_layernorm", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
     *("qk_l2_norm", "use_mup", "enable_mhc_connections", "experimental_attention_variant", "linear_attention_type"),
     *("is_hybrid_model", "hybrid_override_pattern", "hybrid_layer_pattern", "heterogeneous_layers_config_path"),
-    *("decoder_num_layers", "retro_add_retriever", "spec", "yaml_cfg", "attention_output_gate"),
+    *("decoder_num_layers", "retro_add_retriever", "spec", "yaml_cfg", "attention_output_gate", "moe_extended_tp"),
     *("moe_latent_size", "moe_apply_probs_on_input", "moe_router_topk_limited_devices", "moe_router_force_biased"),
     *("moe_router_force_load_balancing", "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
     # Those of well-known forks.
@@ -83,10 +83,10 @@ def read_architecture(args: Args, is_legacy: bool) -> DecoderConfig:
         "gated_linear_unit": args.get("swiglu", False),
         "activation_func": _activation(args, is_legacy),
         "normalization": args.get("normalization", "LayerNorm").lower(),
-        "norm_epsilon": args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5)),
+        "norm_epsilon": _epsilon(args),
         "norm_zero_centered": args.get("apply_layernorm_1p", args.get("layernorm_zero_centered_gamma", False)),
         "hidden_dropout": args.get("hidden_dropout", 0.1),
-        "embedding_dropout": args.get("hidden_dropout", 0.1),
+        "embedding_dropout": None,  # the same
         "attention_dropout": args.get("attention_dropout", 0.1),
         "init_method_std": args.get("init_method_std", 0.02),
     }
@@ -109,7 +109,7 @@ def recorded_vocab_size(args: Args, rows: int) -> int | None:
     """Returns the size that an embedding of that many rows was padded from. Most runs leave it to their tokenizer."""
     size = args.get("vocab_size", 0)
     if size and size < rows and args.values.get("tokenizer_type") == "NullTokenizer":
-        size += 1  # its end of document
+        size += 1  # most releases add its end of document
     multiple = args.get("make_vocab_size_divisible_by", 128) * args.number("tensor_model_parallel_size", 1)
     return size if 0 < size <= rows < size + multiple else None
 
@@ -129,6 +129,10 @@ def args_notices(args: Args, is_legacy: bool) -> Iterator[str]:
         yield doubt.format("rotary_seq_len_interpolation_factor", script, "--rope-scaling none")
     if is_legacy and args.get("rotary_base", 10000.0) != 10000:
         yield doubt.format("rotary_base", "NVIDIA's legacy model", "--rope-theta 10000")
+
+
+def _epsilon(args: Args) -> float:
+    return args.get("norm_epsilon", args.get("layernorm_epsilon", 1e-5))
 
 
 def _activation(args: Args, is_legacy: bool) -> str:
@@ -189,8 +193,11 @@ def _yarn_scale(args: Args, name: str, default: float) -> float:
 
 def _latent_attention(args: Args) -> dict[str, Any]:
     require(args.get("qk_layernorm", False), "multi_latent_attention without qk_layernorm is not supported.")
-    for name, plain in (("rotary_percent", 1), ("no_rope_freq", 0)):
-        require(args.values.get(name, plain) == plain, f"{name} is not supported with multi_latent_attention.")
+    # The norms of our latents have DeepSeek's epsilon, and Megatron's have that of the other norms.
+    found = {"rotary_percent": args.get("rotary_percent", 1.0), "no_rope_freq": args.values.get("no_rope_freq")}
+    found["norm_epsilon"] = _epsilon(args)
+    for name, needed in (("rotary_percent", 1), ("no_rope_freq", None), ("norm_epsilon", 1e-6)):
+        require(found[name] == needed, f"{name} is {found[name]}, but multi_latent_attention needs {needed} here.")
     sizes = {name: args.number(name) for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")}
     values = sizes | {
         "multi_latent_attention": True,
@@ -200,15 +207,15 @@ def _latent_attention(args: Args) -> dict[str, Any]:
         "rope_theta": args.get("rotary_base", 10000.0),
         "rotary_interleaved": True,
     }
-    if (scale := _yarn_scale(args, "mscale_all_dim", 0.0)) != 1:
+    # megatron-core 0.14, which added cache_mla_latents, also changed which settings these two come from.
+    is_older = "cache_mla_latents" not in args.values
+    scale = _yarn_scale(args, "mscale", 1.0) if is_older else _yarn_scale(args, "mscale_all_dim", 0.0)
+    if scale != 1:
         values["softmax_scale"] = scale**2 / math.sqrt(sizes["qk_head_dim"] + sizes["qk_pos_emb_head_dim"])
-    if args.get("rope_type", "yarn") != "yarn":
-        return values
-    require(
-        args.get("rotary_scaling_factor", 1.0) == 1 or "mscale_all_dim" in args.values,
-        "rotary_scaling_factor is set and mscale_all_dim is not, so the scale of attention is not recorded.",
-    )
-    return values | _yarn(args, "")
+    yarn = _yarn(args, "") if args.get("rope_type", "yarn") == "yarn" else {}
+    if yarn and is_older:
+        yarn["rope_original_length"] = args.number("max_position_embeddings")
+    return values | yarn
 
 
 def _window(args: Args) -> dict[str, Any]:

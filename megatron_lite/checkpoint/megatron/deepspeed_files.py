@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from megatron_lite.checkpoint.megatron.names import GATE_UP, is_weight, our_name
-from megatron_lite.checkpoint.megatron.pickles import FileTensor, Placeholder, TorchFile
+from megatron_lite.checkpoint.megatron.pickles import Placeholder, StridedTensor, TorchFile
 from megatron_lite.checkpoint.megatron.tensors import MegatronTensors, joined
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.utils.errors import require
@@ -25,7 +25,7 @@ class DeepSpeedFiles:
         matches = (match for file in folder.iterdir() if (match := _FILE.fullmatch(file.name)))
         files = sorted((int(match[1]), int(match[2]), folder / match[0]) for match in matches)
         require(files, f"{folder} holds no layer_NN-model_NN-model_states.pt files.")
-        self._layers: dict[int, list[dict[str, FileTensor]]] = defaultdict(list)  # by number and rank
+        self._layers: dict[int, list[dict[str, StridedTensor]]] = defaultdict(list)  # by number and rank
         for number, _, file in files:
             self._layers[number].append(_tensors_in(file))
         ranks = 1 + max(rank for _, rank, _ in files)
@@ -57,7 +57,7 @@ class DeepSpeedFiles:
         return MegatronTensors(self.folder, tensors, (GATE_UP,))
 
 
-def _tensors_in(file: Path) -> dict[str, FileTensor]:
+def _tensors_in(file: Path) -> dict[str, StridedTensor]:
     saved = TorchFile.open(file)
     require(isinstance(saved.content, dict), f"{file} is not a dictionary of tensors.")
     objects = {str(key): value for key, value in saved.content.items() if isinstance(value, Placeholder)}

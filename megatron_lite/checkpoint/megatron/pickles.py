@@ -76,7 +76,7 @@ class _TorchUnpickler(_InertUnpickler):
 
 
 @dataclass(frozen=True)
-class FileTensor:
+class StridedTensor:
     """A strided tensor in a file."""
 
     file: Path
@@ -85,7 +85,7 @@ class FileTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def locate(self) -> "FileTensor":
+    def locate(self) -> "StridedTensor":
         return self
 
     def read(self, box: Box) -> Tensor:
@@ -119,7 +119,7 @@ class TorchFile:
         require(all(place.stop <= size for _, place in storages.values()), f"{file} is truncated.")
         return TorchFile(file, content, storages)
 
-    def tensor(self, saved: Any, key: str) -> FileTensor:
+    def tensor(self, saved: Any, key: str) -> StridedTensor:
         """Returns the tensor that a part of the content stands for. `key` is its name in messages."""
         refusal = f"{key} in {self.file} is not a plain tensor of fp32, bf16 or fp16. Quantised weights are not read."
         with parsing(self.file):
@@ -131,7 +131,7 @@ class TorchFile:
             is_valid = all(type(number) is int and number >= 0 for number in (first, *shape, *strides))
             fits = is_valid and (first + _span(shape, strides)) * dtype.itemsize <= len(place)
             require(fits, f"{self.file} is damaged: {key} is larger than its data.")
-            return FileTensor(self.file, place.start + first * dtype.itemsize, dtype, tuple(shape), tuple(strides))
+            return StridedTensor(self.file, place.start + first * dtype.itemsize, dtype, tuple(shape), tuple(strides))
 
 
 def load_inert(file: Path) -> Any:

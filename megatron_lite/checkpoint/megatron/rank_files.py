@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from megatron_lite.checkpoint.megatron.args import Args
 from megatron_lite.checkpoint.megatron.names import FINAL_NORM, GATE_UP, QKV, is_weight, our_name
-from megatron_lite.checkpoint.megatron.pickles import FileTensor, TorchFile, parsing
+from megatron_lite.checkpoint.megatron.pickles import StridedTensor, TorchFile, parsing
 from megatron_lite.checkpoint.megatron.tensors import MegatronTensors, joined
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.models.decoder import Decoder
@@ -19,7 +19,7 @@ RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
 _FILE, _OLDER_FILE = "model_optim_rng.pt", "model_rng.pt"
 _LAYER, _EXPERT = re.compile(r"(?<=^model\.layers\.)\d+"), re.compile(r"(?<=\.experts\.)\d+")
 
-Chunk = dict[str, FileTensor]  # the tensors of a rank's virtual stage, by Megatron's names
+Chunk = dict[str, StridedTensor]  # the tensors of a rank's virtual stage, by Megatron's names
 
 
 class _Rank(NamedTuple):
@@ -53,7 +53,7 @@ class RankFiles:
         size = self._sizes(ranks)
         expert_tp = Args(self.args).number("expert_tensor_parallel_size", size.tp) if self.args else size.tp
         local_experts = config.num_experts // size.ep
-        shards: dict[str, dict[int, FileTensor]] = defaultdict(dict)  # by tensor-parallel rank
+        shards: dict[str, dict[int, StridedTensor]] = defaultdict(dict)  # by tensor-parallel rank
         keys, first_layer = {}, 0
         for stage in _stages(ranks, size.pp):
             layers = set()
@@ -61,7 +61,7 @@ class RankFiles:
                 for key, name, tensor in _named(chunk, config, local_experts):
                     layers.update(_LAYER.findall(name))
                     name = _counted_from(_LAYER, first_layer, _counted_from(_EXPERT, rank.ep * local_experts, name))
-                    # Only the first stage's embeddings count: one that predicts further tokens has a copy.
+                    # Of replicas, such as other expert-parallel ranks' attention, the first is taken.
                     shards[name].setdefault(rank.tp % expert_tp if _EXPERT.search(name) else rank.tp, tensor)
                     keys[name] = key
             first_layer += len(layers)
@@ -132,7 +132,7 @@ def _counted_from(number: re.Pattern[str], first: int, name: str) -> str:
     return number.sub(lambda match: str(first + int(match[0])), name)
 
 
-def _named(chunk: Chunk, config: DecoderConfig, local_experts: int) -> Iterator[tuple[str, str, FileTensor]]:
+def _named(chunk: Chunk, config: DecoderConfig, local_experts: int) -> Iterator[tuple[str, str, StridedTensor]]:
     """Yields tensors with Megatron's names and ours. GroupedMLP's two matrices are cut into their experts."""
     for key, tensor in chunk.items():
         name, hidden = our_name(key, config), config.hidden_size

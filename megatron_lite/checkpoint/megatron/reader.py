@@ -82,7 +82,8 @@ def open_megatron(folder: Path, given: GivenArchitecture) -> StoredModel:
         found = files.tensors(config)
         rows = found.embedding.shape[0]
         size = given.options.get("vocab_size") or max(recorded_vocab_size(args, rows) or 0, given.tokenizer_size or 0)
-        config = replace(config, vocab_size=size or rows)
+        has_router_bias = any(name.endswith(".mlp.gate.bias") for name in found.tensors)  # in some releases only
+        config = replace(config, vocab_size=size or rows, moe_router_linear_bias=has_router_bias)
         if not size:
             notices.append(
                 f"All {rows:,} rows of the embedding are kept. --tokenizer or --vocab-size drops its padding."

@@ -1,25 +1,27 @@
 """From the shards of Megatron's tensors to our logical tensors, which are neither fused nor padded."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from megatron_lite.checkpoint.huggingface_tensors import parts_of, shapes_of
 from megatron_lite.checkpoint.megatron.names import GATE_UP, QKV, module_of, split_dimension
-from megatron_lite.checkpoint.megatron.pickles import FileTensor
+from megatron_lite.checkpoint.megatron.pickles import StridedTensor
 from megatron_lite.checkpoint.stored_tensors import Piece, StoredTensor, StoredTensors
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.models.decoder import Decoder
+from megatron_lite.models.tensor_map import FileTensor, Fused, TensorMap
 from megatron_lite.sharding.boxes import Box
 from megatron_lite.utils.errors import require
 
 
 class Source(Protocol):
-    def locate(self) -> FileTensor: ...
+    def locate(self) -> StridedTensor: ...
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,8 @@ class Shard(Piece):
     source: Source = field(kw_only=True)
 
     def read(self, part: Box) -> Tensor:
-        row, *others = (span.start for span in part.within(self.box))
-        box = Box((*self.stacked_at, self.first_row + row, *others), (1,) * len(self.stacked_at) + part.shape)
+        starts = (span.start for span in part.within(self.box))
+        box = Box((*self.stacked_at, *starts), (1,) * len(self.stacked_at) + part.shape)
         return self.source.locate().read(box)[(0,) * len(self.stacked_at)]
 
 
@@ -61,47 +63,34 @@ class MegatronTensors:
     def logical(self, config: DecoderConfig, origin: str) -> StoredTensors:
         """Returns the tensors of that architecture. `origin` says in messages what gave it, as in "the flags"."""
         wanted = Decoder(config, 1).logical_tensors()
-        pieces: dict[str, list[Piece]] = defaultdict(list)
+        shapes = shapes_of(wanted)
+
+        @cache
+        def forms(qkv_groups: int, mlp_groups: int) -> dict[str, FileTensor]:
+            qkv = Fused(QKV, ("q_proj", "k_proj", "v_proj"), qkv_groups)
+            fused = TensorMap(fused=[qkv, Fused(GATE_UP, ("gate_proj", "up_proj"), mlp_groups)])
+            return TensorMap().file_tensors(shapes) | fused.file_tensors(shapes)
+
+        tensors: dict[str, StoredTensor] = {}
         for name, stored in self.tensors.items():
             if name == Decoder.head_name and config.tie_embeddings:
                 continue
-            runs = list(self._runs(name, config)) or [(name, wanted[name].shape[0] if name in wanted else 0)]
-            where = f"{stored.pieces[0].key} in {self.folder}"
-            require(all(part in wanted for part, _ in runs), f"{where} has no place in the model that {origin} give.")
-            shape = [sum(height for _, height in runs), *wanted[runs[0][0]].shape[1:]]
-            found = list(stored.shape)
+            groups = {QKV: config.num_key_value_heads, GATE_UP: 1}  # a KV head's queries, key and value lie together
+            if module_of(name) in self.fused_by_rank:
+                groups[module_of(name)] = len(stored.pieces)
+            known, where = forms(*groups.values()), f"{stored.pieces[0].key} in {self.folder}"
+            require(name in known, f"{where} has no place in the model that {origin} give.")
+            form, found = known[name], list(stored.shape)
             if name in (Decoder.embedding_name, Decoder.head_name):  # further rows are padding
-                found[0] = min(found[0], shape[0])
-            require(found == shape, f"{where} has the shape {list(stored.shape)}, but {origin} give {shape}.")
-            for part, piece in _cut(stored, runs):
-                pieces[part].append(piece)
-        tensors = {name: StoredTensor(wanted[name].shape, tuple(own)) for name, own in pieces.items()}
+                stored = replace(stored, shape=(min(found[0], config.vocab_size), *found[1:]))
+            require(stored.shape == form.shape, f"{where} has the shape {found}, but {origin} give {list(form.shape)}.")
+            tensors.update(parts_of(name, stored, form))
         logical = StoredTensors(self.folder, tensors)
         logical.require_match(wanted)
         return logical
 
-    def _runs(self, name: str, config: DecoderConfig) -> Iterator[tuple[str, int]]:
-        """Yields the runs of a fused tensor's rows in order, each as the tensor that it continues, and its height."""
-        module = module_of(name)
-        if module not in (QKV, GATE_UP):
-            return
-        shards = len(self.tensors[name].pieces) if module in self.fused_by_rank else None
-        if module == GATE_UP:
-            groups, width = shards or 1, config.ffn_hidden_size
-            if ".experts." in name:
-                width = config.expert_width
-            elif ".shared_expert." in name:
-                width = config.moe_shared_expert_intermediate_size
-            heights = {"gate_proj": width, "up_proj": width}
-        else:  # each KV head's queries, key and value lie together
-            groups, queries = shards or config.num_key_value_heads, config.attention_width
-            heights = {"q_proj": queries, "k_proj": config.kv_width, "v_proj": config.kv_width}
-        for _ in range(groups):
-            for part, height in heights.items():
-                yield name.replace(module, part), height // groups
 
-
-def joined(name: str, key: str, shards: Sequence[FileTensor], config: DecoderConfig) -> StoredTensor:
+def joined(name: str, key: str, shards: Sequence[StridedTensor], config: DecoderConfig) -> StoredTensor:
     """Returns the whole of a tensor that each tensor-parallel rank has saved, given in the ranks' order."""
     first, dim = shards[0], split_dimension(name)
     latent_rows = {"q_a_proj": config.q_lora_rank, "kv_a_proj_with_mqa": config.kv_lora_rank + config.rotary_size}
@@ -120,20 +109,6 @@ def joined(name: str, key: str, shards: Sequence[FileTensor], config: DecoderCon
         pieces.append(Shard(Box(starts, shard.shape), shard.file, key, source=shard))
         end += shard.shape[dim]
     return StoredTensor(pieces[-1].box.stops, tuple(pieces))
-
-
-def _cut(stored: StoredTensor, runs: Sequence[tuple[str, int]]) -> Iterator[tuple[str, Piece]]:
-    """Yields the pieces of the tensors that those runs of rows make up. A run may lie in several shards."""
-    whole, row, filled = Box.whole(stored.shape), 0, Counter[str]()
-    for name, height in runs:
-        run = whole.narrow(0, range(row, row + height))
-        for piece in stored.pieces:
-            if shared := piece.box.overlap(run):
-                first, *others = shared.starts
-                box = Box((first - row + filled[name], *others), shared.shape)
-                yield name, replace(piece, box=box, first_row=first - piece.box.starts[0])
-        row += height
-        filled[name] += height
 
 
 def _first_row(table: StoredTensor) -> Tensor:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.megatron.names import is_weight, our_name
-from megatron_lite.checkpoint.megatron.pickles import FileTensor, Placeholder, TorchFile, load_inert, parsing
+from megatron_lite.checkpoint.megatron.pickles import Placeholder, StridedTensor, TorchFile, load_inert, parsing
 from megatron_lite.checkpoint.megatron.tensors import MegatronTensors, Shard
 from megatron_lite.checkpoint.stored_model import file_in
 from megatron_lite.checkpoint.stored_tensors import StoredTensor
@@ -33,7 +33,7 @@ class _Chunk:
     key: str
     shape: tuple[int, ...]
 
-    def locate(self) -> FileTensor:
+    def locate(self) -> StridedTensor:
         saved = TorchFile.open(self.file, self.extent)
         tensor = saved.tensor(saved.content, self.key)
         require(tensor.shape == self.shape, f"{self.key} in {self.file} has another shape than {INDEX_FILE} says.")

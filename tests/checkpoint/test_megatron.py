@@ -1,0 +1,416 @@
+"""Megatron-LM's checkpoints, with files and logits from megatron-core itself."""
+
+import json
+import pickle
+import random
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.checkpoint.megatron.pickles import StridedTensor
+from megatron_lite.checkpoint.megatron.reader import GivenArchitecture
+from megatron_lite.checkpoint.run_folder import saved_steps
+from megatron_lite.generation.transformers_check import logits
+from megatron_lite.utils.errors import UserError
+from tests.checkpoint.megatron_files import CASES, PADDED, RANKS, TOKENS, VOCABULARY, write_cases
+from tests.commands import column, pretrain, refusal, run
+from tests.ranks import on_ranks
+from tests.tuning import finetune, write
+
+FORMATS = ("torch", "torch_dist")
+STEP = "iter_0000007"
+TRAIN = "--device cpu --mock-data --seq-length 8 --global-batch-size 2 --log-interval 1 --eval-iters 0 --lr 1e-2"
+SIZES = "--num-layers 4 --hidden-size 16 --num-attention-heads 4 --kv-channels 8 --ffn-hidden-size 24"
+SIZES += f" --vocab-size {VOCABULARY}"
+GPT_FLAGS = (
+    f"{SIZES} --normalization layernorm --no-gated-linear-unit --activation-func gelu_new --qkv-bias --mlp-bias "
+    "--attention-output-bias --position-embedding-type learned_absolute --max-position-embeddings 16 --tie-embeddings"
+)
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    pytest.importorskip("megatron.core")  # a GPU machine may lack it
+    folder = tmp_path_factory.mktemp("megatron")
+    on_ranks(RANKS, write_cases, folder)
+    return folder
+
+
+@pytest.fixture
+def copy_of(cases, tmp_path):
+    return lambda case, kind="torch": Path(shutil.copytree(cases / case / kind, tmp_path / f"{case}-{kind}"))
+
+
+def assert_megatrons_logits(folder, case):
+    expected = torch.load(case / "logits.pt")
+    with torch.no_grad():
+        ours = logits(open_model(str(folder)), TOKENS)
+    assert ours.shape == expected.shape
+    assert (ours - expected).abs().max() < 1e-5 * expected.abs().max()
+
+
+def rewrite(folder, change, **options):
+    """Applies a change to the content of each file that has the args."""
+    for file in [*folder.rglob("model_optim_rng.pt"), *folder.rglob("common.pt")]:
+        change(content := torch.load(file, weights_only=False))
+        torch.save(content, file, **options)
+
+
+def with_args(**values):
+    return lambda content: vars(content["args"]).update(values)
+
+
+def models_in(content):
+    return [key for key in content if key.startswith("model")]
+
+
+def renamed(state, renames):
+    for pattern, replacement in renames.items():
+        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
+    return state
+
+
+def converted(folder, flags=""):
+    run("convert", f"--load {folder} --save {folder}-native --to native {flags}")
+    return Path(f"{folder}-native")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize("case", CASES)
+def test_the_logits_are_megatrons(cases, case, kind):
+    assert_megatrons_logits(cases / case / kind, cases / case)
+
+
+@pytest.mark.parametrize(
+    "case, family", [("llama", "llama"), ("mixtral", "mixtral"), ("exact-gelu", "gpt2"), ("deepseek", "deepseek_v3")]
+)
+def test_an_export_runs_in_transformers(cases, tmp_path, case, family):
+    run("convert", f"--load {cases}/{case}/torch_dist --save {tmp_path}/hf --to hf --verify")
+    assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == family
+    assert_megatrons_logits(tmp_path / "hf", cases / case)
+
+
+@pytest.mark.parametrize("case", ["gpt", "deepseek"])
+def test_transformer_engines_names(cases, copy_of, case):
+    renames = {r"local_experts\.(\d+)\.(linear_fc\d\.weight)": r"\2\1"}
+    if case == "gpt":
+        renames[r"input_layernorm\."] = "self_attention.linear_qkv.layer_norm_"
+        renames[r"pre_mlp_layernorm\."] = "mlp.linear_fc1.layer_norm_"
+    renames[r"\.(q|kv)_layernorm\."] = r".linear_\1_up_proj.layer_norm_"
+    folder = copy_of(case)
+    ranks = [torch.load(file, weights_only=False) for file in sorted(folder.rglob("mp_rank_0?_00[01]/*.pt"))]
+
+    def change(content):
+        for key in models_in(content):
+            for name in [name for name in content[key] if name.endswith("down_proj.weight")]:  # it replicates these
+                content[key][name] = torch.cat([rank[key][name] for rank in ranks])
+            content[key] = renamed(content[key], renames)
+            content[key]["decoder.final_layernorm._extra_state"] = torch.zeros(0, dtype=torch.uint8)
+
+    rewrite(folder, change)
+    assert_megatrons_logits(folder, cases / case)
+
+
+LEGACY = {
+    r"decoder\.": "",
+    "linear_qkv": "query_key_value",
+    "linear_proj": "dense",
+    "linear_fc1": "dense_h_to_4h",
+    "linear_fc2": "dense_4h_to_h",
+    "pre_mlp_layernorm": "post_attention_layernorm",
+}
+
+
+def as_legacy(state, version, is_tied):
+    """Nests and names a chunk's tensors as megatron.legacy.model.GPTModel did."""
+    state = renamed({key: value for key, value in state.items() if "_extra_state" not in key}, LEGACY)
+    model = {"language_model": (inner := {"embedding": {}})}
+    for table in ("word_embeddings", "position_embeddings"):
+        if f"embedding.{table}.weight" in state:
+            inner["embedding"][table] = {"weight": state.pop(f"embedding.{table}.weight")}
+    if (head := state.pop("output_layer.weight", None)) is not None:
+        (model if is_tied else inner)["word_embeddings_for_head" if is_tied else "output_layer"] = {"weight": head}
+    if version:
+        inner["encoder"] = renamed(state, {"_layernorm": "_norm"})
+        return model
+    for key in [key for key in state if "query_key_value" in key]:  # all queries, then all keys, then all values
+        state[key] = state[key].unflatten(0, (-1, 3, 8)).transpose(0, 1).flatten(0, 2)
+    inner["transformer"] = renamed(state, {"self_attention": "attention"})
+    return model
+
+
+@pytest.mark.parametrize("case, version", [("gpt", 3), ("llama", 3), ("gpt", 0)])
+def test_legacy_models(cases, copy_of, case, version):
+    def change(content):
+        content.update({key: as_legacy(content[key], version, case == "gpt") for key in models_in(content)})
+        if not version:
+            del content["checkpoint_version"]
+
+    rewrite(folder := copy_of(case), change, _use_new_zipfile_serialization=bool(version))
+    assert_megatrons_logits(folder, cases / case)
+    rewrite(folder, lambda content: content.update(checkpoint_version=1.0))
+    with pytest.raises(UserError, match="checkpoint_version 1"):
+        open_model(str(folder))
+
+
+def test_megatron_deepspeeds_gpt(cases, tmp_path):
+    (step := tmp_path / "old/global_step3").mkdir(parents=True)
+    for file in (cases / "gpt/torch").rglob("*.pt"):
+        content, (tp, pp) = torch.load(file, weights_only=False), map(int, file.parent.name.split("_")[2:])
+        for virtual in range(2):
+            state = {key: value for key, value in content[f"model{virtual}"].items() if "_extra_state" not in key}
+            state = renamed(state, LEGACY)
+            for number, prefix in ((1, "embedding."), (3 + 2 * virtual + pp, "layers.0."), (8, "final_layernorm.")):
+                if own := {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}:
+                    torch.save(own, step / f"layer_{number:02}-model_{tp:02}-model_states.pt")
+    assert_megatrons_logits(converted(step.parent, GPT_FLAGS), cases / "gpt")
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_without_args_the_flags_give_the_architecture(cases, copy_of, kind):
+    for case in ("gpt", "llama"):
+        rewrite(folder := copy_of(case, kind), lambda content: content.pop("args"))
+        flags = f"--load {folder} --save {folder}-no --to native"
+        assert "record neither the architecture" in refusal("convert", flags)
+        if case == "gpt":
+            assert_megatrons_logits(converted(folder, GPT_FLAGS), cases / case)
+            assert "has no place in the model that the flags give" in refusal("convert", f"{flags} {SIZES}")
+    flags += f" {SIZES} --num-query-groups 2"
+    assert "has an output layer of its own" in refusal("convert", f"{flags} --tie-embeddings")
+    assert "but the flags give" in refusal("convert", f"{flags} --ffn-hidden-size 12")
+
+
+def test_without_args_expert_ranks_are_told_from_stages(cases, copy_of):
+    rewrite(folder := copy_of("experts-split"), lambda content: content.pop("args"))
+    flags = f"{SIZES} --num-layers 2 --num-query-groups 2 --num-experts 4 --moe-ffn-hidden-size 12"
+    assert_megatrons_logits(converted(folder, f"{flags} --moe-router-pre-softmax"), cases / "experts-split")
+
+
+def test_the_step_that_is_opened(cases, copy_of, tmp_path):
+    folder = copy_of("llama", "torch_dist")
+    tracker = folder / "latest_checkpointed_iteration.txt"
+    (folder / "iter_0000009").mkdir()
+    assert open_model(str(folder)).folder == open_model(str(folder / STEP)).folder == folder / STEP
+    tracker.write_text("8\n")
+    with pytest.raises(UserError, match="names the step '8'"):
+        open_model(str(folder))
+    tracker.unlink()
+    with pytest.raises(UserError, match="iter_0000009 holds none"):
+        open_model(str(folder))
+    tracker.write_text("release")
+    (folder / STEP).rename(folder / "release")
+    assert_megatrons_logits(folder, cases / "llama")
+    (tmp_path / "nemo").mkdir()
+    (folder / "release").rename(tmp_path / "nemo/weights")
+    assert_megatrons_logits(tmp_path / "nemo", cases / "llama")
+
+
+def test_args_inside_the_index_as_newer_releases_write_them(cases, copy_of):
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+    from torch.distributed.checkpoint.metadata import BytesStorageMetadata, MetadataIndex
+
+    step, key = copy_of("llama", "torch_dist") / STEP, "common_state/shard_0_1"
+    with (step / "__0_0.distcp").open("ab") as file:
+        start = file.tell()
+        torch.save([torch.load(step / "common.pt", weights_only=False)], file)
+        place = _StorageInfo("__0_0.distcp", start, file.tell() - start)
+    metadata = pickle.loads((step / ".metadata").read_bytes())
+    metadata.state_dict_metadata[key], metadata.storage_data[MetadataIndex(key)] = BytesStorageMetadata(), place
+    (step / ".metadata").write_bytes(pickle.dumps(metadata))
+    (step / "common.pt").unlink()
+    assert_megatrons_logits(step, cases / "llama")
+
+
+def test_the_true_vocabulary(copy_of):
+    folder = copy_of("llama")
+
+    def size(options=None, tokenizer=None):
+        stored = open_model(str(folder), architecture=GivenArchitecture(options or {}, tokenizer_size=tokenizer))
+        assert stored.weights.read("lm_head.weight").shape[0] == stored.record.config["vocab_size"]
+        return stored.record.config["vocab_size"]
+
+    assert [size(), size(tokenizer=40), size(tokenizer=55), size({"vocab_size": 60})] == [
+        VOCABULARY,
+        VOCABULARY,
+        55,
+        60,
+    ]
+    with pytest.raises(UserError, match="has only 64 rows"):
+        size(tokenizer=65)
+    rewrite(folder, with_args(tokenizer_type="NullTokenizer"))
+    assert size() == VOCABULARY + 1
+    for unrecorded in (None, 7):  # no padding makes 64 of 7
+        rewrite(folder, with_args(vocab_size=unrecorded))
+        assert [size(), size(tokenizer=40)] == [PADDED, 40]
+
+
+def test_half_precision_and_prediction_layers(copy_of):
+    def change(content):
+        tensors = {key: value for key, value in content["model"].items() if value is not None}
+        content["model"] = {key: torch.nn.Parameter(value.bfloat16()) for key, value in tensors.items()}
+        content["model"]["mtp.layers.0.enorm.weight"] = torch.ones(16)
+
+    folder = copy_of("llama")
+    exact = {name: open_model(str(folder)).weights.read(name) for name in open_model(str(folder)).weights.tensors}
+    rewrite(folder, change)
+    stored = open_model(str(folder))
+    assert stored.record.dtype == "bf16" and any("multi-token prediction" in notice for notice in stored.notices)
+    assert all(torch.equal(stored.weights.read(name), tensor.bfloat16().float()) for name, tensor in exact.items())
+
+
+@pytest.mark.parametrize(
+    "case, name, value",
+    [
+        ("gpt", "apply_residual_connection_post_layernorm", True),
+        ("gpt", "position_embedding_type", "mrope"),
+        ("gpt", "position_embedding_type", torch.float32),
+        ("gpt", "num_layers", "4"),
+        ("llama", "spec", ["own.module", "layer_spec"]),
+        ("llama", "softmax_type", "off-by-one"),
+        ("llama", "window_size", (3, 3)),
+        ("llama", "no_rope_freq", [0, 1]),
+        ("llama", "rotary_seq_len_interpolation_factor", 2),
+        ("mixtral", "moe_router_load_balancing_type", "sinkhorn"),
+        ("mixtral", "moe_apply_probs_on_input", True),
+        ("deepseek", "norm_epsilon", 1e-5),
+    ],
+)
+def test_what_changes_the_function_is_refused_by_name(copy_of, case, name, value):
+    rewrite(folder := copy_of(case, "torch_dist"), with_args(**{name: value}))
+    with pytest.raises(UserError, match=f"The args in .* {name} is"):
+        open_model(str(folder))
+
+
+def test_settings_that_are_only_noted(copy_of):
+    change = with_args(moe_expert_capacity_factor=1.0, use_rope_scaling=True, rope_scaling_factor=32.0)
+    rewrite(folder := copy_of("mixtral", "torch_dist"), change)
+    stored = open_model(str(folder))
+    notices = " ".join(stored.notices)
+    assert stored.record.config["rope_scaling_factor"] == 32
+    assert "moe_expert_capacity_factor is not applied" in notices and "--rope-scaling-factor 8" in notices
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_no_code_of_the_files_runs(cases, copy_of, tmp_path, kind):
+    folder, call = copy_of("llama", kind), MakesAFolder(tmp_path / "made")
+    rewrite(folder, with_args(harmless=call))
+    for index in folder.rglob(".metadata"):
+        metadata = pickle.loads(index.read_bytes())
+        metadata.planner_data = call
+        index.write_bytes(pickle.dumps(metadata))
+    assert_megatrons_logits(folder, cases / "llama")
+    assert not call.path.exists()
+    pickle.loads(pickle.dumps(call))
+    assert call.path.exists()
+
+
+def cut_in_half(file):
+    file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
+
+
+def with_tensor(tensor, key):
+    def damage(file):
+        content = torch.load(file, weights_only=False)
+        content["model"][key] = tensor
+        torch.save(content, file)
+
+    return damage
+
+
+RANK_FILE = "mp_rank_01_001/model_optim_rng.pt"
+
+
+@pytest.mark.parametrize(
+    "kind, name, damage, message",
+    [
+        ("torch_dist", "metadata.json", Path.unlink, "did not finish"),
+        ("torch_dist", "metadata.json", lambda file: file.write_text('{"sharded_backend": "zarr"}'), "format zarr"),
+        ("torch_dist", ".metadata", Path.unlink, r"Cannot read .*\.metadata"),
+        ("torch_dist", ".metadata", cut_in_half, r"\.metadata is truncated or damaged"),
+        ("torch_dist", "common.pt", Path.unlink, r"Cannot read .*common\.pt"),
+        ("torch_dist", "__3_0.distcp", Path.unlink, "Cannot read .*__3_0"),
+        ("torch_dist", "__3_0.distcp", cut_in_half, r"__3_0\.distcp is truncated"),
+        ("torch", RANK_FILE, cut_in_half, "mp_rank_01_001.* is truncated or damaged"),
+        ("torch", RANK_FILE, Path.unlink, "Cannot read .*mp_rank_01_001"),
+        ("torch", "mp_rank_01_001", shutil.rmtree, "tensor-parallel rank 1 of stage 1"),
+        ("torch", RANK_FILE, lambda file: torch.save({"model": {}, "iteration": 8}, file), "another iteration"),
+        ("torch", RANK_FILE, with_tensor(torch.ones(32, 15), "output_layer.weight"), r"shape \(32, 15\)"),
+        ("torch", RANK_FILE, with_tensor(torch.ones(32, 16).char(), "output_layer.weight"), "Quantised"),
+        ("torch", RANK_FILE, with_tensor(torch.ones(2), "pooler.dense.bias"), r"pooler\.dense\.bias .* no place"),
+    ],
+)
+def test_damage_is_named(copy_of, kind, name, damage, message):
+    damage((folder := copy_of("llama", kind)) / STEP / name)
+    with pytest.raises(UserError, match=message):
+        open_model(str(folder))
+
+
+@pytest.mark.parametrize(
+    "kind, name", [("torch", "mp_rank_00/model_optim_rng.pt"), ("torch_dist", ".metadata"), ("torch_dist", "common.pt")]
+)
+def test_changed_bytes_give_no_other_error_than_a_message(copy_of, kind, name):
+    file = (folder := copy_of("exact-gelu", kind)) / STEP / name
+    intact, draw, refused = file.read_bytes(), random.Random(0), 0
+    for _ in range(60):
+        place = draw.randrange(len(intact))
+        file.write_bytes(intact[:place] + draw.randbytes(1) + intact[place + 1 :])
+        try:
+            weights = open_model(str(folder)).weights
+            for tensor in weights.tensors:
+                weights.read(tensor)
+        except UserError:
+            refused += 1
+    assert refused
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_slice_reads_only_its_rows(cases, kind, monkeypatch):
+    read, sizes = StridedTensor.read, []
+    monkeypatch.setattr(StridedTensor, "read", lambda self, box: sizes.append(box.numel) or read(self, box))
+    weights = open_model(str(cases / "llama" / kind)).weights
+    assert sum(sizes) <= 16  # a row, for the precision
+    sizes.clear()
+    weights.read("model.layers.3.mlp.up_proj.weight", range(2, 5))
+    assert sizes == [3 * 16]
+
+
+def test_a_run_in_megatrons_folder_starts_from_its_weights_and_resumes_from_ours(cases, copy_of, tmp_path, capfd):
+    folder = copy_of("llama", "torch_dist")
+    before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+    flags = f"{TRAIN} --train-iters 4 --save-interval 1 --save-total-limit 1"
+    expected = pretrain(f"{flags} --load {converted(copy_of('llama'))} --save {tmp_path}/ours", tmp_path / "expected")
+    split = pretrain(f"{TRAIN} --train-iters 1 --load {folder} --tp 3", tmp_path / "split")
+    assert split[0]["loss"] == pytest.approx(expected[0]["loss"], rel=1e-5)
+    capfd.readouterr()
+    flags += f" --load {folder} --save {folder}"
+    pretrain(f"{flags} --exit-interval 2", tmp_path / "metrics")
+    assert "not Megatron's optimizer state or iteration" in capfd.readouterr().out
+    rows = pretrain(flags, tmp_path / "metrics")
+    assert column(rows, "step") == [1, 2, 3, 4] and saved_steps(folder) == [4]
+    assert column(rows, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
+    assert {file: file.read_bytes() for file in before} == before
+
+
+def test_adapters_find_their_model_again_with_the_vocabulary_that_a_tokenizer_gave_it(copy_of, tmp_path):
+    rewrite(folder := copy_of("llama", "torch_dist"), with_args(vocab_size=None))
+    vocabulary = {word: number for number, word in enumerate(["</s>", "<unk>", *"abcdefgh"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    data = write(tmp_path / "in.jsonl", [{"source": "a", "target": "b"}] * 4)
+    flags = f"--load {folder} --tokenizer {tmp_path}/tokenizer.json --train-data {data} --lora-rank 2 --train-iters 1"
+    finetune(f"{flags} --save {tmp_path}/run", tmp_path / "metrics")
+    assert open_model(str(converted(tmp_path / "run"))).weights.read("lm_head.weight").shape == (10, 16)
