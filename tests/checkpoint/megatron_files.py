@@ -75,7 +75,7 @@ CASES = {
     "deepseek": Case(
         MIXTRAL
         | layout(tp=2, ep=4, expert_tp=1)
-        | {"num_experts": 8, "moe_layer_freq": [0, 1], "moe_shared_expert_intermediate_size": 10}
+        | {"num_experts": 8, "moe_layer_freq": [0, 1], "moe_shared_expert_intermediate_size": 24}
         | {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
         | {"moe_router_num_groups": 2, "moe_router_group_topk": 1, "moe_router_topk_scaling_factor": 2.5}
         | {"multi_latent_attention": True, "group_query_attention": False, "qk_layernorm": True, "norm_epsilon": 1e-6}
