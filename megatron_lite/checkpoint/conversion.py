@@ -63,7 +63,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
         embedding, head = family.model.embedding_name, substituted(tensor_map.renamed, family.model.head_name)
         forms[head] = FileTensor.plain(embedding, shapes[embedding])
-    carried = _carried_tensors(record, config["model_type"])
+    carried = carried_tensors(record, config["model_type"])
     config |= carried_settings(record, tensor_map, carried.tensors)
     tensors = [
         _Output(name, source, torch.float32 if matches(tensor_map.in_fp32, name) else dtype)
@@ -114,7 +114,7 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
         raise UserError(f"--to peft writes a run's LoRA adapters, and {stored.folder} holds {held}. Use --to hf.")
     base_name = os.path.abspath(base.folder) if os.path.isabs(record.adapter["base"]) else record.adapter["base"]
     config = _huggingface_config(record)
-    is_huggingface = not (base.files or base.base)
+    is_huggingface = not (base.files or base.base) and (base.folder / "config.json").exists()
     prefix = text_model_prefix(read_json(base.folder / "config.json")) if is_huggingface else "model."
     forms = _file_tensors(record, config["model_type"])
     forms = {re.sub(r"^model\.", prefix, name): form for name, form in forms.items()}
@@ -159,7 +159,8 @@ def _file_tensors(record: ModelRecord, model_type: str) -> dict[str, FileTensor]
     return family_named(model_type).tensor_map(model.config).file_tensors(shapes_of(model.logical_tensors()))
 
 
-def _carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
+def carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
+    """Opens the tensors that an export of that type copies from the folder that the model came from."""
     if record.carried is None:
         return StoredTensors(Path(), {})
     name = record.carried["source"]
