@@ -16,6 +16,7 @@ from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.sharding.parameters import WEIGHT
 from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.files import read_text
 
 _TRACKERS = ("latest", "latest_checkpointed_iteration.txt")
 _STEP_FOLDER = re.compile(r"(?:iter_|global_step)(\d+)|release")
@@ -46,7 +47,7 @@ def find_megatron_step(folder: Path) -> Path | None:
     }
     for tracker in (folder / name for name in _TRACKERS):
         if steps and tracker.is_file():
-            text = tracker.read_text("utf-8-sig", errors="replace").strip()
+            text = read_text(tracker).strip()
             match = _STEP_FOLDER.fullmatch(f"iter_{text}" if text.isdecimal() else text)
             named = steps.get(int(match[1] or -1)) if match else None
             require(named, f"{tracker} names the step {text[:40]!r}, which is not in {folder}.")
