@@ -12,7 +12,8 @@ _GPT = {
     "position_embedding_type": "learned_absolute",
     "tie_embeddings": True,
     **dict.fromkeys(("attention_output_bias", "mlp_bias"), True),
-    **dict.fromkeys(("embedding_dropout", "hidden_dropout", "attention_dropout"), 0.1),
+    **dict.fromkeys(("hidden_dropout", "attention_dropout"), 0.1),
+    "embedding_dropout": None,  # it follows hidden_dropout
 }
 _EXPERTS = {"moe_router_load_balancing_type": "aux_loss", "moe_aux_loss_coeff": 0.0}
 
