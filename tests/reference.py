@@ -175,7 +175,8 @@ class References:
         if name in ("flan", "mt5"):  # transformers 5 unties a T5 only when it loads one
             model.lm_head.weight = torch.nn.Parameter(model.shared.weight.clone())
         for key, parameter in model.named_parameters():
-            torch.nn.init.normal_(parameter, mean=1.0 if "norm" in key or ".ln_" in key else 0.0, std=0.2)
+            is_norm = "norm" in key or ".ln_" in key  # some multiply by 1 + their weight, which then starts at 0
+            torch.nn.init.normal_(parameter, mean=parameter.mean().item() if is_norm else 0.0, std=0.2)
             if key.endswith("Attention.q.weight"):  # T5 does not scale its scores, and sharp ones magnify rounding
                 parameter.data /= config.d_kv
             if name == "one busy expert" and "embed" in key:  # all tokens then share a direction
