@@ -8,7 +8,7 @@ import torch
 
 from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.carried import carried_notices, source_name
-from megatron_lite.checkpoint.conversion import export_huggingface, export_native, export_peft
+from megatron_lite.checkpoint.conversion import carried_tensors, export_huggingface, export_native, export_peft
 from megatron_lite.checkpoint.loading import open_model, require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import keeping_files_open
@@ -48,7 +48,7 @@ def main(argv: Sequence[str]) -> None:
     source = stored
     record, tokenizer_files = models.record(stored, models.architecture(stored))
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
-    for notice in models.notices:
+    for notice in (*settings.notices, *models.notices):
         if notice not in carried_notices(opened.record):  # the export says what becomes of those tensors
             print(f"note: {notice}")
     is_unchanged = not (settings.model.keep_tokens or models.has_added_tensors) and not changed_options(
@@ -91,7 +91,10 @@ def _with_carried(stored: StoredModel, config: ConvertConfig) -> StoredModel:
         print(f"note: {flag} has no effect, as the model has no heads for multi-token prediction.")
         return stored
     carried = None if config.mtp_source is None else {**stored.record.carried, "source": source_name(config.mtp_source)}
-    return replace(stored, record=replace(stored.record, carried=carried))
+    record = replace(stored.record, carried=carried)
+    if config.to != "hf":  # that export checks the source itself
+        carried_tensors(record, record.family)
+    return replace(stored, record=record)
 
 
 def _transformers_opens(stored: StoredModel) -> bool:
@@ -99,7 +102,7 @@ def _transformers_opens(stored: StoredModel) -> bool:
         return False
     if stored.base:
         return stored.base.base is None and _transformers_opens(stored.base)
-    # Without a GPU, transformers dequantises to bf16, and misreads or refuses FP8 blocks that are cut short.
+    # A quantised source is no reference, as transformers misreads or refuses FP8 blocks that are cut short.
     path = stored.folder / "config.json"
     return path.exists() and not unwrapped(read_json(path))[1].get("quantization_config")
 

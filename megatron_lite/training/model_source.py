@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.generation_config import unapplied_notices
 from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.checkpoint.megatron.reader import GivenArchitecture
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.tokenizer_files import (
     check_tokenizer,
@@ -112,6 +113,7 @@ class ModelSource:
             config = family.stored_config(stored.record.config).overridden(shape | overrides, str(stored.folder))
         else:
             preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
+            preset = {**self._settings.default_architecture, **preset}
             config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
         upcycling = ["moe_use_upcycling", "moe_upcycling_granularity"]
         self.notices += self._settings.unused_flag_notices(
@@ -193,19 +195,11 @@ class ModelSource:
 
     def _open_stored(self, name: str, flag: str) -> StoredModel:
         settings = self._settings
-
-        def for_megatron_files() -> DecoderConfig:
-            require(
-                self.names_sizes and (self.tokenizer or "vocab_size" in settings.architecture),
-                f"{flag} {name} holds Megatron-DeepSpeed's files, which record neither the architecture nor the true "
-                "vocabulary. Give --model or --num-layers and the other sizes, and --tokenizer.",
-            )
-            vocabulary = {"vocab_size": self.tokenizer.vocab_size} if self.tokenizer else {}
-            return DecoderConfig.from_values({**self._preset, **vocabulary, **settings.architecture})
-
+        tokenizer_size = self.tokenizer.vocab_size if self.tokenizer else None
+        given = GivenArchitecture(settings.architecture, self._preset, tokenizer_size, settings.default_architecture)
         is_dry_run = isinstance(settings, TrainingSettings) and settings.cluster.dry_run
         needs_weights = not is_dry_run or bool(self._choice.keep_tokens)
-        return open_model(name, flag, for_megatron_files, self._choice.base_model, needs_weights)
+        return open_model(name, flag, given, self._choice.base_model, needs_weights)
 
     def _review(self, stored: StoredModel, resumes: bool) -> None:
         self.notices += stored.notices

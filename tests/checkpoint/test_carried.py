@@ -1,4 +1,4 @@
-"""Heads for multi-token prediction reach an export from the folder that a model came from, or the export says why not."""
+"""Heads for multi-token prediction reach an export from the model's first folder, or the export says why not."""
 
 import json
 import shutil
@@ -29,7 +29,9 @@ def add_heads(folder, prefix="model.layers.3.", seed=0):
 
 
 def assert_holds(folder, heads, count, key=COUNT):
-    exported = {name: each for name, each in load_file(folder / WEIGHTS).items() if "layers.3." in name or "mtp" in name}
+    exported = {
+        name: each for name, each in load_file(folder / WEIGHTS).items() if "layers.3." in name or "mtp" in name
+    }
     torch.testing.assert_close(exported, heads, rtol=0, atol=0)
     assert json.loads((folder / "config.json").read_text())[key] == count
 
@@ -44,6 +46,7 @@ def source(references, tmp_path):
     [
         ("deepseek v3", "model.layers.3.", COUNT),
         ("glm", "model.layers.3.", COUNT),
+        ("qwen3.5", "mtp.layers.0.", "mtp_num_hidden_layers"),
     ],
 )
 def test_heads_pass_through_training(references, tmp_path, capsys, model, prefix, key):
@@ -68,6 +71,8 @@ def test_a_source_that_moved_or_changed(source, tmp_path, capsys):
     assert "--mtp-source, or leave them out with --drop-mtp" in refusal("convert", export)
     add_heads(shutil.copytree(moved, source), seed=1)
     assert f"{source} does not hold the heads" in refusal("convert", export)
+    again = f"--load {tmp_path}/native --save {tmp_path}/hf --to native --mtp-source {source}"
+    assert f"{source} does not hold the heads" in refusal("convert", again)
     assert not (tmp_path / "hf").exists()
     run("convert", f"{export} --mtp-source {moved}")
     assert_holds(tmp_path / "hf", heads, 1)
