@@ -120,6 +120,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
                 ["ffn_hidden_size"],
                 "as every layer has experts, of --moe-ffn-hidden-size",
             ),
+            UnusedFlagRule(self.activation_func != "clamped_swiglu", ["swiglu_limit"], "without clamped_swiglu"),
             UnusedFlagRule(not self.sliding_window, ["window_rope_theta"], "without --sliding-window"),
             UnusedFlagRule(
                 self.multi_latent_attention,

@@ -10,6 +10,7 @@ from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.expert_parallel.experts import ParallelExperts
 from megatron_lite.kernels.apex import apex_rms_norm
 from megatron_lite.kernels.custom_op import SAVED_IN_SELECTIVE
+from megatron_lite.layers.latent_attention import LatentAttention
 from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
 from megatron_lite.layers.norm import RMSNorm
 from megatron_lite.pipeline.partition import Partition, recompute_mode
@@ -61,7 +62,7 @@ def prepare_block(
     if not compute.compile:
         return module
     is_in_parts = bool(compute.mlp_chunk_size) or mode in ("attention", "mlp") or _has_experts(module)
-    return _compiled(module, is_in_parts)
+    return _compiled(module, is_in_parts or any(isinstance(part, LatentAttention) for part in module.modules()))
 
 
 def _has_experts(module: nn.Module) -> bool:
@@ -75,7 +76,7 @@ def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
     torch._functorch.config.graphsafe_rng_functionalization = False
     # Inductor overwrites a "donated" saved tensor in backward, even if a saved view of it is still to be read.
     torch._functorch.config.donated_buffer = False
-    # The collectives of recomputed parts and of experts are independent, and all ranks must keep them in one order.
+    # Recomputed parts, experts and latents have independent collectives, which all ranks must keep in one order.
     options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
     # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.
