@@ -22,13 +22,14 @@ from megatron_lite.checkpoint.native import write_index, write_shard
 from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, to_peft
 from megatron_lite.checkpoint.peft_tensors import JoinedAdapters
 from megatron_lite.checkpoint.piece_table import Manifest, PieceTable
+from megatron_lite.checkpoint.plain_norms import with_plain_norms
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import ELEMENTS_AT_A_TIME, StoredTensors, runs_of_rows
 from megatron_lite.checkpoint.tokenizer_export import write_tokenizer_files
 from megatron_lite.checkpoint.tokenizer_files import json_bytes, stop_ids
 from megatron_lite.distributed.device import DTYPES
 from megatron_lite.models.huggingface_wrappers import text_model_prefix
-from megatron_lite.models.registry import family_named, huggingface_form
+from megatron_lite.models.registry import family_named, huggingface_form, needs_plain_norms
 from megatron_lite.models.tensor_map import FileTensor, matches, substituted
 from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor, Slice
 from megatron_lite.utils.errors import UserError, require
@@ -54,7 +55,12 @@ class _Output:
 
 def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
     """Like the other exports, it returns notices."""
-    record, dtype, family = stored.record, DTYPES[precision], family_named(stored.record.family)
+    record = stored.record
+    family = family_named(record.family)
+    if needs_plain_norms(family, family.stored_config(record.config)):
+        notices = export_huggingface(with_plain_norms(stored), destination, precision, shard_bytes)
+        return [*notices, "No family has this model with norms of 1 + w, so the export's norms hold that sum."]
+    dtype = DTYPES[precision]
     dtype_name = str(dtype).removeprefix("torch.")
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
     tensor_map = family_named(config["model_type"]).tensor_map(family.stored_config(record.config))
@@ -175,7 +181,8 @@ def carried_tensors(record: ModelRecord, model_type: str) -> StoredTensors:
 def _huggingface_config(record: ModelRecord) -> dict[str, Any]:
     family = family_named(record.family)
     _, own = huggingface_form(family, family.stored_config(record.config), record.huggingface.get("model_type"))
-    config = dict(record.huggingface) | own
+    # A family's default padding token may lie beyond this vocabulary.
+    config = {"pad_token_id": None, **record.huggingface, **own}
     if own.get("eos_token_id") in eos_ids(record.huggingface)[:1]:  # a T5's own option is only the first of them
         config["eos_token_id"] = record.huggingface["eos_token_id"]
     if config.get("pad_token_id") is None and "decoder_start_token_id" in config:  # transformers needs one for a T5

@@ -38,6 +38,11 @@ class Architecture(OptionGroup):
         )
         return super().from_values({"ffn_hidden_size": 4 * hidden, "head_size": hidden // max(heads, 1)} | dict(values))
 
+    @classmethod
+    def from_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """Builds a preset's architecture with the user's options applied."""
+        return cls.from_values({**preset, **given})
+
     @property
     def attention_width(self) -> int:
         return self.num_attention_heads * self.head_size

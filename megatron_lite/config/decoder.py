@@ -13,6 +13,7 @@ from megatron_lite.config.options import UnusedFlagRule, flag_name, option
 from megatron_lite.config.positions import PositionOptions
 from megatron_lite.utils.errors import require
 
+_LAYER_LISTS = ("full_attention_layers", "no_rope_layers", "linear_attention_layers")
 # Latent attention has norms and heads of its own, and none of these.
 _NOT_WITH_LATENT = ("qk_norm", "qk_norm_across_heads", "qkv_clip", "attention_output_gate")
 
@@ -82,7 +83,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
         require(
             self.sliding_window or not self.full_attention_layers, "--full-attention-layers needs --sliding-window."
         )
-        for name in ("full_attention_layers", "no_rope_layers", "linear_attention_layers"):
+        for name in _LAYER_LISTS:
             last = max(getattr(self, name), default=0)
             require(last < self.num_layers, f"{flag_name(name)} has {last}, but {self.num_layers} count from 0.")
         if self.position_embedding_type == "rope":
@@ -197,6 +198,19 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         return super().from_values({"num_key_value_heads": values.get("num_attention_heads", 0)} | dict(values))
+
+    @classmethod
+    def from_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+        """With fewer layers than the preset, the model has its first ones."""
+        own = preset.get("num_layers", 0)
+        count, values = given.get("num_layers", own), dict(preset)
+        for name in (name for name in _LAYER_LISTS if preset.get(name) and name not in given):
+            require(count <= own, f"The preset's {flag_name(name)} are for {own} layers. Give them for {count}.")
+            values[name] = tuple(index for index in preset[name] if index < count)
+        if "moe_layer_freq" in preset and count < own:
+            with_experts = expert_layers(preset["moe_layer_freq"], own)
+            values["moe_layer_freq"] = layer_freq([index in with_experts for index in range(count)])
+        return super().from_preset(values, given)
 
     def overridden(self, values: Mapping[str, Any], source: str) -> Self:
         rows = values.get("max_position_embeddings", self.max_position_embeddings)

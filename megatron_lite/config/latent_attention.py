@@ -15,8 +15,8 @@ class LatentAttentionOptions(OptionGroup):
     qk_head_dim: int = option(128, "Channels of a latent query or key that are not rotated.", at_least=1)
     qk_pos_emb_head_dim: int = option(64, "Those that are. All heads share this part of the key.", at_least=2)
     v_head_dim: int = option(128, "Channels of a latent value.", at_least=1)
+    latent_norm_epsilon: float = option(1e-6, "That of the narrow vectors' norms. DeepSeek's is fixed.", above=0)
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
-        return [
-            UnusedFlagRule(not self.multi_latent_attention, LATENT_SHAPE_OPTIONS, "without --multi-latent-attention")
-        ]
+        options = set(LatentAttentionOptions.options()) - {"multi_latent_attention"}
+        return [UnusedFlagRule(not self.multi_latent_attention, options, "without --multi-latent-attention")]

@@ -16,8 +16,6 @@ from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, LocalLinear, Projection, RowParallelLinear
 from megatron_lite.utils.ranges import scaled, split_heads
 
-_LATENT_NORM_EPSILON = 1e-6  # as in DeepSeek's code and in transformers, whatever the other norms have
-
 
 class LatentAttention(nn.Module):
     """Each rank computes the narrow latents of its local tokens, and its own heads from the latents of all tokens."""
@@ -29,7 +27,7 @@ class LatentAttention(nn.Module):
         hidden, all_heads, query_rank = config.hidden_size, config.num_attention_heads, config.q_lora_rank
         heads = split_heads(all_heads, all_heads, group.size, group.rank).query_heads
         project = partial(Projection, init_std=config.init_method_std)
-        with_epsilon = replace(config, norm_epsilon=_LATENT_NORM_EPSILON)
+        with_epsilon = replace(config, norm_epsilon=config.latent_norm_epsilon)
 
         def down(projection: str, width: int) -> LocalLinear:
             return LocalLinear(project(f"{name}.{projection}", hidden, width, bias=config.qkv_bias), group)

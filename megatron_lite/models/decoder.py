@@ -189,17 +189,21 @@ class Decoder(Transformer):
 
     def describe(self) -> str:
         config = self.config
-        name, mlp = "Llama" if config.gated_linear_unit else "GPT", f"MLP {config.ffn_hidden_size}"
+        is_llama = config.gated_linear_unit and config.norm_placement == "pre" and not config.linear_attention_layers
+        name, mlp = "Llama" if is_llama else "Decoder", f"MLP {config.ffn_hidden_size}"
         if self.has_experts:
             name, mlp = (
                 "MoE",
                 f"{config.moe_router_topk} of {config.num_experts} experts of width {config.expert_width}",
             )
+        kv_heads = "latent" if config.multi_latent_attention else config.num_key_value_heads
+        attention = f"{config.num_attention_heads} heads ({kv_heads} KV)"
+        if config.linear_attention_layers:
+            attention += f", Gated DeltaNet in {len(set(config.linear_attention_layers))} layers"
         return (
             f"{name if type(self) is Decoder else type(self).__name__}: {config.num_layers} layers, "
             f"hidden {config.hidden_size}, {mlp}, "
-            f"{config.num_attention_heads} heads ({config.num_key_value_heads} KV), vocabulary {config.vocab_size:,}"
-            + (", tied" if config.tie_embeddings else "")
+            f"{attention}, vocabulary {config.vocab_size:,}" + (", tied" if config.tie_embeddings else "")
         )
 
     def mock_samples(self, seed: int) -> Samples:

@@ -13,6 +13,8 @@ def function_of(config: DecoderConfig) -> dict[str, Any]:
     layers = [index for index in range(config.num_layers) if index not in config.linear_attention_layers]
     factors = {name: getattr(config, name) for name in _FACTORS}
     factors["softmax_scale"] = config.softmax_scale or config.query_size**-0.5
+    if config.multi_latent_attention:
+        factors["latent_norm_epsilon"] = config.latent_norm_epsilon
     return {
         **config.shapes(),
         **{name: getattr(config, name) for name in _SETTINGS},

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_deepseek_experts import (
     DEEPSEEK_EXPERT_KEYS,
     SIGMOID_ROUTER,
@@ -118,6 +117,3 @@ class DeepseekV3(Llama):
 
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         return deepseek_tensor_map(config)
-
-
-DEEPSEEK_FAMILIES: tuple[type[Family], ...] = (DeepseekV2, DeepseekV3)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_deepseek_experts import (
     DEEPSEEK_EXPERT_KEYS,
     SIGMOID_ROUTER,
@@ -62,6 +61,3 @@ class Glm4Moe(Llama):
 
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         return deepseek_tensor_map(config)
-
-
-GLM_FAMILIES: tuple[type[Family], ...] = (Glm4Moe,)

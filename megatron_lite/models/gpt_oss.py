@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import SWIGLU_ALPHA
-from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, whole_number, write_experts
 from megatron_lite.models.huggingface_rope import rotary_settings
 from megatron_lite.models.huggingface_windows import layer_types, read_windows
@@ -84,6 +83,3 @@ class GptOss(Llama):
             stacks_experts=True,
             renamed={r"\.mlp\.gate\.": ".mlp.router."},
         )
-
-
-GPT_OSS_FAMILIES: tuple[type[Family], ...] = (GptOss,)

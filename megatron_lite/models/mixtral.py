@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts in every layer."""
+"""Mixtral."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -13,7 +13,10 @@ _TINY = {"vocab_size": 1024, "max_position_embeddings": 128, "num_experts": 8, "
 
 
 class Mixtral(Llama):
+    """Mistral with experts in every layer."""
+
     name = "mixtral"
+    title = "Mixtral"
     presets: ClassVar = {
         "moe-tiny": decoder_shape(4, 64, 88, 4, 2) | _TINY,
         "mixtral-8x7b": decoder_shape(32, 4096, 14336, 32, 8)

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.linear_attention import LINEAR_SHAPE_OPTIONS
-from megatron_lite.models.family import Family
 from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
 from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.models.qwen_moe import read_qwen_experts, read_shared_expert, write_qwen_experts
@@ -149,6 +148,3 @@ def _linear_layers(stored: Mapping[str, Any]) -> tuple[int, ...]:
         f"layer_types must have {_LINEAR} or {_FULL} for each of the {count} layers.",
     )
     return tuple(index for index, kind in enumerate(kinds) if kind == _LINEAR)
-
-
-QWEN_NEXT_FAMILIES: tuple[type[Family], ...] = (Qwen35, Qwen35Moe, Qwen3Next)

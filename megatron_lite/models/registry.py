@@ -1,17 +1,20 @@
 """The families that --model, checkpoints and Hugging Face folders can name."""
 
 from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
 from typing import Any, TypeVar
 
 from megatron_lite.config.architecture import Architecture
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import BALANCING_OPTIONS
-from megatron_lite.models.deepseek import DEEPSEEK_FAMILIES
+from megatron_lite.config.options import flag_name
+from megatron_lite.models.deepseek import DeepseekV2, DeepseekV3
 from megatron_lite.models.family import Family
 from megatron_lite.models.gemma import Gemma2, Gemma3
-from megatron_lite.models.glm import GLM_FAMILIES
+from megatron_lite.models.glm import Glm4Moe
 from megatron_lite.models.gpt2 import Gpt2
 from megatron_lite.models.gpt_neox import GptNeoX
-from megatron_lite.models.gpt_oss import GPT_OSS_FAMILIES
+from megatron_lite.models.gpt_oss import GptOss
 from megatron_lite.models.granite import Granite
 from megatron_lite.models.llama import Llama
 from megatron_lite.models.mistral import Ministral, Mistral
@@ -21,12 +24,19 @@ from megatron_lite.models.olmoe import Olmoe
 from megatron_lite.models.phi import Phi3
 from megatron_lite.models.qwen import Qwen2, Qwen3
 from megatron_lite.models.qwen_moe import Qwen2Moe, Qwen3Moe
-from megatron_lite.models.qwen_next import QWEN_NEXT_FAMILIES
+from megatron_lite.models.qwen_next import Qwen3Next, Qwen35, Qwen35Moe
 from megatron_lite.models.smollm import SmolLM3
 from megatron_lite.models.t5.family import MT5Family, T5Family
 from megatron_lite.utils.errors import UserError, require
 
 FAMILIES: dict[str, Family] = {}
+
+# Options whose value never decides whether a model has a Hugging Face form.
+_ANY = (
+    *BALANCING_OPTIONS,
+    *("max_position_embeddings", "rope_theta", "norm_epsilon", "tie_embeddings", "init_method_std"),
+    *("embedding_dropout", "hidden_dropout", "attention_dropout"),
+)
 
 FamilyClass = TypeVar("FamilyClass", bound=type[Family])
 
@@ -67,18 +77,28 @@ def default_family(is_encoder_decoder: bool) -> Family:
 
 def huggingface_form(family: Family, config: Architecture, preferred: str | None) -> tuple[Family, dict[str, Any]]:
     """Returns the first family of the same layers whose config.json reads back as this model, and that config.json."""
-    alike = [each for each in FAMILIES.values() if each.model is family.model]
-    for candidate in sorted(alike, key=lambda each: each.name != (preferred or family.name)):
+    for candidate in sorted(_alike(family), key=lambda each: each.name != (preferred or family.name)):
         if stored := candidate.write_config(config):
             return candidate, stored
-    routing = (name for name in config.options() if name.startswith("moe_router_") and name not in BALANCING_OPTIONS)
-    names = dict.fromkeys((*config.shape_options, "sliding_window", "qkv_clip", *routing))
-    used = [name for name in names if getattr(config, name, None) not in (None, getattr(type(config), name, None))]
-    switches = ", ".join(name for name in used if hasattr(type(config), name)) or f"the layers of {family.name}"
+    usual = {field.name: field.default for field in fields(config) if field.default is not MISSING}
+    flags = [flag_name(name) for name, value in usual.items() if getattr(config, name) != value and name not in _ANY]
     raise UserError(
-        f"No Hugging Face architecture combines {switches} in this way, so this model cannot be exported. "
-        f"Those tried: {', '.join(each.name for each in alike)}."
+        f"No Hugging Face architecture combines {', '.join(flags) or f'the layers of {family.name}'} in this way, so "
+        "this model cannot be exported."
     )
+
+
+def needs_plain_norms(family: Family, config: Architecture) -> bool:
+    """Returns whether a model whose norms multiply by 1 + w has a Hugging Face form only with that sum as weights."""
+    if not (isinstance(config, DecoderConfig) and config.norm_zero_centered):
+        return False
+    plain = replace(config, norm_zero_centered=False)
+    as_it_is, with_sums = (any(each.write_config(form) for each in _alike(family)) for form in (config, plain))
+    return with_sums and not as_it_is
+
+
+def _alike(family: Family) -> list[Family]:
+    return [each for each in FAMILIES.values() if each.model is family.model]
 
 
 def _own_presets(family: type[Family]) -> Mapping[str, Mapping[str, Any]]:
@@ -88,11 +108,7 @@ def _own_presets(family: type[Family]) -> Mapping[str, Mapping[str, Any]]:
 # An export takes the first that fits, unless the model came from another's files.
 _BUILT_IN: tuple[type[Family], ...] = (
     *(Llama, Mistral, Ministral, Qwen2, Qwen3, Gemma2, Gemma3, Olmo2, Olmo3, Phi3, SmolLM3, Granite, Gpt2, GptNeoX),
-    *(Mixtral, Qwen2Moe, Qwen3Moe, Olmoe),
-    *DEEPSEEK_FAMILIES,
-    *GLM_FAMILIES,
-    *GPT_OSS_FAMILIES,
-    *QWEN_NEXT_FAMILIES,
+    *(Mixtral, Qwen2Moe, Qwen3Moe, Olmoe, DeepseekV2, DeepseekV3, Glm4Moe, GptOss, Qwen35, Qwen35Moe, Qwen3Next),
     *(T5Family, MT5Family),
 )
 for _family in _BUILT_IN:

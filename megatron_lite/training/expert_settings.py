@@ -10,7 +10,7 @@ from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.run import RunConfig
 from megatron_lite.config.settings import ConvertSettings, ModelSettings, RankSettings, TrainingSettings
 from megatron_lite.models.family import Family
-from megatron_lite.models.registry import huggingface_form
+from megatron_lite.models.registry import huggingface_form, needs_plain_norms
 from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.utils.errors import UserError, require
 
@@ -61,6 +61,7 @@ def review_experts(config: DecoderConfig, family: Family, settings: ModelSetting
     if settings.lora:
         yield "LoRA leaves the routers and the routed experts as they are."
     try:
-        huggingface_form(family, config, None)
+        if not needs_plain_norms(family, config):
+            huggingface_form(family, config, None)
     except UserError as error:
         yield str(error)

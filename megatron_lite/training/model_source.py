@@ -114,7 +114,7 @@ class ModelSource:
         else:
             preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
             preset = {**self._settings.default_architecture, **preset}
-            config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
+            config = config_class.from_preset(preset | self._from_tokenizer(family, preset), overrides)
         upcycling = ["moe_use_upcycling", "moe_upcycling_granularity"]
         self.notices += self._settings.unused_flag_notices(
             UnusedFlagRule(stored, ["init_method_std"], "on loaded weights"),

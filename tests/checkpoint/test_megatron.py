@@ -277,7 +277,7 @@ def test_half_precision_and_prediction_layers(copy_of):
         ("llama", "rotary_seq_len_interpolation_factor", 2),
         ("mixtral", "moe_router_load_balancing_type", "sinkhorn"),
         ("mixtral", "moe_apply_probs_on_input", True),
-        ("deepseek", "norm_epsilon", 1e-5),
+        ("deepseek", "rotary_percent", 0.5),
     ],
 )
 def test_what_changes_the_function_is_refused_by_name(copy_of, case, name, value):

@@ -35,7 +35,7 @@ def refused(flags, command=PRETRAIN_GPT):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", {"normalization": "layernorm", "ffn_hidden_size": 384, "qkv_bias": True, "embedding_dropout": 0.1}),
+        ("", {"normalization": "layernorm", "ffn_hidden_size": 384, "qkv_bias": True, "embedding_dropout_rate": 0.1}),
         ("--hidden-dropout 0", {"embedding_dropout": 0, "attention_dropout": 0.1}),
         ("--no-bias-gelu-fusion", {"activation_func": "gelu", "gated_linear_unit": False}),
         ("--disable-bias-linear", {"activation_func": "gelu", "qkv_bias": False, "attention_output_bias": False}),

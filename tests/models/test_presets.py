@@ -4,7 +4,13 @@ import pytest
 import torch
 import transformers
 
+from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.generation.transformers_check import logits
 from megatron_lite.models.registry import presets
+from megatron_lite.utils.errors import UserError
+from tests.commands import pretrain, run
+from tests.reference import load_model
 from tools.write_family_reference import PAGE, family_reference, parameter_count
 
 # In billions, to as many digits as their makers or their files give.
@@ -31,3 +37,33 @@ def test_a_preset_has_the_published_size_and_exports_as_its_family(name):
 
 def test_the_page_is_the_registrys():
     assert PAGE.read_text() == family_reference(), "run python tools/write_family_reference.py"
+
+
+def test_a_preset_with_fewer_layers_keeps_its_first_ones():
+    def first(name, count):
+        return DecoderConfig.from_preset(presets()[name][1], {"num_layers": count})
+
+    assert first("gemma3-4b", 7).full_attention_layers == (5,)
+    assert first("deepseek-v3", 5).expert_layers == (3, 4)
+    assert first("qwen3.5-9b", 4).linear_attention_layers == (0, 1, 2)
+    with pytest.raises(UserError, match="--no-rope-layers are for 36 layers"):
+        first("smollm3-3b", 40)
+
+
+@pytest.mark.parametrize(
+    ("flags", "family"),
+    [
+        ("--model smollm3-3b", "smollm3"),  # whose default padding token lies beyond this vocabulary
+        ("--model phi4", "phi3"),
+        ("--model llama3-8b --apply-layernorm-1p", "llama"),
+        ("--model gpt2-124m --apply-layernorm-1p --num-key-value-heads 4", "gpt2"),
+    ],
+)
+def test_a_model_trained_from_a_preset_is_exported(flags, family, tmp_path):
+    sizes = "--num-layers 4 --hidden-size 16 --num-attention-heads 4 --num-key-value-heads 2 --ffn-hidden-size 8"
+    job = "--vocab-size 50 --device cpu --mock-data --seq-length 8 --train-iters 1 --eval-iters 0 --lr 0.1"
+    pretrain(f"{sizes} {flags} {job} --save {tmp_path}/run")
+    run("convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf")
+    model, tokens = load_model(tmp_path / "hf"), torch.arange(12)[None]
+    assert model.config.model_type == family
+    torch.testing.assert_close(logits(open_model(f"{tmp_path}/run"), tokens), model(tokens).logits[0])

@@ -193,15 +193,14 @@ def _yarn_scale(args: Args, name: str, default: float) -> float:
 
 def _latent_attention(args: Args) -> dict[str, Any]:
     require(args.get("qk_layernorm", False), "multi_latent_attention without qk_layernorm is not supported.")
-    # The norms of our latents have DeepSeek's epsilon, and Megatron's have that of the other norms.
     found = {"rotary_percent": args.get("rotary_percent", 1.0), "no_rope_freq": args.values.get("no_rope_freq")}
-    found["norm_epsilon"] = _epsilon(args)
-    for name, needed in (("rotary_percent", 1), ("no_rope_freq", None), ("norm_epsilon", 1e-6)):
+    for name, needed in (("rotary_percent", 1), ("no_rope_freq", None)):
         require(found[name] == needed, f"{name} is {found[name]}, but multi_latent_attention needs {needed} here.")
     sizes = {name: args.number(name) for name in ("kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")}
     values = sizes | {
         "multi_latent_attention": True,
         "q_lora_rank": args.get("q_lora_rank", 0) or None,
+        "latent_norm_epsilon": _epsilon(args),
         "qk_norm": False,  # its norms are part of the layer
         "qkv_bias": False,
         "rope_theta": args.get("rotary_base", 10000.0),

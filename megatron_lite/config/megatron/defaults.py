@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.options import OptionGroup, option
 
 _GPT = {
@@ -38,7 +39,9 @@ def default_architecture(values: Mapping[str, Any], flags: Collection[str], is_g
     is_fused = values.get("mlp_bias", True) and "--no-bias-gelu-fusion" not in flags
     defaults |= _GPT | {"activation_func": "gelu_new" if is_fused else "gelu"}
     defaults["qkv_bias"] = "--disable-bias-linear" not in flags
-    defaults["rotary_interleaved"] = values.get("multi_latent_attention", False)
+    if values.get("multi_latent_attention"):
+        defaults["rotary_interleaved"] = True
+        defaults["latent_norm_epsilon"] = values.get("norm_epsilon", DecoderConfig.norm_epsilon)
     return defaults | (_EXPERTS if values.get("num_experts") else {})
 
 
