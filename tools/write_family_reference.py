@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_lite.models.family import Family
 from megatron_lite.models.registry import FAMILIES, presets
-from megatron_lite.sharding.parameters import declared_buffers
+from megatron_lite.sharding.parameters import declared_parameters
 
 PAGE = Path(__file__).parent.parent / "docs" / "families.md"
 _INTRODUCTION = """# Families
@@ -25,8 +25,8 @@ vision tower.
 def parameter_count(preset: str) -> int:
     family, options = presets()[preset]
     model = family.model(family.model.config_class.from_values(options), 1, 1)
-    buffers = {buffer.tensor.name for _, _, buffer in declared_buffers(model.unsplit())}
-    return sum(math.prod(tensor.shape) for name, tensor in model.logical_tensors().items() if name not in buffers)
+    tensors = {part.tensor for _, _, sharding in declared_parameters(model.unsplit()) for part in sharding.slices}
+    return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
 def family_reference() -> str:
@@ -42,10 +42,7 @@ def _row(family: Family) -> str:
 
 
 def _rounded(count: int) -> str:
-    unit, letter = next(
-        (unit, letter) for unit, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")) if count >= unit
-    )
-    return f"{count / unit:.3g}{letter}"
+    return f"{count / 1e9:,.2f}B" if count >= 999.5e6 else f"{count / 1e6:.3g}M"
 
 
 if __name__ == "__main__":

@@ -20,5 +20,5 @@ def test_a_model_is_refused_only_with_that_addition(model, addition):
         return plan(shlex.split(f"--dry-run --mock-data --train-iters 1 {flags}"), None, Environment())
 
     make_job(model)
-    with pytest.raises(UserError, match="does not work|dropout|heads|Experts need|--deepspeed shards"):
+    with pytest.raises(UserError, match=r"does not work|dropout|heads|Experts need|--deepspeed shards"):
         make_job(f"{model} {addition}")
