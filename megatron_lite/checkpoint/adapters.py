@@ -18,6 +18,7 @@ from megatron_lite.sharding.parameters import WEIGHT, Slice
 from megatron_lite.utils.errors import require
 
 _NOT_IN_LOGITS = (
+    "embedding_dropout",
     "hidden_dropout",
     "attention_dropout",
     "init_method_std",

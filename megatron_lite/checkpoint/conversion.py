@@ -59,7 +59,8 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     family = family_named(record.family)
     if needs_plain_norms(family, family.stored_config(record.config)):
         notices = export_huggingface(with_plain_norms(stored), destination, precision, shard_bytes)
-        return [*notices, "No family has this model with norms of 1 + w, so the export's norms hold that sum."]
+        rounding = "" if precision == "fp32" else f" {precision} rounds a small w away; --dtype fp32 keeps it."
+        return [*notices, f"No family has this model with norms of 1 + w, so the export's hold that sum.{rounding}"]
     dtype = DTYPES[precision]
     dtype_name = str(dtype).removeprefix("torch.")
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}

@@ -26,10 +26,6 @@ class ModelRecord(StoredRecord):
 
     stored_keys = ("family", "config", "dtype", "huggingface", "adapter", "carried")
 
-    def to_stored(self) -> dict[str, Any]:
-        """Leaves out an empty `carried`, which earlier releases would refuse."""
-        return {key: value for key, value in super().to_stored().items() if key != "carried" or value}
-
     @property
     def lora(self) -> LoraConfig | None:
         return LoraConfig.from_stored(self.adapter["config"]) if self.adapter else None

@@ -42,7 +42,8 @@ def main(argv: Sequence[str]) -> None:
                 plan, tokens / cluster.gpus / plan.time.seconds, (model.flops_per_token() or 0) / cluster.gpu_spec.flops
             )
         )
-    command = PRETRAIN_GPT if settings.defaults.megatron_defaults else pretraining_command(type(model))
+    is_gpt = settings.defaults.megatron_defaults and not model.is_encoder_decoder
+    command = PRETRAIN_GPT if is_gpt else pretraining_command(type(model))
     print(f"\n{_command(plans[0], settings, command.script)}")
     if cluster.timeline:
         write_timeline(cluster.timeline, step_timeline(plans[0].candidate, cluster), plans[0].candidate.layout)

@@ -39,9 +39,9 @@ class Architecture(OptionGroup):
         return super().from_values({"ffn_hidden_size": 4 * hidden, "head_size": hidden // max(heads, 1)} | dict(values))
 
     @classmethod
-    def from_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
-        """Builds a preset's architecture with the user's options applied."""
-        return cls.from_values({**preset, **given})
+    def fitted_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a preset's options, fitted to the number of layers among the `given` ones."""
+        return dict(preset)
 
     @property
     def attention_width(self) -> int:

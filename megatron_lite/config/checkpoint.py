@@ -28,6 +28,9 @@ class CheckpointConfig(OptionGroup):
     pretrained_checkpoint: str | None = option(
         None, "Weights to start from if --save and --load hold no checkpoint.", is_local=True
     )
+    exit_on_missing_checkpoint: bool = option(
+        False, "Fail, and do not start from random weights, if nothing is stored."
+    )
     save: str | None = option(
         None, "Save to this folder, and resume from its newest checkpoint if it has one.", is_local=True
     )

@@ -200,7 +200,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
         return super().from_values({"num_key_value_heads": values.get("num_attention_heads", 0)} | dict(values))
 
     @classmethod
-    def from_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> Self:
+    def fitted_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """With fewer layers than the preset, the model has its first ones."""
         own = preset.get("num_layers", 0)
         count, values = given.get("num_layers", own), dict(preset)
@@ -210,7 +210,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
         if "moe_layer_freq" in preset and count < own:
             with_experts = expert_layers(preset["moe_layer_freq"], own)
             values["moe_layer_freq"] = layer_freq([index in with_experts for index in range(count)])
-        return super().from_preset(values, given)
+        return values
 
     def overridden(self, values: Mapping[str, Any], source: str) -> Self:
         rows = values.get("max_position_embeddings", self.max_position_embeddings)

@@ -1,5 +1,6 @@
 """Reviews what the user gave, so that one message names every flag that cannot be used."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from megatron_lite.config.megatron.spellings import TRANSLATED
 from megatron_lite.config.megatron.translation import Translation
 from megatron_lite.config.options import OptionGroup
 from megatron_lite.utils.errors import UserError, require
+
+_LIKE_A_FLAG = re.compile(r"\s*[-\N{EN DASH}\N{EM DASH}]+[a-z]")
 
 
 class Given(NamedTuple):
@@ -24,6 +27,9 @@ def review_flags(
     """Raises `UserError` unless all flags can be used. `is_gpt` says whether Megatron's defaults apply."""
     spelled, (notices, refusals, unknown) = _sorted(parsed.others, takes_megatron_flags)
     values = parsed.values
+    # The tables do not say which flags take a value, so a mistyped flag would pass for the value of the one before.
+    for word in (word for words in parsed.others.values() for word in words if _LIKE_A_FLAG.match(word)):
+        refusals.append(f"{word!r} is no flag. A flag begins with two hyphens, and its value is a word of its own.")
     if parsed.mistake:
         refusals.append(parsed.mistake)
     elif takes_megatron_flags:

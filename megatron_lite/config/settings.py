@@ -1,7 +1,7 @@
 """Each command's settings: typed and checked option groups, which `resolve` builds once."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_lite.config.architecture import ModelChoice
@@ -28,15 +28,21 @@ class Settings:
     """A command's settings. `resolve` fills each field whose type is an option group."""
 
     explicit: frozenset[str] = frozenset()  # the options that the user named
+    as_typed: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the words that gave each flag
     notices: tuple[str, ...] = ()  # from resolving them
 
     def unused_flag_notices(self, *rules: UnusedFlagRule) -> list[str]:
         return [
-            f"{flag_name(name)} has no effect {rule.when}."
+            f"{self._as_given(name)} has no effect {rule.when}."
             for rule in rules
             for name in sorted(self.explicit.intersection(rule.options))
             if rule.applies
         ]
+
+    def _as_given(self, name: str) -> str:
+        """Returns an option's flag, in its negative form if the user gave that."""
+        negative = flag_name(f"no_{name}")
+        return negative if self.as_typed.get(name) == [negative] else flag_name(name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +178,6 @@ class PlanSettings(PretrainSettings):
     """Its layout is not placed in a world, as the planner is to choose one."""
 
     defaults: DefaultsConfig
-    as_typed: Mapping[str, Sequence[str]]  # each flag's words, for the command that the planner prints
 
     def __post_init__(self) -> None:
         """The rules that involve the number of ranks are left to that command."""

@@ -185,7 +185,11 @@ class Decoder(Transformer):
         super().check_layout(layout)
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
-        return [UnusedFlagRule(self.is_windowed, ["attention_backend"], "on layers with a sliding window")]
+        has_own_kernel = self.config.attention_softcap or self.config.attention_sinks
+        return [
+            UnusedFlagRule(self.is_windowed, ["attention_backend"], "on layers with a sliding window"),
+            UnusedFlagRule(has_own_kernel, ["attention_backend"], "with a soft cap or sinks"),
+        ]
 
     def describe(self) -> str:
         config = self.config

@@ -43,6 +43,11 @@ class Phi3(Llama):
         rope = dict(rotary_settings(stored))
         kind = rope.get("rope_type") or rope.get("type") or "default"
         require(kind in ("default", "longrope", "su", "yarn"), f"A Phi-3 has no rotary scaling of type {kind!r}.")
+        hidden, heads = stored["hidden_size"], stored["num_attention_heads"]
+        require(
+            kind == "default" or stored.get("head_dim") in (None, hidden // heads),
+            "With LongRoPE, transformers needs a Phi-3's heads to divide hidden_size.",
+        )
         if kind != "default":  # the other two are LongRoPE's old names
             stored = {**stored, "rope_scaling": rope | {"rope_type": "longrope"}}
         return super().read_positions(stored)

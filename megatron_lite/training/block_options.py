@@ -10,7 +10,6 @@ from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.expert_parallel.experts import ParallelExperts
 from megatron_lite.kernels.apex import apex_rms_norm
 from megatron_lite.kernels.custom_op import SAVED_IN_SELECTIVE
-from megatron_lite.layers.latent_attention import LatentAttention
 from megatron_lite.layers.micro_batch import BlockOutputs, MicroBatch
 from megatron_lite.layers.norm import RMSNorm
 from megatron_lite.pipeline.partition import Partition, recompute_mode
@@ -62,22 +61,22 @@ def prepare_block(
     if not compute.compile:
         return module
     is_in_parts = bool(compute.mlp_chunk_size) or mode in ("attention", "mlp") or _has_experts(module)
-    return _compiled(module, is_in_parts or any(isinstance(part, LatentAttention) for part in module.modules()))
+    return _compiled(module, keeps_order=is_in_parts or group.size > 1)
 
 
 def _has_experts(module: nn.Module) -> bool:
     return any(isinstance(part, ParallelExperts) for part in module.modules())
 
 
-def _compiled(module: nn.Module, is_in_parts: bool) -> Block:
+def _compiled(module: nn.Module, keeps_order: bool) -> Block:
     # The module is an argument, so all layers of one kind share a graph. Kinds and modes make more than the usual 8.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 256)
     # Or a graph that recomputes dropout gets generators of its own, which --seed does not reach.
     torch._functorch.config.graphsafe_rng_functionalization = False
     # Inductor overwrites a "donated" saved tensor in backward, even if a saved view of it is still to be read.
     torch._functorch.config.donated_buffer = False
-    # Recomputed parts, experts and latents have independent collectives, which all ranks must keep in one order.
-    options: dict[str, Any] = {"reorder_for_peak_memory": False} if is_in_parts else {}
+    # Inductor would order independent collectives by each rank's own sizes, but all ranks must keep one order.
+    options: dict[str, Any] = {"reorder_for_peak_memory": False} if keeps_order else {}
     compiled = torch.compile(_call, fullgraph=True, options=options)
     # On a GPU, mix-order reduction guards on the number of rows, and would compile again as that grows.
     for_any_length = torch.compile(_call, fullgraph=True, options=options | {"triton.mix_order_reduction": False})

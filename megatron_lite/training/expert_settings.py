@@ -9,10 +9,8 @@ from megatron_lite.checkpoint.upcycling import upcycled, with_router_bias
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.run import RunConfig
 from megatron_lite.config.settings import ConvertSettings, ModelSettings, RankSettings, TrainingSettings
-from megatron_lite.models.family import Family
-from megatron_lite.models.registry import huggingface_form, needs_plain_norms
 from megatron_lite.sharding.initialization import RandomWeights
-from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.errors import require
 
 
 def with_experts(stored: StoredModel, options: Mapping[str, Any], settings: ModelSettings) -> StoredModel:
@@ -42,7 +40,7 @@ def with_experts(stored: StoredModel, options: Mapping[str, Any], settings: Mode
     return upcycled(stored, options, choice.moe_upcycling_granularity, random)
 
 
-def review_experts(config: DecoderConfig, family: Family, settings: ModelSettings, is_upcycled: bool) -> Iterator[str]:
+def review_experts(config: DecoderConfig, settings: ModelSettings, is_upcycled: bool) -> Iterator[str]:
     """Refuses what does not work with experts, and yields notices."""
     require(
         not (isinstance(settings, RankSettings) and settings.compute.mlp_chunk_size),
@@ -60,8 +58,3 @@ def review_experts(config: DecoderConfig, family: Family, settings: ModelSetting
         yield "A lone expert's weight is 1, so only balancing trains the routers. See --moe-router-pre-softmax."
     if settings.lora:
         yield "LoRA leaves the routers and the routed experts as they are."
-    try:
-        if not needs_plain_norms(family, config):
-            huggingface_form(family, config, None)
-    except UserError as error:
-        yield str(error)

@@ -241,7 +241,7 @@ def plan_job(
 
 
 def _without_optimizer(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
-    """Applies --no-load-optim. As in Megatron, the schedule starts anew too, unless it is overridden."""
+    """Applies --no-load-optim. The schedule starts anew too, unless it is overridden."""
     if plan.stored is None or plan.state is None:
         return plan
     progress, notices = plan.train_state, plan.notices

@@ -58,6 +58,10 @@ class LoadPlan:
         if config.pretrained_checkpoint is not None:
             name = config.pretrained_checkpoint
             return LoadPlan(open_stored(name, "--pretrained-checkpoint"), name)
+        require(
+            not config.exit_on_missing_checkpoint,
+            "Neither --load nor --save holds a checkpoint, and --exit-on-missing-checkpoint forbids random weights.",
+        )
         return LoadPlan()
 
     @property

@@ -29,7 +29,12 @@ from megatron_lite.data.sft.chat.template import read_chat_template
 from megatron_lite.data.sft.dataset import SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer
 from megatron_lite.models.family import Family, Transformer
-from megatron_lite.models.registry import default_family, family_named, preset_named
+from megatron_lite.models.registry import (
+    default_family,
+    family_named,
+    preset_named,
+)
+from megatron_lite.training.decoder_notices import length_notices, training_notices
 from megatron_lite.training.expert_settings import review_experts, with_experts
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.utils.errors import UserError, require
@@ -106,15 +111,16 @@ class ModelSource:
             self.notices.append("--base-model has no effect, as no LoRA adapters are loaded.")
         if foreign := sorted(set(overrides) - set(config_class.options())):
             raise UserError(f"{flag_name(foreign[0])} is no option of a {family.name} model.")
+        own_preset = config_class.fitted_preset(self._preset, overrides)
         if stored:
             # A tokenizer may have replaced the preset's vocabulary.
-            shape = {name: self._preset[name] for name in config_class.shape_options if name in self._preset}
+            shape = {name: own_preset[name] for name in config_class.shape_options if name in own_preset}
             shape.pop("vocab_size", None)
             config = family.stored_config(stored.record.config).overridden(shape | overrides, str(stored.folder))
         else:
-            preset = dict(self._preset if self.names_sizes else next(iter(family.presets.values())))
+            preset = dict(own_preset if self.names_sizes else next(iter(family.presets.values())))
             preset = {**self._settings.default_architecture, **preset}
-            config = config_class.from_preset(preset | self._from_tokenizer(family, preset), overrides)
+            config = config_class.from_values(preset | self._from_tokenizer(family, preset) | overrides)
         upcycling = ["moe_use_upcycling", "moe_upcycling_granularity"]
         self.notices += self._settings.unused_flag_notices(
             UnusedFlagRule(stored, ["init_method_std"], "on loaded weights"),
@@ -122,7 +128,9 @@ class ModelSource:
             *config.unused_flag_rules(),
         )
         if isinstance(config, DecoderConfig) and config.num_experts:
-            self.notices += review_experts(config, family, self._settings, self._is_upcycled)
+            self.notices += review_experts(config, self._settings, self._is_upcycled)
+        if isinstance(config, DecoderConfig) and isinstance(self._settings, TrainingSettings):
+            self.notices += training_notices(family, config, overrides)
         if self.tokenizer:
             require(
                 self.tokenizer.vocab_size <= config.vocab_size,
@@ -143,8 +151,12 @@ class ModelSource:
                 f"{longer}. Raise --max-position-embeddings.",
             )
             if stored:
-                require(not getattr(config, "has_learned_positions", False), f"{longer}, whose positions are learned.")
+                require(
+                    not (isinstance(config, DecoderConfig) and config.has_learned_positions),
+                    f"{longer}, whose positions are learned.",
+                )
                 self.notices.append(f"{longer}, which grows to match. See --rope-theta and --rope-scaling.")
+        self.notices += length_notices(config, length)
         return self.family(stored).model.for_pretraining(config.with_context(length), length, spans)
 
     def for_examples(
@@ -156,6 +168,7 @@ class ModelSource:
                 f"A source and its target can have {source_length + target_length:,} tokens, more than the model's "
                 f"context of {config.context_length:,}. See --max-source-length and --max-target-length."
             )
+        self.notices += length_notices(config, source_length + target_length)
         return self.family(stored).model(config, source_length, target_length)
 
     def tokenizer_for(self, stored: StoredModel | None) -> Tokenizer | None:

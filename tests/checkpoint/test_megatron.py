@@ -414,3 +414,17 @@ def test_adapters_find_their_model_again_with_the_vocabulary_that_a_tokenizer_ga
     flags = f"--load {folder} --tokenizer {tmp_path}/tokenizer.json --train-data {data} --lora-rank 2 --train-iters 1"
     finetune(f"{flags} --save {tmp_path}/run", tmp_path / "metrics")
     assert open_model(str(converted(tmp_path / "run"))).weights.read("lm_head.weight").shape == (10, 16)
+
+
+def test_megatron_deepspeeds_args_and_its_files_without_a_pipeline(copy_of, cases, tmp_path):
+    def rename(content):
+        args = vars(content["args"])
+        args |= {"rope_theta": args.pop("rotary_base"), "num_key_value_heads": args.pop("num_query_groups")}
+        args |= {"num_experts": [1], "group_query_attention": None}
+
+    rewrite(folder := copy_of("llama"), rename)
+    assert_megatrons_logits(folder, cases / "llama")
+    (step := tmp_path / "run/global_step5").mkdir(parents=True)
+    (step / "mp_rank_00_model_states.pt").touch()
+    with pytest.raises(UserError, match="--no-pipeline-parallel"):
+        open_model(str(step.parent))

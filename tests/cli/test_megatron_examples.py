@@ -151,3 +151,12 @@ def test_a_run_without_its_optimizer_goes_on_as_if_none_was_saved(tmp_path):
     pretrain(f"{flags} --save {tmp_path}/unread")
     pretrain(f"{flags} --no-load-optim --override-opt-param-scheduler --no-save-optim --save {tmp_path}/unread")
     assert_same_state(tmp_path / "unread", tmp_path / "unsaved")
+
+
+def test_what_a_run_says_before_it_starts(tmp_path, capsys):
+    flags = "--model tiny --device cpu --mock-data --seq-length 8 --train-iters 1 --eval-iters 0"
+    missing = f"{flags} --load {tmp_path}/typo --save {tmp_path}/typo --exit-on-missing-checkpoint"
+    assert "forbids random weights" in refusal("pretrain-gpt", missing)
+    run("pretrain-gpt", f"{flags} --attention-dropout 0.1 --normalization LayerNorm --no-load-optim")
+    notes = capsys.readouterr().out
+    assert "follow the layout" in notes and "cannot be exported" in notes and "--no-load-optim has no effect" in notes

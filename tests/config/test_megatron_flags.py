@@ -182,3 +182,22 @@ def test_rates_are_those_of_megatron_cores_scheduler(shape):
     for samples in range(0, 48, 4):
         assert [ours.rate(samples), ours.embedding_rate(samples)] == pytest.approx([group["lr"] for group in groups])
         theirs.step(4)
+
+
+@pytest.mark.parametrize("word", ["--lr 1e-5", "-tp", " --swiglu", "\N{EN DASH}-swiglu"])
+def test_a_mistyped_flag_is_not_taken_for_a_value(word):
+    with pytest.raises(UserError, match="is no flag"):
+        PRETRAIN_GPT.resolve([*SIZES.split(), "--overlap-param-gather", word])
+
+
+def test_no_position_embedding_leaves_only_rotary_ones():
+    assert architecture("--no-position-embedding").position_embedding_type == "none"
+    assert architecture("--no-position-embedding --use-rotary-position-embeddings").position_embedding_type == "rope"
+    assert "--no-position-embedding sets" in refused(
+        "--no-position-embedding --position-embedding-type learned_absolute"
+    )
+
+
+def test_a_refused_switch_may_be_off_in_a_file(tmp_path):
+    (tmp_path / "flags.yaml").write_text("fp8-param-gather: false")
+    assert resolved(f"--config {tmp_path}/flags.yaml").notices == ()

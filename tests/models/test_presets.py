@@ -5,12 +5,14 @@ import torch
 import transformers
 
 from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.config.data import DataConfig
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.data.pretrain.splits import open_datasets
 from megatron_lite.generation.transformers_check import logits
 from megatron_lite.models.registry import presets
 from megatron_lite.utils.errors import UserError
 from tests.commands import pretrain, run
-from tests.reference import load_model
+from tests.reference import load_model, mean_loss
 from tools.write_family_reference import PAGE, family_reference, parameter_count
 
 # In billions, to as many digits as their makers or their files give.
@@ -41,7 +43,8 @@ def test_the_page_is_the_registrys():
 
 def test_a_preset_with_fewer_layers_keeps_its_first_ones():
     def first(name, count):
-        return DecoderConfig.from_preset(presets()[name][1], {"num_layers": count})
+        given = {"num_layers": count}
+        return DecoderConfig.from_values(DecoderConfig.fitted_preset(presets()[name][1], given) | given)
 
     assert first("gemma3-4b", 7).full_attention_layers == (5,)
     assert first("deepseek-v3", 5).expert_layers == (3, 4)
@@ -67,3 +70,20 @@ def test_a_model_trained_from_a_preset_is_exported(flags, family, tmp_path):
     model, tokens = load_model(tmp_path / "hf"), torch.arange(12)[None]
     assert model.config.model_type == family
     torch.testing.assert_close(logits(open_model(f"{tmp_path}/run"), tokens), model(tokens).logits[0])
+
+
+def test_a_shortened_preset_resumes_with_its_own_command(tmp_path, capsys):
+    sizes = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --num-key-value-heads 2 --ffn-hidden-size 8"
+    experts = "--num-experts 8 --moe-ffn-hidden-size 8 --moe-shared-expert-intermediate-size 8 --rope-scaling-factor 4"
+    job = f"--vocab-size 50 --device cpu --mock-data --seq-length 8 --eval-iters 0 --save {tmp_path}/run"
+    for steps in (1, 2):
+        pretrain(f"--model deepseek-v2-lite {sizes} {experts} {job} --train-iters {steps}")
+    printed = capsys.readouterr().out
+    assert "resuming from" in printed and "--softmax-scale stays" in printed
+
+
+def test_long_rope_takes_its_long_factors_for_long_samples(references, tmp_path):
+    flags = f"--load {references.folder('phi3')} --device cpu --mock-data --global-batch-size 2 --eval-iters 0"
+    (row,) = pretrain(f"{flags} --seq-length 70 --cp 2 --train-iters 1 --log-interval 1", tmp_path / "metrics")
+    batch = open_datasets(DataConfig(mock_data=True), 70, 101, 1234).train.batch(range(2))
+    assert row["loss"] == pytest.approx(mean_loss(load_model(references.folder("phi3")), batch).item(), rel=1e-5)

@@ -1,6 +1,7 @@
 """The layers that dense families add to Llama's take the GPU's branches soundly."""
 
 import pytest
+import torch
 
 from tests.ranks import RaggedSamples
 from tests.rehearsal.nccl_rules import train_under_nccl_rules
@@ -24,9 +25,14 @@ def test_two_rotary_tables_serve_all_lengths():
     assert_sound(rehearse(flags, varying_pairs(False), steps=4), graphs=2)
 
 
-def test_packed_documents_take_partial_rope_and_a_parallel_residual():
-    documents = RaggedSamples(1000, 2048, packed=True)
-    assert_sound(rehearse("--model pythia-6.9b --num-layers 1 --tp 2 --no-compile", documents), graphs=0)
+def test_the_compiler_may_not_reorder_the_branches_of_a_parallel_residual(monkeypatch):
+    """Left alone, it puts attention's collectives first on a rank with fewer heads, and the MLP's on the others."""
+    compile_function, options = torch.compile, []
+    monkeypatch.setattr(
+        torch, "compile", lambda *f, **given: options.append(given["options"]) or compile_function(*f, **given)
+    )
+    assert_sound(rehearse("--model pythia-6.9b --num-layers 1 --tp 2", RaggedSamples(1000, 2048, packed=True)))
+    assert {each.get("reorder_for_peak_memory") for each in options} == {False}
 
 
 def test_compiled_caps_and_sandwich_norms_equal_transformers(references):

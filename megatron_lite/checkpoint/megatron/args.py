@@ -11,7 +11,7 @@ from megatron_lite.utils.errors import require
 
 Value = TypeVar("Value")
 
-# Settings that change what the weights compute in a way that the decoder cannot, unless they are unset, false or 0.
+# Settings that change what the weights compute in a way that is not read, unless they are unset, false or 0.
 _UNSUPPORTED = (
     *("apply_residual_connection_post_layernorm", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
     *("qk_l2_norm", "use_mup", "enable_mhc_connections", "experimental_attention_variant", "linear_attention_type"),
@@ -39,6 +39,13 @@ class Args:
         values = namespace.state if isinstance(namespace, Placeholder) else namespace
         require(isinstance(values, dict), "The checkpoint's args are no namespace of settings.")
         self.values: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        # Megatron-DeepSpeed's names, and its way to say that there are no experts.
+        if self.values.get("num_experts") == [1]:
+            del self.values["num_experts"]
+        if "rope_theta" in self.values:
+            self.values["rotary_base"] = self.values["rope_theta"]
+        if "num_key_value_heads" in self.values:
+            self.values |= {"group_query_attention": True, "num_query_groups": self.values["num_key_value_heads"]}
 
     def get(self, name: str, default: Value) -> Value:
         """Returns a setting, which must have the type of its default."""
@@ -127,7 +134,7 @@ def args_notices(args: Args, is_legacy: bool) -> Iterator[str]:
     if args.values.get("rotary_seq_len_interpolation_factor") and not is_legacy:
         script = "pretrain_gpt.py before megatron-core 0.19"
         yield doubt.format("rotary_seq_len_interpolation_factor", script, "--rope-scaling none")
-    if is_legacy and args.get("rotary_base", 10000.0) != 10000:
+    if is_legacy and args.get("rotary_base", 10000.0) != 10000 and "rope_theta" not in args.values:
         yield doubt.format("rotary_base", "NVIDIA's legacy model", "--rope-theta 10000")
 
 

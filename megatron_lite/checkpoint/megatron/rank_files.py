@@ -75,9 +75,12 @@ class RankFiles:
     def _ranks(self, config: DecoderConfig) -> dict[_Rank, list[Chunk]]:
         """Tells what the folders' numbers mean. A second one counts stages, unless a rank has the whole depth."""
         ranks = {}
+        # With layers for multi-token prediction, the last stage has an embedding too.
+        has_stages = bool(self.args) and Args(self.args).number("pipeline_model_parallel_size", 1) > 1
         for (tp, *others), chunks in self._chunks.items():
             names = {our_name(key, config) for chunk in chunks for key in chunk}
-            if len(others) == 1 and config.num_experts and {Decoder.embedding_name, FINAL_NORM} <= names:
+            is_whole = not has_stages and {Decoder.embedding_name, FINAL_NORM} <= names
+            if len(others) == 1 and config.num_experts and is_whole:
                 others = [0, *others]
             pp, ep = [*others, 0, 0][:2]
             ranks[_Rank(tp, pp, ep)] = chunks

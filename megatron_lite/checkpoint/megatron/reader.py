@@ -60,6 +60,11 @@ def open_megatron(folder: Path, given: GivenArchitecture) -> StoredModel:
     """Opens a step's weights, with the architecture of its args or else the given one."""
     files_class = _format_of(folder)
     if files_class is None:
+        require(
+            not any(folder.glob("*mp_rank_*_model_states.pt")),
+            f"{folder} has no {LAYER_FILES} files. Megatron-DeepSpeed writes none with --no-pipeline-parallel, and "
+            "that form is not read. Export it with Megatron-DeepSpeed's own converter.",
+        )
         raise UserError(
             f"{folder} holds none of Megatron's weight files: no {INDEX_FILE}, no mp_rank folders and no "
             f"{LAYER_FILES}. Its save may not have finished."

@@ -37,7 +37,7 @@ def default_architecture(values: Mapping[str, Any], flags: Collection[str], is_g
         return defaults
     # Megatron's kernel that adds the bias computes the tanh form, and its other paths the exact one.
     is_fused = values.get("mlp_bias", True) and "--no-bias-gelu-fusion" not in flags
-    defaults |= _GPT | {"activation_func": "gelu_new" if is_fused else "gelu"}
+    defaults |= _GPT | {"activation_func": "gelu_new" if is_fused or "--use-te-activation-func" in flags else "gelu"}
     defaults["qkv_bias"] = "--disable-bias-linear" not in flags
     if values.get("multi_latent_attention"):
         defaults["rotary_interleaved"] = True

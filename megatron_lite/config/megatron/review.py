@@ -42,6 +42,8 @@ def review(flags: Mapping[str, Sequence[str]]) -> Review:
         row = _row_of(flag)
         if row is None:
             unknown.append(flag)
+        elif [word.lower() for word in words] == ["false"]:  # as a --config file spells a switch that is not given
+            continue
         elif row.is_refused:
             refused[row.reason].append(flag)
         elif row.accepted_values and not _is_among(" ".join(words), row.accepted_values):

@@ -10,7 +10,6 @@ SWITCHES: dict[str, dict[str, Any]] = {
     "--disable-bias-linear": {"attention_output_bias": False, "mlp_bias": False},
     "--untie-embeddings-and-output-weights": {"tie_embeddings": False},
     "--use-rotary-position-embeddings": {"position_embedding_type": "rope"},
-    "--no-position-embedding": {"position_embedding_type": "rope"},  # Megatron takes it with no other type
     "--use-rope-scaling": {"rope_scaling": "llama3"},
     "--yarn-correction-range-round-to-int": {"rope_truncate": True},
     "--no-yarn-correction-range-round-to-int": {"rope_truncate": False},
@@ -40,6 +39,8 @@ VALUES: dict[str, dict[str, str | None]] = {
 DERIVED: dict[str, tuple[type, str]] = {
     "--group-query-attention": (bool, "One key and value head, unless --num-query-groups is given"),
     "--no-bias-gelu-fusion": (bool, "The exact GELU as Megatron's default, where its fused kernel has the tanh form"),
+    "--use-te-activation-func": (bool, "The tanh form of that GELU in any case"),
+    "--no-position-embedding": (bool, "--position-embedding-type none, unless the positions are rotary"),
     "--quick-geglu": (bool, "--activation-func clamped_swiglu, with the next two at gpt-oss's 1 and 7"),
     "--glu-linear-offset": (float, "See --quick-geglu"),
     "--activation-func-clamp-value": (float, "See --quick-geglu"),

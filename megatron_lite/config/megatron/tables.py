@@ -8,7 +8,7 @@ NO_EFFECT = {
     "Kernels are chosen by the device, and --compile fuses them.": """
         use-mcore-models transformer-impl enable-experimental *-fusion cross-entropy-fusion-impl use-flash-attn*
         flash-attention-version persist-layer-norm fused-residual-rmsnorm use-fused-weighted-squared-relu jit-fuser
-        use-transformer-engine-op-fuser use-te-activation-func te-rng-tracker mem-efficient-ln onnx-safe ds-fused-adam
+        use-transformer-engine-op-fuser te-rng-tracker mem-efficient-ln onnx-safe ds-fused-adam
         *cuda-graph* use-grouped-gemm-for-* moe-use-grouped-tensor moe-single-grouped-* *-glu-interleave-size use-tutel
         moe-router-padding-for-* batch-invariant-* bf16-reduced-precision-matmul""",
     "Softmax, the logits' loss, gradients and the optimizer's state are always in fp32.": """
@@ -62,7 +62,6 @@ NO_EFFECT = {
         distrib-optim-fully-reshardable-mem-efficient save-tokenizer-assets verify-integrity load-main-params-from-ckpt
         use-checkpoint-args use-mp-args-from-checkpoint-args use-tokenizer-model-from-checkpoint-args""",
     "Random numbers follow from --seed and the sample, so no generator has a state.": "no-load-rng no-save-rng",
-    "A --load without a checkpoint is always an error, unless it is also --save.": "exit-on-missing-checkpoint",
     "--save-total-limit and --save-milestone-interval say which checkpoints are kept.": "save-retain-interval",
     "A run always saves on SIGTERM, stops at a loss that is not finite, and names slow or faulty ranks.": """
         exit-signal-handler* exit-signal=15|SIGTERM check-for-* rerun-mode result-rejected-tracker-filename

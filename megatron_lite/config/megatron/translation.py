@@ -90,8 +90,12 @@ class Translation:
             if values.pop("tokenizer", None):
                 self.notices.append(f"--tokenizer-model has no effect with {flag}.")
             needs_eod = any(map(values.get, ("reset_attention_mask", "reset_position_ids", "eod_mask_loss")))
-            if needs_eod:
-                self._set_unless_given(flag, eod_id=size - 1)
+            if needs_eod and "eod_id" not in values:
+                self._set(flag, eod_id=size - 1)
+                self.notices.append(
+                    f"With {flag}, the token {size - 1} ends a document. Up to megatron-core 0.16 that was {size}: "
+                    f"for such data, give --vocab-size {size + 1}."
+                )
         if (rows := self._given.get("--padded-vocab-size")) is not None:
             tokens = values.pop("vocab_size", rows)
             require(tokens <= rows, f"--padded-vocab-size {rows} is below --vocab-size {tokens}.")
@@ -173,6 +177,8 @@ class Translation:
             self.notices += [f"{flag} has no effect {when}." for flag in _YARN_FLAGS if flag in given]
 
     def _positions(self) -> None:
+        if (flag := "--no-position-embedding") in self._given and self.values.get("position_embedding_type") != "rope":
+            self._set(flag, position_embedding_type="none")
         if "--use-rope-scaling" in self._given:
             self._set_unless_given("--use-rope-scaling", rope_scaling_factor=8.0, rope_original_length=8192)
         if (flag := "--rotary-seq-len-interpolation-factor") in self._given:
