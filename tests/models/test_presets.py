@@ -76,8 +76,8 @@ def test_a_shortened_preset_resumes_with_its_own_command(tmp_path, capsys):
     sizes = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --num-key-value-heads 2 --ffn-hidden-size 8"
     experts = "--num-experts 8 --moe-ffn-hidden-size 8 --moe-shared-expert-intermediate-size 8 --rope-scaling-factor 4"
     job = f"--vocab-size 50 --device cpu --mock-data --seq-length 8 --eval-iters 0 --save {tmp_path}/run"
-    for steps in (1, 2):
-        pretrain(f"--model deepseek-v2-lite {sizes} {experts} {job} --train-iters {steps}")
+    for _ in range(2):
+        pretrain(f"--model deepseek-v2-lite {sizes} {experts} {job} --train-iters 2 --exit-interval 1")
     printed = capsys.readouterr().out
     assert "resuming from" in printed and "--softmax-scale stays" in printed
 
