@@ -35,7 +35,7 @@ def test_a_run_resumes_under_another_ep_with_its_balancing_state(references, tmp
     assert_same_state(tmp_path / "parts", tmp_path / "whole", tolerance=1e-3)
     assert stored_state(tmp_path / "parts")["weight", "model.layers.2.mlp.gate.e_score_correction_bias"].any()
     export = refusal("convert", f"--load {tmp_path}/parts --save {tmp_path}/hf --to hf")
-    assert "moe_router_enable_expert_bias" in export
+    assert "--moe-router-enable-expert-bias" in export
 
 
 @pytest.mark.parametrize(
