@@ -190,7 +190,9 @@ class References:
         model.save_pretrained(folder)
         return folder
 
-    def _train(self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, routing=None, **sample_options):
+    def _train(
+        self, name, steps=3, batch=BATCH, length=13, clip=CLIP, lora=None, routing=None, recipe=None, **sample_options
+    ):
         model = load_model(self.folder(name))
         model, parameters = (model, dict(model.named_parameters())) if lora is None else with_adapters(model, lora)
         in_our_names = functools.partial(through_files, model) if name in TINY_FAMILIES else by_logical_name
@@ -203,6 +205,8 @@ class References:
             for decays in (True, False)
         ]
         optimizer = torch.optim.AdamW(groups, lr=LR, eps=EPS)
+        logical = by_logical_name({key: parameter.data for key, parameter in parameters.items()}) if recipe else {}
+        optimizers = recipe.optimizers(logical) if recipe else [optimizer]
         samples = ragged(name in T5_MODELS, model.config.vocab_size, length, **sample_options)
         losses, norms, gradients = [], [], []
         routers = routing and routing.attach(model)
@@ -214,7 +218,10 @@ class References:
             named = in_our_names({key: parameter.grad.clone() for key, parameter in parameters.items()})
             gradients.append({key: gradient for key, gradient in named.items() if not key.endswith(BIAS)})
             norms.append(torch.nn.utils.clip_grad_norm_(parameters.values(), clip or torch.inf).item())
-            optimizer.step()
+            for key, gradient in by_logical_name({key: p.grad for key, p in parameters.items() if recipe}).items():
+                logical[key].grad = gradient
+            for each in optimizers:
+                each.step()
             optimizer.zero_grad()
         valid_loss = mean_loss(model, samples.batch(range(steps * batch, (steps + 1) * batch))).item()
         weights = in_our_names({key: p.detach() for key, p in parameters.items()})

@@ -1,8 +1,9 @@
 """The optimizer and its learning-rate schedule."""
 
+import math
 from dataclasses import dataclass
 
-from megatron_lite.config.options import OptionGroup, option
+from megatron_lite.config.options import OptionGroup, flag_name, option
 from megatron_lite.utils.errors import require
 
 DEEPSPEED_STYLES = ("WarmupLR", "WarmupDecayLR")
@@ -13,7 +14,9 @@ class OptimizerConfig(OptionGroup):
     """Optimizer."""
 
     optimizer: str = option(
-        "adam", "adam (AdamW), adam8bit (bitsandbytes' AdamW with 8-bit moments), sgd, or one that you registered."
+        "adam",
+        "adam (AdamW), muon (Muon for the layers' matrices, AdamW for the rest), adam8bit (bitsandbytes' AdamW with "
+        "8-bit moments), sgd, or one that you registered.",
     )
     weight_decay: float = option(0.01, "Decoupled decay of every parameter but norms and biases.", at_least=0)
     adam_beta1: float = option(0.9, "Decay of the gradient's running mean.", at_least=0, below=1)
@@ -21,6 +24,47 @@ class OptimizerConfig(OptionGroup):
     adam_eps: float = option(1e-8, "Added to the denominator of the update.", above=0)
     clip_grad: float = option(1.0, "Largest norm of the whole gradient. 0 turns clipping off.", at_least=0)
     sgd_momentum: float = option(0.9, "The momentum of --optimizer sgd.", at_least=0, below=1)
+    muon_momentum: float = option(0.95, "The momentum of --optimizer muon.", at_least=0, below=1)
+    muon_use_nesterov: bool = option(True, "Use Nesterov's momentum in Muon.")
+    muon_num_ns_steps: int = option(5, "Newton-Schulz iterations that orthogonalise an update.", at_least=1)
+    muon_scale_mode: str = option(
+        "spectral",
+        "Scales Muon's update by the root of max(rows, columns), of rows / columns, or of max(1, rows / columns).",
+        choices=("spectral", "unit_rms_norm", "shape_scaling"),
+    )
+    muon_extra_scale_factor: float = option(
+        0.2, "Also scales Muon's update. The default makes it as large as AdamW's.", above=0
+    )
+    muon_exclude: tuple[str, ...] = option((), "Patterns of matrices that AdamW trains instead of Muon.")
+    lr_mult: tuple[str, ...] = option(
+        (), "PATTERN=FACTOR ...: multiplies the rate of the tensors whose names match. The last match counts."
+    )
+    weight_decay_mult: tuple[str, ...] = option(
+        (), "PATTERN=FACTOR ...: decays the tensors that match, norms and biases too, by FACTOR x --weight-decay."
+    )
+    freeze: tuple[str, ...] = option((), "Patterns of tensors that are not trained, such as 'model.layers.0.*'.")
+
+    def check(self) -> None:
+        for name in ("lr_mult", "weight_decay_mult"):
+            self.multipliers(name)
+
+    def multipliers(self, name: str) -> dict[str, float]:
+        """Returns the factors of the option `lr_mult` or `weight_decay_mult` by pattern, in the order given."""
+        factors: dict[str, float] = {}
+        for entry in getattr(self, name):
+            pattern, _, number = entry.rpartition("=")
+            try:
+                factor = float(number)
+            except ValueError:
+                factor = math.nan
+            require(
+                pattern and 0 <= factor < math.inf,
+                f"{flag_name(name)} has {entry!r}, but takes PATTERN=FACTOR with a factor of at least 0, such as "
+                "'*.mlp.*=0.5'.",
+            )
+            factors.pop(pattern, None)  # a repeated pattern counts in its last place
+            factors[pattern] = factor
+        return factors
 
 
 @dataclass(frozen=True, kw_only=True)

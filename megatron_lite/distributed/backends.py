@@ -30,6 +30,10 @@ class Backend:
     def all_reduce(self, tensor: Tensor, group: "Group", op: ReduceOp = SUM) -> AsyncWork:
         return AsyncWork([dist.all_reduce(tensor, op, group=group.process_group, async_op=True)], keep=tensor)
 
+    def broadcast(self, tensor: Tensor, group: "Group") -> AsyncWork:
+        work = dist.broadcast(tensor, group.ranks[0], group=group.process_group, async_op=True)
+        return AsyncWork([work], keep=tensor)
+
     def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
         return AsyncWork([_all_gather(whole, part, group=group.process_group, async_op=True)], keep=(whole, part))
 

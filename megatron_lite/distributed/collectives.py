@@ -17,6 +17,13 @@ def all_reduce(tensor: Tensor, group: Group, op: ReduceOp = SUM) -> AsyncWork:
     return _watched(group.backend.all_reduce(tensor, group, op), "an all-reduce", group)
 
 
+def broadcast(tensor: Tensor, group: Group) -> AsyncWork:
+    """Overwrites every member's tensor with the first member's."""
+    if group.size == 1:
+        return AsyncWork()
+    return _watched(group.backend.broadcast(tensor, group), "a broadcast", group)
+
+
 def all_gather(whole: Tensor, part: Tensor, group: Group) -> AsyncWork:
     """Joins the members' equal parts along dimension 0. `part` may be this rank's own piece of `whole`."""
     if group.size == 1:

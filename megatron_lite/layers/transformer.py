@@ -68,6 +68,8 @@ class EmbeddingBlock(nn.Module):
         super().__init__()
         self.table = VocabParallelEmbedding(table, group)
         self.positions = VocabParallelEmbedding(positions, group) if positions else None
+        if self.positions is not None:
+            self.positions.table_of = "positions"
         self.multiplier, self.dropout_rate, self.group = (
             config.embedding_multiplier,
             config.embedding_dropout_rate,

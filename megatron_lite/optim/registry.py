@@ -2,17 +2,20 @@
 
 from functools import partial
 
+import torch
+
 from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.adamw_8bit import AdamW8Bit
 from megatron_lite.optim.apex import ApexAdamW
+from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.optimizer import Optimizer, OptimizerFactory
 from megatron_lite.optim.sgd import SGD
 from megatron_lite.sharding.parameters import FROZEN, GRADIENT, STATISTICS, WEIGHT
 from megatron_lite.utils.errors import require
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "adam8bit": AdamW8Bit, "sgd": SGD}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": AdamW, "muon": Muon, "adam8bit": AdamW8Bit, "sgd": SGD}
 
 
 def register_optimizer(name: str, optimizer: type[Optimizer]) -> None:
@@ -39,11 +42,14 @@ def optimizer_named(name: str) -> type[Optimizer]:
 def optimizer_factory(
     optimizer: type[Optimizer], config: OptimizerConfig, compute: ComputeConfig, is_offloaded: bool
 ) -> OptimizerFactory:
-    """Binds the settings, and for AdamW chooses the kernel."""
+    """Binds the settings, and chooses the kernels of our own optimizers."""
     if uses_apex(optimizer, compute, is_offloaded):
         return partial(ApexAdamW, config=config)
     if optimizer is AdamW:
         return partial(AdamW, config=config, uses_triton=bool(compute.compile))
+    if optimizer is Muon:  # fp16 has too little range for a gradient's squares
+        dtype = torch.bfloat16 if compute.precision in ("bf16", "fp16") else torch.float32
+        return partial(Muon, config=config, uses_triton=bool(compute.compile), matrix_dtype=dtype)
     return partial(optimizer, config=config)
 
 

@@ -48,6 +48,10 @@ class _CountingBackend(Backend):
         self._count(2 * tensor.nbytes * (group.size - 1) // group.size, group, tensor)
         return super().all_reduce(tensor, group, op)
 
+    def broadcast(self, tensor: Tensor, group: Group) -> AsyncWork:
+        self._count(tensor.nbytes, group, tensor)
+        return super().broadcast(tensor, group)
+
     def all_gather(self, whole: Tensor, part: Tensor, group: Group) -> AsyncWork:
         self._count(whole.nbytes - part.nbytes, group, whole, part)
         return super().all_gather(whole, part, group)

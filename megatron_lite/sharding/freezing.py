@@ -1,8 +1,8 @@
 """Which weights of a model are not trained."""
 
-import fnmatch
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -10,16 +10,20 @@ from megatron_lite.sharding.parameters import FROZEN, WEIGHT, declared_buffers, 
 from megatron_lite.utils.errors import require
 
 
+def matching_names(names: Collection[str], patterns: Iterable[str], option: str, kind: str = "tensor") -> set[str]:
+    """Returns the names that match any of an option's patterns, each of which must match one."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = [name for name in names if fnmatchcase(name, pattern)]
+        example = f" Their names are like {list(names)[len(names) // 2]}." if names else ""
+        require(matches, f"{option} has {pattern!r}, which matches no {kind}.{example}")
+        found.update(matches)
+    return found
+
+
 def frozen_tensors(root: nn.Module, patterns: Sequence[str] = ()) -> frozenset[str]:
     """Names the tensors of an unsplit model that match a pattern, or whose parameter does not require a gradient."""
-    names = list(logical_tensors(root))
-    frozen: set[str] = set()
-    for pattern in patterns:
-        matches = fnmatch.filter(names, pattern)
-        require(
-            matches, f"freeze has {pattern!r}, which matches no tensor. Their names are like {names[len(names) // 2]}."
-        )
-        frozen.update(matches)
+    frozen = matching_names(logical_tensors(root), patterns, "--freeze")
     for module, attribute, sharding in declared_parameters(root):
         parameter = getattr(module, attribute)
         require(

@@ -6,7 +6,7 @@ This one record drives initialisation, loading, saving, the sums over replicas a
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -100,6 +100,7 @@ class ShardedModule(nn.Module):
     """A module that describes its parameters. They have no memory until an engine binds them."""
 
     backward_reads_weights = True  # if not, ZeRO-3 need not gather them again
+    table_of: Literal["tokens", "positions"] | None = None  # if its matrix has a row for each, and is no projection
 
     def __init__(self) -> None:
         super().__init__()

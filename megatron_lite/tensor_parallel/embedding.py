@@ -1,6 +1,6 @@
 """An embedding whose rows are split across ranks."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ class VocabParallelTable(ShardedModule):
 
     weight: Tensor
     backward_reads_weights = False
+    table_of: Literal["tokens", "positions"] | None = "tokens"
 
     def __init__(self, table: LogicalTensor, group: TensorParallelGroup) -> None:
         super().__init__()

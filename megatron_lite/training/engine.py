@@ -23,7 +23,7 @@ from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.layers.objective import ACCURACY, COUNTED, LOSS, Loss, Metric
 from megatron_lite.models.model import Model
 from megatron_lite.optim.optimizer import Optimizer, Rates
-from megatron_lite.optim.registry import optimizer_factory, optimizer_named
+from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.pipeline.executor import Executor
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
@@ -94,8 +94,9 @@ class TrainEngine:
                 setattr(module, name, buffer.to(world.device))
         self._expert_load = ExpertLoad(modules, self._group)
         optimizer_class = optimizer_class or optimizer_named(optimizer.optimizer)
-        new_optimizer = optimizer_factory(optimizer_class, optimizer, compute, layout.offload)
-        self.zero = build_zero_engine(blocks_by_stage, self.mesh, self._like, layout, compute, new_optimizer)
+        self.zero = build_zero_engine(
+            blocks_by_stage, self.mesh, self._like, layout, compute, optimizer, optimizer_class
+        )
         blocks = {
             index: prepare_block(each, index, self.partition, layout, compute, self._group)
             for index, each in modules.items()

@@ -24,18 +24,18 @@ from megatron_lite.models.model import Model
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from megatron_lite.optim.loss_scale import LossScale
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.optim.registry import OPTIMIZERS, optimizer_named, uses_apex
+from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.sharding.freezing import freeze, frozen_tensors
 from megatron_lite.sharding.initialization import RandomWeights
-from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_buffers, declared_parameters
-from megatron_lite.tensor_parallel.embedding import VocabParallelTable
+from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, declared_parameters
 from megatron_lite.training.callbacks.callback import Callback
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.expert_load import LOAD_METRICS
 from megatron_lite.training.load_plan import LoadPlan
+from megatron_lite.training.optimizer_checks import optimizer_notices, require_stored_state, trained_tensors
 from megatron_lite.training.state import resumed_schedule
-from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.errors import require
 from megatron_lite.utils.machine import require_extra
 from megatron_lite.zero.deepspeed_setup import require_deepspeed
 
@@ -70,7 +70,9 @@ class Job:
     @property
     def noted_settings(self) -> dict[str, Any]:
         """Returns settings that a checkpoint stores only to warn when a resumed run changes them."""
-        return {"global_batch_size": self.batch_sizes.full, **asdict(self.settings.optimizer)}
+        optimizer = asdict(self.settings.optimizer).items()
+        noted = {name: list(value) if isinstance(value, tuple) else value for name, value in optimizer}  # as in JSON
+        return {"global_batch_size": self.batch_sizes.full, **noted}
 
     @property
     def lora(self) -> LoraConfig | None:
@@ -191,9 +193,8 @@ def plan_job(
     run, state = settings.run, load_plan.train_state
     partition_model(model, settings.layout)
     require_valid_terms(model)
-    frozen = frozen_tensors(model.unsplit(), freeze_patterns)
-    if settings.learning_rate.decoupled_lr is not None:
-        _require_lone_embeddings(model)
+    frozen = frozen_tensors(model.unsplit(), [*freeze_patterns, *settings.optimizer.freeze])
+    trained = trained_tensors(model, record.lora, frozen, settings.optimizer)
     sizes = run.batch_sizes(settings.layout.replicas)
     _require_matching_tensors(load_plan, model, record.lora, frozen)
     samples = run.samples(sizes, model.seq_length, lambda: open_data().train.per_epoch)
@@ -207,8 +208,8 @@ def plan_job(
     data = open_data(tokenizer=tokenizer)
     settings = _with_intervals_in_steps(settings, data.train.per_epoch, sizes.full)
     optimizer_class = optimizer_named(settings.optimizer.optimizer)
-    notices = [*load_plan.notices, *notices, *settings.training_notices(), *_on_optimizer(settings), *data.notices]
-    notices += _on_reused_names(model)
+    notices = [*load_plan.notices, *notices, *settings.training_notices(), *optimizer_notices(settings)]
+    notices += [*data.notices, *_on_reused_names(model)]
     notices += settings.unused_flag_notices(
         UnusedFlagRule(not load_plan.resumes, ["load_optim"], "as no run is resumed"),
         UnusedFlagRule(record.lora, ["decoupled_lr", "decoupled_min_lr"], "with LoRA"),
@@ -237,7 +238,10 @@ def plan_job(
         notices=notices,
         scorer=scorer,
     )
-    return _resumed(job, load_plan.state) if load_plan.state and state.step < steps else job
+    if not (load_plan.stored and load_plan.state and state.step < steps):
+        return job
+    require_stored_state(load_plan.stored, trained, settings.optimizer)
+    return _resumed(job, load_plan.state)
 
 
 def _without_optimizer(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
@@ -253,16 +257,6 @@ def _without_optimizer(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
     return replace(plan, stored=stored, notices=notices)
 
 
-def _require_lone_embeddings(model: Model) -> None:
-    """A block's matrices are updated as one flat tensor, and so at one rate."""
-    for block in model.unsplit():
-        matrices = {each.name: module for module, _, each in declared_parameters(block) if len(each.shape) > 1}
-        require(
-            len(matrices) < 2 or not any(isinstance(module, VocabParallelTable) for module in matrices.values()),
-            f"--decoupled-lr does not work with this model, as {' and '.join(matrices)} are updated at one rate.",
-        )
-
-
 def _on_reused_names(model: Model) -> list[str]:
     """Equal names tie two weights, which within one block is more often a slip than meant."""
     for block in model.unsplit():
@@ -270,16 +264,6 @@ def _on_reused_names(model: Model) -> list[str]:
         if reused := [name for name, count in uses.items() if count > 1]:
             return [f"Several parts of one block are named {reused[0]}, so they share that weight."]
     return []
-
-
-def _on_optimizer(settings: TrainingSettings) -> list[str]:
-    name = settings.optimizer.optimizer
-    unread = {option for each in OPTIMIZERS.values() for option in each.options} - set(OPTIMIZERS[name].options)
-    has_apex_step = uses_apex(OPTIMIZERS[name], settings.compute, settings.layout.offload)
-    return settings.unused_flag_notices(
-        UnusedFlagRule(True, unread, f"with --optimizer {name}"),
-        UnusedFlagRule(not has_apex_step, ["use_apex"], "on this optimizer's update"),
-    )
 
 
 def _require_matching_tensors(plan: LoadPlan, model: Model, lora: LoraConfig | None, frozen: frozenset[str]) -> None:
@@ -297,30 +281,13 @@ def _require_matching_tensors(plan: LoadPlan, model: Model, lora: LoraConfig | N
         f"{plan.stored.folder} is a run {'without' if lora else 'with'} LoRA, which this one cannot continue. {advice}",
     )
     plan.stored.tensors[WEIGHT].require_match(saved)
-    without_state = frozen | {buffer.tensor.name for _, _, buffer in declared_buffers(model.unsplit())}
     for state_name in plan.stored.optimizer_state_names:
         stored = plan.stored.tensors[state_name]
-        if thawed := [name for name in saved if name not in without_state and name not in stored.tensors]:
-            raise UserError(
-                f"{plan.stored.folder} has no optimizer state for {thawed[0]}, as if it was frozen. {advice}"
-            )
         stored.require_match({name: tensor for name, tensor in saved.items() if name in stored.tensors})
 
 
 def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
-    stored, settings, notices = job.load_plan.stored, job.settings, list(job.notices)
-    assert stored is not None
-    name, optimizer = settings.optimizer.optimizer, job.optimizer_class
-    stored_name = state.get("settings", {}).get("optimizer", name)
-    can_continue = stored_name in (name, *optimizer.continues) and stored.optimizer_state_names == set(
-        optimizer.state_names
-    )
-    require(
-        can_continue or not stored.optimizer_state_names,
-        f"{stored.folder} holds the state of --optimizer {stored_name}. Keep that, or take only its weights, with "
-        "--load, --finetune and a new --save.",
-    )
-    schedule = job.schedule
+    settings, schedule, notices = job.settings, job.schedule, list(job.notices)
     has_begun = job.load_plan.train_state.step > 0  # what --train-iters 0 saves has not
     if has_begun and settings.checkpoint.load_optim:
         schedule = resumed_schedule(LearningRateSchedule.from_stored(state["schedule"]), schedule, settings.checkpoint)

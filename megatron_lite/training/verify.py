@@ -1,5 +1,6 @@
 """Compares a layout with one process. Every rank runs the reference itself, and judges its own shards."""
 
+import fnmatch
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -144,12 +145,14 @@ def verification_task(
     require_installed(settings)
     require_valid_terms(model)
     partition_model(model, settings.layout)
+    # The model may be a smaller form of the job's, without some of the layers that --freeze names.
+    present = [pattern for pattern in settings.optimizer.freeze if fnmatch.filter(model.logical_tensors(), pattern)]
     verification = Verification(
         model=model,
         samples=samples,
         settings=settings,
         optimizer_class=optimizer_named(settings.optimizer.optimizer),
-        frozen=frozen_tensors(model.unsplit(), freeze_patterns),
+        frozen=frozen_tensors(model.unsplit(), [*freeze_patterns, *present]),
     )
     return Task.on_layout(verification.run, settings, settings.signature() | {"the model": model.describe()})
 

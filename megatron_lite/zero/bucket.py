@@ -26,9 +26,17 @@ class Shard:
     grad: Tensor
     weights: Tensor | None = None  # `main` in the compute precision, where the optimizer is to write it
 
+    def view(self, flat: Tensor, span: range) -> Tensor:
+        """Takes those elements of the bucket from a tensor that is laid out like `main`."""
+        return flat[span.start - self.owned.start : span.stop - self.owned.start]
+
     def unique_part(self, flat: Tensor) -> Tensor:
-        """Takes the unique elements of a tensor that is laid out like `main`."""
-        return flat[self.unique.start - self.owned.start : self.unique.stop - self.owned.start]
+        return self.view(flat, self.unique)
+
+    def narrowed(self, span: range) -> "Shard":
+        """Returns the description of some of the owned elements, for tensors that hold only those."""
+        unique = range(max(span.start, self.unique.start), min(span.stop, self.unique.stop))
+        return Shard(self.plan, span, unique, self.view(self.main, span), self.view(self.grad, span))
 
     def fill(self, flat: Tensor, source: TensorSource) -> None:
         for part, view in self.pieces(flat, self.owned):
@@ -54,7 +62,7 @@ class Bucket(ABC):
         """`like` has the dtype and the device that blocks compute in."""
         self.plan = plan
         # Norms and biases are too small to be worth a transfer for each micro-batch.
-        self.zero_stage = min(zero_stage, 1) if plan.role == "vector" else zero_stage
+        self.zero_stage = min(zero_stage, 1) if plan.holds_vectors else zero_stage
         local = split_range(plan.size, plan.shard_group.size, plan.shard_group.rank)
         self._owned = local if zero_stage else range(plan.size)
         self._unique = local if plan.is_first_replica else range(local.start, local.start)

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from megatron_lite.config.deepspeed_json import zero_section
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
+from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.distributed.mesh import Mesh
-from megatron_lite.optim.optimizer import OptimizerFactory
+from megatron_lite.optim.group_options import group_options
+from megatron_lite.optim.optimizer import Optimizer
+from megatron_lite.optim.registry import optimizer_factory
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.deepspeed_engine import DeepSpeedEngine
@@ -23,10 +26,13 @@ def build_zero_engine(
     like: Tensor,
     layout: LayoutConfig,
     compute: ComputeConfig,
-    new_optimizer: OptimizerFactory,
+    config: OptimizerConfig,
+    optimizer: type[Optimizer],
 ) -> ZeroEngine[Any]:
     """Gives the blocks' parameters their memory. `like` has the dtype and the device that they compute in."""
     plans = plan_buckets(blocks_by_stage, mesh)
+    new_optimizer = optimizer_factory(optimizer, config, compute, layout.offload)
+    groups = group_options((block for blocks in blocks_by_stage for block in blocks.values()), config, optimizer)
     store = WeightGradStore(copy_operands=bool(compute.compile))
     in_bf16 = compute.grad_reduce_in_bf16 and mesh.dp_cp.size > 1
     options = NativeOptions(layout.zero_stage, layout.offload, in_bf16)
@@ -34,6 +40,7 @@ def build_zero_engine(
     trained = [plan for plan in plans if not plan.is_frozen]
     buffers = SavedBuffers(blocks_by_stage[mesh.pp.rank].values(), is_first_replica=mesh.stage.rank == 0)
     if layout.deepspeed and trained:
-        return DeepSpeedEngine(trained, frozen, buffers, like, store, new_optimizer, zero_section(layout), in_bf16)
+        zero = zero_section(layout)
+        return DeepSpeedEngine(trained, frozen, buffers, mesh, like, store, new_optimizer, groups, zero, in_bf16)
     buckets = [NativeBucket(plan, options, like, store) for plan in trained]
-    return NativeEngine(buckets, frozen, buffers, like.device, store, new_optimizer, in_bf16)
+    return NativeEngine(buckets, frozen, buffers, mesh, store, new_optimizer, groups, in_bf16)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
-from megatron_lite.distributed.mesh import Group
+from megatron_lite.distributed.mesh import Group, Mesh
+from megatron_lite.optim.group_options import GroupOptions
 from megatron_lite.optim.optimizer import OptimizerFactory, Rates
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import WEIGHT
@@ -84,9 +85,11 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         plans: Sequence[BucketPlan],
         frozen: Sequence[Bucket],
         buffers: SavedBuffers,
+        mesh: Mesh,
         like: Tensor,
         wgrad_store: WeightGradStore,
         new_optimizer: OptimizerFactory,
+        options: Mapping[str, GroupOptions],
         zero: Mapping[str, Any],
         reduce_in_bf16: bool,
     ) -> None:
@@ -112,7 +115,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
         buckets = [DeepSpeedBucket(plan, self._stage, like, wgrad_store) for plan in plans]
         for number, (bucket, parts) in enumerate(zip(buckets, parameters, strict=True)):
             bucket.attach(parts, self._partition(number, parts).data, self._before_reducing)
-        super().__init__(buckets, frozen, buffers, like.device, wgrad_store, new_optimizer, reduce_in_bf16)
+        super().__init__(buckets, frozen, buffers, mesh, wgrad_store, new_optimizer, options, reduce_in_bf16)
         self._handed_over: set[Bucket] = set()
         self._step: tuple[Rates, float] | None = None
         self._set_boundary(False)
@@ -128,6 +131,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
             shard.grad = self._reduced(number).detach().view(-1).float()
 
     def update(self, rates: Rates, grad_scale: float) -> None:
+        list(self._prepare_updates(grad_scale))  # all at once, as DeepSpeed decides the order of the updates
         self._take_step((rates, grad_scale))
         self.optimizer.updates += 1
 
@@ -150,8 +154,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
 
     def _step_group(self, number: int) -> None:
         if self._step:
-            group, (rates, grad_scale) = self.optimizer.groups[number], self._step
-            self.optimizer.update(group, self.shards[number].grad, rates[group.role], grad_scale)
+            self._update_shard(number, *self._step)
 
     def _before_reducing(self, bucket: Bucket) -> None:
         """DeepSpeed takes one gradient for each parameter in a pass."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, NamedTuple, TypeVar
 
@@ -12,13 +12,17 @@ from torch import Tensor
 from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
-from megatron_lite.optim.optimizer import OptimizerFactory, ParamGroup, Rates
+from megatron_lite.distributed.mesh import Mesh
+from megatron_lite.optim.group_options import GroupOptions
+from megatron_lite.optim.optimizer import MatrixOptimizer, OptimizerFactory, ParamGroup, Rates
 from megatron_lite.sharding.main_grad import WeightGradStore
 from megatron_lite.sharding.parameters import FROZEN, GRADIENT, STATISTICS, WEIGHT, Slice, TensorSource
 from megatron_lite.zero.bucket import Bucket, Shard
 from megatron_lite.zero.buffers import SavedBuffers
 from megatron_lite.zero.grouping import ALIGNMENT
+from megatron_lite.zero.param_groups import param_groups
 from megatron_lite.zero.prefetch import Prefetcher
+from megatron_lite.zero.whole_matrices import WholeMatrices
 
 AnyBucket = TypeVar("AnyBucket", bound=Bucket)
 
@@ -40,16 +44,20 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
         buckets: Sequence[AnyBucket],
         frozen: Sequence[Bucket],
         buffers: SavedBuffers,
-        device: torch.device,
+        mesh: Mesh,
         wgrad_store: WeightGradStore,
         new_optimizer: OptimizerFactory,
+        options: Mapping[str, GroupOptions],
         reduce_in_bf16: bool,
     ) -> None:
-        self.buckets, self.frozen, self.device, self.wgrad_store = buckets, frozen, device, wgrad_store
+        self.buckets, self.frozen, self.device, self.wgrad_store = buckets, frozen, mesh.device, wgrad_store
         self.shards = [bucket.shard for bucket in buckets]
-        self.optimizer = new_optimizer(
-            [ParamGroup(shard.main, shard.plan.role, shard.plan.tensor_names, shard.weights) for shard in self.shards]
-        )
+        # Each shard's parameter groups, with the elements of the bucket that they have.
+        self.groups = [list(param_groups(shard, options)) for shard in self.shards]
+        self.optimizer = new_optimizer([group for groups in self.groups for _, group in groups])
+        if isinstance(self.optimizer, MatrixOptimizer):
+            whole = {name for name, each in options.items() if each.is_whole_matrix}
+            self._whole_matrices = WholeMatrices(buckets, whole, mesh, self.optimizer)
         self._buffers, self._reduce_in_bf16 = buffers, reduce_in_bf16
         self._all_buckets: list[Bucket] = [*buckets, *frozen]
         self._used_by: dict[int, list[Bucket]] = defaultdict(list)
@@ -136,7 +144,7 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
                 bucket.sync_params()
             self._after_loading(state_name)
             return
-        for shard, group in zip(self.shards, self.optimizer.groups, strict=True):
+        for shard, group in self._groups_with(state_name):
             values = self.optimizer.read_state(group, state_name)
             shard.fill(values, source)
             self.optimizer.write_state(group, state_name, values)
@@ -156,6 +164,29 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
 
     def _after_loading(self, state_name: str) -> None:
         """Lets an engine refresh what it keeps beside the buckets."""
+
+    def _prepare_updates(self, grad_scale: float) -> Iterator[int]:
+        """Yields the number of each bucket as soon as `_update_shard` may take it."""
+        if not isinstance(self.optimizer, MatrixOptimizer):
+            yield from range(len(self.buckets))
+            return
+        for shard, groups in zip(self.shards, self.groups, strict=True):
+            for span, group in groups:
+                if group.is_whole_matrix:
+                    self.optimizer.precondition(group, shard.view(shard.grad, span), grad_scale)
+        yield from self._whole_matrices.transform()
+
+    def _update_shard(self, number: int, rates: Rates, grad_scale: float) -> None:
+        shard = self.shards[number]
+        for span, group in self.groups[number]:
+            self.optimizer.update(group, shard.view(shard.grad, span), rates[group.role] * group.lr_mult, grad_scale)
+
+    def _groups_with(self, state_name: str) -> Iterator[tuple[Shard, ParamGroup]]:
+        """Yields the groups that have one of the optimizer's states, each with its part of a shard."""
+        for shard, groups in zip(self.shards, self.groups, strict=True):
+            for span, group in groups:
+                if state_name in self.optimizer.state_names_of(group.is_whole_matrix):
+                    yield shard.narrowed(span), group
 
     def _start_reduction(self, bucket: Bucket) -> None:
         del self._awaited_blocks[bucket]
@@ -181,11 +212,10 @@ class ZeroEngine(ABC, Generic[AnyBucket]):
     def _flat_tensors(self, state_name: str) -> Iterator[tuple[Shard, Tensor]]:
         if state_name == FROZEN:
             yield from ((bucket.shard, bucket.shard.main) for bucket in self.frozen)
-            return
-        for shard, group in zip(self.shards, self.optimizer.groups, strict=True):
-            if state_name in (WEIGHT, GRADIENT):
-                yield shard, shard.main if state_name == WEIGHT else shard.grad
-            else:
+        elif state_name in (WEIGHT, GRADIENT):
+            yield from ((shard, shard.main if state_name == WEIGHT else shard.grad) for shard in self.shards)
+        else:
+            for shard, group in self._groups_with(state_name):
                 yield shard, self.optimizer.read_state(group, state_name)
 
     def _sum_of_squares(self, state_name: str) -> Tensor:

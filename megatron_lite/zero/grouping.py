@@ -8,9 +8,7 @@ from typing import NamedTuple
 from torch import nn
 
 from megatron_lite.distributed.mesh import Group, Mesh, Ranks
-from megatron_lite.optim.optimizer import Role
 from megatron_lite.sharding.parameters import ShardedModule, Sharding, Slice, declared_parameters
-from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 
 # Kernels are fastest on aligned addresses.
 ALIGNMENT = 64
@@ -54,11 +52,12 @@ class BucketPlan:
         return set().union(*(weight.blocks for weight in self.weights))
 
     @property
-    def role(self) -> Role:
-        if len(self.weights[0].sharding.shape) == 1:
-            return "vector"
-        is_table = any(isinstance(module, VocabParallelTable) for weight in self.weights for module, _ in weight.users)
-        return "embedding" if is_table else "matrix"
+    def holds_vectors(self) -> bool:
+        return len(self.weights[0].sharding.shape) == 1
+
+    @property
+    def has_experts(self) -> bool:
+        return self.weights[0].sharding.experts is not None
 
     @property
     def is_read_in_backward(self) -> bool:

@@ -122,9 +122,9 @@ class NativeBucket(Bucket):
 class NativeEngine(ZeroEngine[NativeBucket]):
     def update(self, rates: Rates, grad_scale: float) -> None:
         # Each bucket's all-gather starts as soon as it is updated, in the order in which the next forward needs them.
-        for bucket, group in zip(self.buckets, self.optimizer.groups, strict=True):
-            self.optimizer.update(group, bucket.shard.grad, rates[group.role], grad_scale)
-            bucket.gather_new_weights()
+        for number in self._prepare_updates(grad_scale):
+            self._update_shard(number, rates, grad_scale)
+            self.buckets[number].gather_new_weights()
         self.optimizer.updates += 1
         self.clear_gradients()
 

@@ -26,31 +26,32 @@ def compare_replicas(engine: ZeroEngine[Any]) -> Mismatch | None:
     """Returns a difference in one of this rank's groups. All ranks call it together, before an update."""
     groups: dict[tuple[int, bool, tuple[int, ...]], Group] = {}
     checksums: dict[tuple[int, bool, tuple[int, ...]], dict[str, Tensor]] = defaultdict(dict)
-    trained = zip(engine.buckets, engine.optimizer.groups, strict=True)
-    for bucket, state in [*trained, *((bucket, None) for bucket in engine.frozen)]:
+    trained = zip(engine.buckets, engine.groups, strict=True)
+    for bucket, param_groups in [*trained, *((bucket, []) for bucket in engine.frozen)]:
         plan = bucket.plan
         for axis, group in enumerate((plan.shard_group, plan.dp_replica_group, plan.mp_replica_group)):
             if group.process_group is not None:
-                key = axis, plan.weights[0].sharding.experts is not None, group.ranks
+                key = axis, plan.has_experts, group.ranks
                 groups[key] = group
-                for name, flat in _replicated(engine, bucket, state, is_sharded=axis == 0):
-                    checksums[key][f"{name} of {_describe(bucket)}"] = _checksum(flat, engine.device)
+                for name, flat in _replicated(engine, bucket, param_groups, is_sharded=axis == 0):
+                    what = f"{name} of {_describe(bucket)}"
+                    checksums[key][what] = _checksum(flat, engine.device) + checksums[key].get(what, 0)
     # The groups overlap, so all ranks go through all of them, in one order.
     mismatches = [_compare(checksums[key], groups[key]) for key in sorted(checksums)]
     return next(filter(None, mismatches), None)
 
 
 def _replicated(
-    engine: ZeroEngine[Any], bucket: Bucket, state: ParamGroup | None, is_sharded: bool
+    engine: ZeroEngine[Any], bucket: Bucket, param_groups: Sequence[tuple[range, ParamGroup]], is_sharded: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yields the flat tensors that all members of a group hold. `is_sharded`: the group is the one that ZeRO uses."""
     if is_sharded and bucket.zero_stage < 3:
         yield "the weights", bucket.whole_weights()
     if not is_sharded or bucket.zero_stage == 0:
         yield "the main parameters", bucket.shard.main
-        for name in engine.optimizer.state_names if state else ():
-            assert state is not None
-            yield f"the optimizer's {name}", engine.optimizer.read_state(state, name)
+        for _, group in param_groups:
+            for name in engine.optimizer.state_names_of(group.is_whole_matrix):
+                yield f"the optimizer's {name}", engine.optimizer.read_state(group, name)
 
 
 def _describe(bucket: Bucket) -> str:
@@ -60,7 +61,7 @@ def _describe(bucket: Bucket) -> str:
 
 def _checksum(flat: Tensor, device: torch.device) -> Tensor:
     """Sums the bits as int64, which wraps round. Any one flipped bit changes that."""
-    total = flat.detach().view(torch.int64).sum()
+    total = flat.detach().view(torch.int32 if flat.nbytes % 8 else torch.int64).sum()
     return to_device(total.numpy(), device) if total.is_cpu else total
 
 

@@ -127,7 +127,10 @@ def test_a_preset_or_a_stored_model_keeps_its_architecture(tmp_path):
         assert open_model(f"{tmp_path}/{name}").record.config == open_model(f"{tmp_path}/llama").record.config
 
 
-@pytest.mark.parametrize("layout", ["", "--pp 2 --tie-embeddings", "--dp 2 --deepspeed --zero-stage 2"])
+@pytest.mark.parametrize(
+    "layout",
+    ["--position-embedding-type learned_absolute", "--pp 2 --tie-embeddings", "--dp 2 --deepspeed --zero-stage 2"],
+)
 def test_a_decoupled_rate_moves_only_the_embedding_and_the_output_layer(tmp_path, layout):
     flags = f"{SMALL} {layout} --mock-data --vocab-size 50 --eval-iters 0 --optimizer sgd --lr 0.1"
     pretrain(f"{flags} --pp 1 --dp 1 --no-deepspeed --train-iters 0 --save {tmp_path}/start")
@@ -137,11 +140,6 @@ def test_a_decoupled_rate_moves_only_the_embedding_and_the_output_layer(tmp_path
     for key in (key for key in start if key[0] != "momentum"):
         factor = 5 if "embed_tokens" in key[1] or "lm_head" in key[1] else 1
         torch.testing.assert_close(decoupled[key] - start[key], factor * (plain[key] - start[key]), rtol=0, atol=1e-6)
-
-
-def test_a_decoupled_rate_is_refused_with_learned_positions():
-    message = refusal("pretrain-gpt", f"{TINY} --mock-data --vocab-size 50 --decoupled-lr 1e-3")
-    assert "embed_positions" in message and "at one rate" in message
 
 
 def test_a_run_without_its_optimizer_goes_on_as_if_none_was_saved(tmp_path):

@@ -36,6 +36,10 @@ class StrictBackend(Backend):
         start = super().all_reduce
         return self._transfer("all-reduce", group.ranks, group, tensor, tensor, lambda out, _: start(out, group, op))
 
+    def broadcast(self, tensor, group):
+        start = super().broadcast
+        return self._transfer("broadcast", group.ranks, group, tensor, tensor, lambda out, _: start(out, group))
+
     def all_gather(self, whole, part, group):
         start = super().all_gather
         return self._transfer("all-gather", group.ranks, group, whole, part, lambda *own: start(*own, group))
@@ -65,7 +69,7 @@ class StrictBackend(Backend):
     def _transfer(self, kind, ranks, group, target, source, start):
         tensors = [each.data for each in (target, source) if each is not None]
         assert all(each.is_contiguous() for each in tensors), f"{kind} of a tensor that is not contiguous"
-        elements = tensors[0].shape[1] if kind == "all-to-all" else tensors[0].numel()  # ranks' rows differ
+        elements = tensors[0].shape[1:].numel() if kind == "all-to-all" else tensors[0].numel()  # ranks' rows differ
         self.log.append(Call(ranks, group.process_group.group_name, kind, elements, tensors[0].dtype))
         copies = [each.clone() for each in tensors]
         transfer = start(*copies)

@@ -81,8 +81,8 @@ class FlipABit(Fault):
 
     def strike(self, trainer):
         zero = trainer.engine.zero
-        bucket, group = next(
-            pair for pair in zip(zero.buckets, zero.optimizer.groups, strict=True) if self.tensor in pair[0].plan.name
+        bucket, ((_, group),) = next(
+            pair for pair in zip(zero.buckets, zero.groups, strict=True) if self.tensor in pair[0].plan.name
         )
         if bucket.zero_stage < 3:
             bucket.prefetch()

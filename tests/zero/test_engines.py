@@ -86,7 +86,7 @@ def test_copies_stay_bit_equal_in_bf16(layout):
 
 def _whole_matrices(flags, world):
     engine, settings = build_engine(flags, world)
-    parameters = [p for bucket in engine.zero.buckets if bucket.plan.role != "vector" for p in bucket._parameters]
+    parameters = [p for bucket in engine.zero.buckets if not bucket.plan.holds_vectors for p in bucket._parameters]
     sizes = [sum(parameter.untyped_storage().nbytes() for parameter in parameters)]
     engine.compute_gradients(step_batches(engine, settings, 0))
     return [*sizes, sum(parameter.untyped_storage().nbytes() for parameter in parameters)]

@@ -50,6 +50,8 @@ def with_gpt_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     defaults: dict[str, Any] = {"precision": "fp32"}
     if values.get("lr_decay_style") == "WSD":
         defaults["lr_wsd_decay_style"] = "exponential"
+    if values.get("optimizer") == "muon":
+        defaults |= {"muon_use_nesterov": False, "muon_extra_scale_factor": 1.0}
     if "hidden_dropout" in values:
         defaults["embedding_dropout"] = values["hidden_dropout"]
     return defaults | dict(values)

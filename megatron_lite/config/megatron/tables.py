@@ -80,6 +80,8 @@ NO_EFFECT = {
         inference-* flash-decode nccl-all-reduce-for-prefill max-tokens-to-oom use-legacy-static-engine
         enable-chunked-prefill num-speculative-tokens use-same-sampling-seed-across-dp-ranks cache-mla-latents""",
     "Weight decay is constant, and the warm-up starts from 0.": "weight-decay-incr-style=constant lr-warmup-init=0",
+    "Muon always takes whole, unfused matrices, and AdamW the rest.": """
+        muon-tp-mode=duplicated|distributed|layer_sharded muon-coefficient-type=simple muon-scalar-optimizer=adam""",
     "No token is ever dropped.": "disable-moe-token-dropping moe-token-drop-policy",
 }
 
@@ -100,9 +102,11 @@ REFUSED = {
         topk expert-interval mlp-type moe-loss-coeff num-experts-switch disable-moe-top2-2nd-expert-sampling""",
     "All matrices start from --init-method-std, or from --load.": """
         init-method-xavier-uniform embedding-init-method-std no-initialization use-mup mup-*""",
-    "The optimizers are AdamW and SGD, with a constant decay of all but norms and biases.": """
-        muon-* lion-* start-weight-decay end-weight-decay apply-wd-to-qk-layernorm no-weight-decay-cond-type
-        freeze-all-layers""",
+    "The optimizers are AdamW, Muon and SGD, with a constant weight decay.": """
+        lion-* start-weight-decay end-weight-decay""",
+    "Muon takes whole, unfused matrices, in the iteration of torch.optim.Muon, and AdamW takes the rest.": "muon-*",
+    "Use --weight-decay-mult.": "apply-wd-to-qk-layernorm no-weight-decay-cond-type",
+    "Use --freeze.": "freeze-all-layers",
     "It belongs to another of Megatron's models or tasks.": """
         encoder-* decoder-num-layers decoder-seq-length relative-attention-* bert-* output-bert-embeddings mask-*
         short-seq-prob sample-rate ict-* biencoder-* retriever-* retro-* indexer-* titles-data-path evidence-data-path

@@ -42,6 +42,7 @@ class PositionBias(ShardedModule):
     """The relative position bias. Every layer of a stack declares the same table, so they share it on any stages."""
 
     weight: Tensor
+    table_of = "positions"
 
     def __init__(self, side: str, config: T5Config, heads: range, group: TensorParallelGroup) -> None:
         super().__init__()
