@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -90,6 +91,22 @@ def new_optimizer(module: nn.Module, regroup: Callable[[list[Any]], Any] = list)
     return torch.optim.AdamW(regroup([group for group in groups if group["params"]]), LR, fused=True)
 
 
+def muon_step(model: Any) -> Callable[[], None]:
+    """Returns a step of torch.optim.Muon on the layers' matrices, and of AdamW on the rest."""
+    matrices = [each for each in model.model.layers.parameters() if each.ndim == 2]
+    others = nn.ParameterList(each for each in model.parameters() if all(each is not matrix for matrix in matrices))
+    muon = torch.optim.Muon(matrices, LR, WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw")
+    adamw = new_optimizer(others)
+
+    def step() -> None:
+        # It casts to bf16, whose matmuls most CPUs only emulate. There it gets fp32, as ours does.
+        with mock.patch.object(Tensor, "bfloat16", lambda update: update) if matrices[0].is_cpu else nullcontext():
+            muon.step()
+        adamw.step()
+
+    return step
+
+
 def token_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
@@ -118,7 +135,7 @@ def _clip_over_meshes(model: nn.Module) -> None:
 def _replicated(
     setup: Setup, model: Any, syncing: Callable[[bool], Any], clip: Callable[[nn.Module], None] = _clip
 ) -> Step:
-    optimizer = new_optimizer(model)
+    update = muon_step(setup.model) if setup.option == "muon" else new_optimizer(model).step
     replicas, replica = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
 
     def step(tokens: Tensor, labels: Tensor) -> Tensor:
@@ -130,8 +147,8 @@ def _replicated(
                     losses.append(setup.loss(model, inputs, targets) * share)
                 losses[-1].backward()
         clip(model)
-        optimizer.step()
-        optimizer.zero_grad()
+        update()
+        model.zero_grad()
         return torch.stack(losses).detach().sum() / replicas
 
     return step
@@ -143,6 +160,7 @@ def single(setup: Setup) -> Step:
 
 
 def ddp(setup: Setup) -> Step:
+    """The option muon trains with torch.optim.Muon."""
     model = nn.parallel.DistributedDataParallel(setup.model, gradient_as_bucket_view=True)
     return _replicated(setup, model, lambda is_last: nullcontext() if is_last else model.no_sync())
 

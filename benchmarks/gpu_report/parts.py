@@ -73,6 +73,10 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
         verify(f"{preset}, one rank", f"--model {preset} --seq-length 2048 --micro-batch-size 2 --dp 1", ranks=1)
         for preset in ("gemma2-9b", "gpt-oss-20b", "deepseek-v2-lite", "qwen3-next-80b-a3b")
     ]
+    parts["muon"] = [
+        verify("Muon, TP 2 x DP 2", f"--optimizer muon --tp 2 --dp 2 --zero-shard-size 1 {_NO_LONG_WAIT}", ranks=4),
+        Check("Muon's step beside PyTorch's", "-m benchmarks.muon_step"),
+    ]
     parts["hybrid"] = [
         verify("DP 4, sharded over 2", f"--dp 4 --zero-stage 3 --zero-shard-size 2 {_NO_LONG_WAIT}", ranks=4)
     ]

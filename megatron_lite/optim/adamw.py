@@ -1,6 +1,7 @@
 """AdamW, by our Triton kernel or by PyTorch's fused one."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -10,9 +11,9 @@ from megatron_lite.optim.optimizer import Optimizer, ParamGroup
 
 
 class AdamW(Optimizer):
-    state_names = ("exp_avg", "exp_avg_sq")
-    options = ("adam_beta1", "adam_beta2", "adam_eps")
-    continues = ("adam", "adam8bit")
+    state_names: ClassVar[tuple[str, ...]] = ("exp_avg", "exp_avg_sq")
+    options: ClassVar[tuple[str, ...]] = ("adam_beta1", "adam_beta2", "adam_eps")
+    continues: ClassVar[tuple[str, ...]] = ("adam", "adam8bit")
 
     def __init__(self, groups: Sequence[ParamGroup], config: OptimizerConfig, uses_triton: bool = False) -> None:
         super().__init__(groups, config)

@@ -6,6 +6,8 @@ from collections import Counter
 import pytest
 import torch
 
+import megatron_lite as ml
+from examples.own_model import Counting
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.optimizer import ParamGroup
@@ -14,7 +16,7 @@ from megatron_lite.zero import matrix_owners
 from megatron_lite.zero.matrix_owners import Matrix, Run, plan_rounds
 from tests.commands import SMALL, pretrain, refusal, stored_state
 from tests.optim.references import MuonIn, Recipe
-from tests.optim.steps import count_transformed, use_small_rounds
+from tests.optim.steps import SharedLayers, count_transformed, use_small_rounds
 from tests.ranks import on_layout, train_on_ranks
 from tests.rehearsal.nccl_rules import train_under_nccl_rules
 from tests.rehearsal.rehearsing import rehearse
@@ -53,6 +55,15 @@ def test_muon_under_deepspeed(references, layout):
 def test_muon_trains_lora_adapters(references):
     outcome = train_on_ranks(f"--load {references.folder('untied')} {MUON} --lora-rank 3 --lora-alpha 6 --tp 2")
     outcome.assert_close(references.train("untied", lora=(), recipe=Recipe()), TOLERANCE)
+
+
+def test_matrices_that_pipeline_stages_share():
+    job = {"optimizer": "muon", "train_iters": 3, "lr": 1e-2, "adam_eps": 1e-4, "global_batch_size": 8, "device": "cpu"}
+    alone, split = (
+        ml.train(SharedLayers(), Counting(), return_weights=True, **job, **layout).weights
+        for layout in ({}, {"pp": 2, "pipeline_layers": [1, 2], "tp": 3, "replica_check_interval": 1})
+    )
+    torch.testing.assert_close(split, alone, rtol=0, atol=1e-5)
 
 
 def test_muons_flags_are_honoured(references):
@@ -130,3 +141,10 @@ def test_on_a_gpu_muon_adds_no_wait(layout):
     adamw, muon = (rehearse(f"{flags} --optimizer {name}")[-1].counts for name in ("adam", "muon"))
     assert muon.waits == adamw.waits
     assert muon.flops > adamw.flops and muon.sent["dp"] > adamw.sent["dp"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ["--zero-stage 0", "--zero-stage 3 --offload"])
+def test_muon_on_all_gpus(references, options):
+    flags = f"--load {references.folder('wide')} {MUON} --device cuda --fp32 --dp {min(torch.cuda.device_count(), 4)}"
+    train_on_ranks(f"{flags} {options}").assert_close(references.train("wide", recipe=Recipe()), 5e-3)
