@@ -77,6 +77,7 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
         verify("Muon, TP 2 x DP 2", f"--optimizer muon --tp 2 --dp 2 --zero-shard-size 1 {_NO_LONG_WAIT}", ranks=4),
         Check("Muon's step beside PyTorch's", "-m benchmarks.muon_step"),
     ]
+    parts["verify"].append(verify("Z-loss, one rank", "--z-loss-coeff 1e-2 --dp 1", ranks=1))
     parts["hybrid"] = [
         verify("DP 4, sharded over 2", f"--dp 4 --zero-stage 3 --zero-shard-size 2 {_NO_LONG_WAIT}", ranks=4)
     ]

@@ -99,9 +99,22 @@ class ControlConfig(OptionGroup):
     skip_train_iteration_range: tuple[str, ...] = option(
         (), "Steps, as N or FIRST-LAST, whose batches are passed over without an update."
     )
+    skip_outlier_sigmas: float | None = option(
+        None,
+        "Skip the update of a step whose loss or gradient norm is this many standard deviations above the recent "
+        "mean. OLMo-core uses 6.",
+        at_least=1,
+    )
+    skip_outlier_window: int = option(
+        128, "The recent steps for that mean. Skipping starts once half as many have run.", at_least=4
+    )
 
     def check(self) -> None:
         self.skipped_steps()
+        require(
+            self.skip_outlier_sigmas or self.skip_outlier_window == ControlConfig.skip_outlier_window,
+            "--skip-outlier-window needs --skip-outlier-sigmas, which turns the skipping on.",
+        )
 
     def skipped_steps(self) -> list[range]:
         ranges = []

@@ -23,6 +23,7 @@ class OptimizerConfig(OptionGroup):
     adam_beta2: float = option(0.999, "Decay of the squared gradient's running mean.", at_least=0, below=1)
     adam_eps: float = option(1e-8, "Added to the denominator of the update.", above=0)
     clip_grad: float = option(1.0, "Largest norm of the whole gradient. 0 turns clipping off.", at_least=0)
+    z_loss_coeff: float = option(0.0, "Weight of the labelled tokens' mean logsumexp(logits)^2.", at_least=0)
     sgd_momentum: float = option(0.9, "The momentum of --optimizer sgd.", at_least=0, below=1)
     muon_momentum: float = option(0.95, "The momentum of --optimizer muon.", at_least=0, below=1)
     muon_use_nesterov: bool = option(True, "Use Nesterov's momentum in Muon.")

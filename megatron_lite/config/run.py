@@ -149,6 +149,7 @@ class OutputConfig(OptionGroup):
     """Logs and evaluation."""
 
     log_interval: int = option(10, "Steps between progress lines and metrics.", at_least=1)
+    log_layer_grad_norms: bool = option(False, "Add the gradient norm of each layer to the metrics.")
     eval_interval: int = option(1000, "Steps between evaluations. There is also one at the end.", at_least=1)
     eval_interval_epochs: float | None = option(
         None, "The same as a share of an epoch.", aliases=("val_check_interval",), above=0

@@ -13,7 +13,8 @@ _log_sum_exp = define_kernel(
     "cross_entropy_triton",
 )
 _softmax_gradient = define_kernel(
-    "softmax_gradient(Tensor(a!) logits, Tensor log_totals, Tensor weights, Tensor columns, Tensor is_here) -> ()",
+    "softmax_gradient(Tensor(a!) logits, Tensor log_totals, Tensor weights, Tensor label_weights, Tensor columns, "
+    "Tensor is_here) -> ()",
     "cross_entropy_triton",
 )
 
@@ -26,11 +27,11 @@ class Softmax:
         return logits.float().logsumexp(1, keepdim=True), _largest_rival(logits, column, here).float()
 
     def overwrite_with_gradient(
-        self, logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+        self, logits: Tensor, log_total: Tensor, weights: Tensor, label_weights: Tensor, column: Tensor, here: Tensor
     ) -> None:
-        """Replaces the logits by weights x (softmax - one-hot)."""
+        """Replaces the logits by weights x softmax - label_weights x one-hot. Cross-entropy has both equal."""
         gradient = (logits - log_total).exp_().mul_(weights)
-        logits.copy_(gradient.scatter_add_(1, column, -weights * here))
+        logits.copy_(gradient.scatter_add_(1, column, -label_weights * here))
 
 
 class InPlaceSoftmax(Softmax):
@@ -42,9 +43,9 @@ class InPlaceSoftmax(Softmax):
         return logits.sub_(self._largest).exp_().sum(1, keepdim=True).log_() + self._largest, rival
 
     def overwrite_with_gradient(
-        self, logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+        self, logits: Tensor, log_total: Tensor, weights: Tensor, label_weights: Tensor, column: Tensor, here: Tensor
     ) -> None:
-        logits.mul_((self._largest - log_total).exp_() * weights).scatter_add_(1, column, -weights * here)
+        logits.mul_((self._largest - log_total).exp_() * weights).scatter_add_(1, column, -label_weights * here)
 
 
 class TritonSoftmax(Softmax):
@@ -56,9 +57,9 @@ class TritonSoftmax(Softmax):
         return log_sums, rivals
 
     def overwrite_with_gradient(
-        self, logits: Tensor, log_total: Tensor, weights: Tensor, column: Tensor, here: Tensor
+        self, logits: Tensor, log_total: Tensor, weights: Tensor, label_weights: Tensor, column: Tensor, here: Tensor
     ) -> None:
-        _softmax_gradient(logits, *(each.contiguous() for each in (log_total, weights, column, here)))
+        _softmax_gradient(logits, *(each.contiguous() for each in (log_total, weights, label_weights, column, here)))
 
 
 def choose_softmax(weight: Tensor, use_triton: bool, runs_both_passes: bool = True) -> Softmax:

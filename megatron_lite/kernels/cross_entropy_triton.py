@@ -39,6 +39,7 @@ def softmax_gradient_kernel(
     logits: tl.tensor,
     log_totals: tl.tensor,
     weights: tl.tensor,
+    label_weights: tl.tensor,
     label_columns: tl.tensor,
     is_here: tl.tensor,
     WIDTH: tl.constexpr,
@@ -51,7 +52,8 @@ def softmax_gradient_kernel(
     cells = logits + row * WIDTH + columns
     probabilities = tl.exp(tl.load(cells, columns < WIDTH).to(tl.float32) - tl.load(log_totals + row))
     is_label = (columns == tl.load(label_columns + row)) & tl.load(is_here + row)
-    tl.store(cells, (probabilities - is_label.to(tl.float32)) * tl.load(weights + row), columns < WIDTH)
+    gradients = probabilities * tl.load(weights + row) - tl.where(is_label, tl.load(label_weights + row), 0.0)
+    tl.store(cells, gradients, columns < WIDTH)
 
 
 def log_sum_exp(logits: Tensor, columns: Tensor, is_here: Tensor, log_sums: Tensor, rivals: Tensor) -> None:
@@ -59,7 +61,9 @@ def log_sum_exp(logits: Tensor, columns: Tensor, is_here: Tensor, log_sums: Tens
     log_sum_exp_kernel[(rows,)](logits, columns, is_here, log_sums, rivals, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
 
 
-def softmax_gradient(logits: Tensor, log_totals: Tensor, weights: Tensor, columns: Tensor, is_here: Tensor) -> None:
+def softmax_gradient(
+    logits: Tensor, log_totals: Tensor, weights: Tensor, label_weights: Tensor, columns: Tensor, is_here: Tensor
+) -> None:
     rows, width = logits.shape
     launch = softmax_gradient_kernel[(rows * triton.cdiv(width, BLOCK),)]
-    launch(logits, log_totals, weights, columns, is_here, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    launch(logits, log_totals, weights, label_weights, columns, is_here, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)

@@ -21,6 +21,21 @@ from megatron_lite.utils.ranges import aligned_split_range
 _CPU_LOGITS_PER_CHUNK, _GPU_LOGITS_PER_CHUNK = 2**24, 2**29
 
 
+class ZLoss:
+    """Makes a head add `coefficient` x logsumexp(logits)^2 to each label's loss, in the gradients alone.
+
+    The head still returns the cross-entropy, and leaves the squares' weighted sum over its local tokens here.
+    """
+
+    def __init__(self, coefficient: float) -> None:
+        self.coefficient = coefficient
+        self.sums: list[Tensor] = []
+
+    def take_sums(self) -> list[Tensor]:
+        sums, self.sums = self.sums, []
+        return sums
+
+
 class VocabParallelHead(VocabParallelTable):
     """The output layer, split by vocabulary. It gives losses and their gradients without gathering any logits."""
 
@@ -39,6 +54,7 @@ class VocabParallelHead(VocabParallelTable):
         self._logits_per_chunk = logits_per_chunk
         self._has_checked_scale = False
         self.uses_triton = False
+        self.z_loss: ZLoss | None = None
 
     def forward(self, hidden: Tensor, labels: Tensor, token_weight: float) -> tuple[Tensor, Tensor]:
         """Returns `token_weight` times the summed cross-entropy, and the count of labels that it predicted.
@@ -71,7 +87,7 @@ class VocabParallelHead(VocabParallelTable):
         columns, is_here = self.locate(labels)
         is_predicted = labels != IGNORED_LABEL
         weights = is_predicted.float() * token_weight
-        losses = torch.empty_like(weights)
+        losses, log_totals = torch.empty_like(weights), []
         softmax = choose_softmax(self.weight, self.uses_triton)
         gradients = _Gradients(self, hidden, len(labels)) if differentiate else None
         for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
@@ -81,11 +97,20 @@ class VocabParallelHead(VocabParallelTable):
             log_total, label_logit, rival = self._over_vocabulary(softmax, logits, column, here)
             torch.sub(log_total, label_logit, out=losses[chunk])
             is_predicted[chunk].logical_and_(label_logit > rival)
+            if self.z_loss:
+                log_totals.append(log_total)
             if gradients:
-                softmax.overwrite_with_gradient(logits, log_total[:, None], weights[chunk, None], column, here)
+                label_weights = softmax_weights = weights[chunk, None]
+                if self.z_loss:  # its gradient is 2 x coefficient x logsumexp x softmax
+                    softmax_weights = label_weights * (1 + 2 * self.z_loss.coefficient * log_total[:, None])
+                softmax.overwrite_with_gradient(
+                    logits, log_total[:, None], softmax_weights, label_weights, column, here
+                )
                 gradients.add(chunk, logits, inputs, slopes)
             del logits, slopes  # before the next chunk's are allocated
         dgrad, wgrad = gradients.finish() if gradients else (None, None)
+        if self.z_loss:
+            self.z_loss.sums.append(self.group.local_part(torch.cat(log_totals).square_().mul_(weights)).sum())
         return (losses * weights).sum(), is_predicted.sum(), dgrad, wgrad
 
     def scores_forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,14 +134,14 @@ class VocabParallelHead(VocabParallelTable):
         columns, is_here = self.locate(labels)
         softmax = choose_softmax(self.weight, self.uses_triton, runs_both_passes=False)
         gradients = _Gradients(self, hidden, len(labels))
-        weights = log_total_grad - log_prob_grad
+        weights, label_weights = (log_total_grad - log_prob_grad)[:, None], -log_prob_grad[:, None]
         for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
             logits = compute_logits()
             slopes = self._cap_slopes(logits)
             column, here = columns[chunk, None], is_here[chunk, None]
-            softmax.overwrite_with_gradient(logits, log_totals[chunk, None], weights[chunk, None], column, here)
-            # That subtracted a one-hot for the log-sum-exp too, whose gradient is the softmax alone.
-            logits.scatter_add_(1, column, (log_total_grad[chunk, None] * here).to(logits.dtype))
+            softmax.overwrite_with_gradient(
+                logits, log_totals[chunk, None], weights[chunk], label_weights[chunk], column, here
+            )
             gradients.add(chunk, logits, inputs, slopes)
             del logits, slopes
         return gradients.finish()

@@ -33,7 +33,9 @@ from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.training.batches import HostBatch, total_counts
 from megatron_lite.training.block_options import prepare_block
 from megatron_lite.training.expert_load import ExpertLoad, load_metrics
+from megatron_lite.training.layer_grad_norms import LayerGradNorms
 from megatron_lite.training.totals import LossGradients, Totals
+from megatron_lite.training.z_loss import NEEDS_THE_HEAD, Z_LOSS, attach_z_loss
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.seeds import derive_seed
 from megatron_lite.zero.build import build_zero_engine
@@ -50,6 +52,7 @@ class StepResult:
     grad_norm: float  # of the gradient of the weighted means, before clipping
     grad_scale: float  # turns what the gradient buffers hold into that gradient
     parameter_norm: float  # 0 unless asked for
+    layer_grad_norms: Mapping[str, float]  # the parts of `grad_norm` by their keys in the logs; empty unless asked for
     peak_memory_mib: float  # of the largest rank
     maxima: Mapping[str, float]  # over all ranks, of the numbers that the caller gave
 
@@ -81,7 +84,8 @@ class TrainEngine:
         self.mesh = Mesh.create(world, layout, model.has_experts)
         self.partition = partition_model(model, layout)
         self._clip, self._seed, self._attention_backend = optimizer.clip_grad, seed, compute.attention_backend
-        self._declared_terms = dict(model.loss_terms())
+        z_term = {Z_LOSS: Loss(weight=optimizer.z_loss_coeff)} if optimizer.z_loss_coeff else {}
+        self._declared_terms = {**model.loss_terms(), **z_term}
         self._has_fused_loss = LOSS not in self._declared_terms
         self.terms = (_CROSS_ENTROPY if self._has_fused_loss else {}) | self._declared_terms
         self._group = TensorParallelGroup.of(self.mesh, layout.sequence_parallel, layout.tp_comm_overlap)
@@ -93,6 +97,7 @@ class TrainEngine:
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(world.device))
         self._expert_load = ExpertLoad(modules, self._group)
+        self._z_loss = attach_z_loss(self._modules, optimizer.z_loss_coeff)
         optimizer_class = optimizer_class or optimizer_named(optimizer.optimizer)
         self.zero = build_zero_engine(
             blocks_by_stage, self.mesh, self._like, layout, compute, optimizer, optimizer_class
@@ -102,11 +107,17 @@ class TrainEngine:
             for index, each in modules.items()
         }
         names = [block.name for block in self.partition.blocks]
+        self._layer_grad_norms = LayerGradNorms(names, blocks_by_stage, self.zero)
         self._stages = {
             stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, names, self.zero)
             for stage in self.partition.stages_of(self.mesh.pp.rank)
         }
         self._executor = Executor(self._stages, self.partition, self.mesh, self.zero, self._expected_inputs)
+
+    @property
+    def further_terms(self) -> list[str]:
+        """Returns the names of the terms that are logged beside the loss and the head's accuracy."""
+        return [name for name in self._declared_terms if name != LOSS]
 
     def compute_gradients(
         self,
@@ -114,6 +125,7 @@ class TrainEngine:
         to_maximise: Callable[[], Mapping[str, float]] = dict,
         loss_scale: float = 1.0,
         with_parameter_norm: bool = False,
+        with_layer_grad_norms: bool = False,
     ) -> StepResult:
         """Runs forward and backward for this replica's micro-batches. Ends in the step's one wait for the device.
 
@@ -131,20 +143,24 @@ class TrainEngine:
             grad_squares = self.zero.finish_gradients()
         weight_squares = self.zero.squared_weights() if with_parameter_norm else torch.zeros_like(grad_squares)
         load = self._expert_load.measure(sums.tokens_per_expert)
-        on_device = [grad_squares, weight_squares, *load, *self._local_sums(results, sums)]
+        by_layer = self._layer_grad_norms.local_squares() if with_layer_grad_norms else []
+        on_device = [*by_layer, grad_squares, weight_squares, *load, *self._local_sums(results, sums)]
         own = to_maximise()
         summed, (memory, *maxima) = self._over_all_ranks(
             on_device, self._local_counts(batches), [peak_memory_mib(self.mesh.device), *own.values()]
         )
-        total_grad_squares, total_weight_squares, *numbers = summed
+        total_grad_squares, total_weight_squares, *numbers = summed[len(by_layer) :]
         totals = self._totals(numbers[len(load) :])
         scale = 1 / (token_weight * max(totals.counts["label"], 1))
         weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
+        if self._z_loss:
+            weighted[Z_LOSS] = totals.sums[Z_LOSS] * scale
         return StepResult(
             metrics=totals.means() | weighted | load_metrics(numbers[: len(load)]),
             grad_norm=total_grad_squares**0.5 * scale,
             grad_scale=scale,
             parameter_norm=total_weight_squares**0.5,
+            layer_grad_norms=self._layer_grad_norms.norms(summed[: len(by_layer)], scale) if by_layer else {},
             peak_memory_mib=memory,
             maxima=dict(zip(own, maxima, strict=True)),
         )
@@ -202,7 +218,12 @@ class TrainEngine:
         # cuDNN plans anew for each shape, which takes far longer than the call.
         shapes_vary = any(batch.lengths_vary or batch.cache is not None for batch in batches)
         with attention_kernel(self._attention_backend or ("flash" if shapes_vary else None)):
-            return self._executor.run(schedule, batches, sums)
+            results = self._executor.run(schedule, batches, sums)
+        if self._z_loss:
+            z_sums = self._z_loss.take_sums()
+            require(z_sums or not (results and "labels" in batches[0].tensors), NEEDS_THE_HEAD)
+            sums.values.setdefault(Z_LOSS, []).extend(z_sums)
+        return results
 
     def _on_device(self, batch: HostBatch, token_weight: float, training: bool) -> MicroBatch:
         mesh = self.mesh

@@ -35,6 +35,7 @@ from megatron_lite.training.expert_load import LOAD_METRICS
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.training.optimizer_checks import optimizer_notices, require_stored_state, trained_tensors
 from megatron_lite.training.state import resumed_schedule
+from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.machine import require_extra
 from megatron_lite.zero.deepspeed_setup import require_deepspeed
@@ -193,6 +194,7 @@ def plan_job(
     run, state = settings.run, load_plan.train_state
     partition_model(model, settings.layout)
     require_valid_terms(model)
+    require_z_loss_applies(model, settings.optimizer.z_loss_coeff)
     frozen = frozen_tensors(model.unsplit(), [*freeze_patterns, *settings.optimizer.freeze])
     trained = trained_tensors(model, record.lora, frozen, settings.optimizer)
     sizes = run.batch_sizes(settings.layout.replicas)

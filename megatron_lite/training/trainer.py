@@ -28,6 +28,7 @@ from megatron_lite.training.corruption import require_equal_replicas
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import Job
 from megatron_lite.training.non_finite import find_origin
+from megatron_lite.training.outliers import OutlierRule
 from megatron_lite.training.stopping import StopConditions
 from megatron_lite.training.watchdog import Watchdog
 from megatron_lite.utils.console import say
@@ -59,6 +60,8 @@ class Trainer:
         self.has_learnt = job.load_plan.has_learnt
         self.goodput = job.load_plan.goodput
         self.loss_scale = job.first_loss_scale()
+        self.outliers = OutlierRule(job.settings.control, job.load_plan.state)
+        self.step_logger = StepLogger(job, world)
         self.scores: dict[str, float] = {}  # of the current step
         self.stop_reason: str | None = None  # once all ranks have agreed on one
         self.watchdog = Watchdog(world, self.state.step, self._save_and_stop)
@@ -144,7 +147,7 @@ class Trainer:
         self._callbacks = [
             Profiler(job.settings.output, world),
             self._stragglers,
-            StepLogger(job, world),
+            self.step_logger,
             self.metric_writers,
             *job.callbacks,
             *([self.checkpointer] if self.checkpointer else []),
@@ -185,16 +188,17 @@ class Trainer:
         has_data = time.perf_counter()
         if not self.state.updates:
             self.engine.measure_first_load(batches)
-        result = self.engine.compute_gradients(
-            batches, self._to_maximise, loss_scale or 1.0, with_parameter_norm=self.job.logs_at(step)
-        )
+        is_logged = self.job.logs_at(step)  # an outlier is logged too, but is known only afterwards
+        by_layer = self.job.settings.output.log_layer_grad_norms and (is_logged or self.outliers.is_on)
+        result = self.engine.compute_gradients(batches, self._to_maximise, loss_scale or 1.0, is_logged, by_layer)
         has_gradients = time.perf_counter()
         if not result.is_finite and self.checkpointer:
             self.checkpointer.finish(self)  # as this may end the run
         self._review(step, result.maxima)
         self._check_replicas(step, result)
+        outlier = self.outliers.reason_to_skip(result.loss, result.grad_norm)
         try:
-            self._advance(result, lr, len(indices), tokens)
+            self._advance(result, lr, len(indices), tokens, is_outlier=bool(outlier))
         except NotFinite as error:
             raise UserError(f"{error} {find_origin(self.engine, batches, loss_scale or 1.0)}") from None
         ended = time.perf_counter()
@@ -202,12 +206,16 @@ class Trainer:
             self.goodput.step_seconds += ended - started
         if not result.is_finite:
             self.say(f"step {step} overflowed fp16, so its update is skipped")
+        if outlier:
+            self.say(f"step {step} (samples {indices[0]} to {indices[-1]}) is skipped as an outlier: {outlier}")
         return {
             "step": step,
+            **({"skipped": 1} if outlier else {}),
             **result.metrics,
             "grad_norm": result.grad_norm,
+            **result.layer_grad_norms,
             "lr": lr,
-            **({"param_norm": result.parameter_norm} if self.job.logs_at(step) else {}),
+            **({"param_norm": result.parameter_norm} if is_logged else {}),
             **self._consumed(),
             "batch_size": len(indices),
             "step_time_s": ended - started,
@@ -245,25 +253,28 @@ class Trainer:
     def _sample_indices(self, consumed: int) -> range:
         return range(consumed, consumed + self.job.batch_sizes.at(consumed))
 
-    def _advance(self, result: StepResult | None, lr: float, samples: int, tokens: int) -> None:
+    def _advance(
+        self, result: StepResult | None, lr: float, samples: int, tokens: int, is_outlier: bool = False
+    ) -> None:
         """Makes the state that of the next step. There is no `result` if the user has it skipped."""
         state = self.state
         with self.watchdog.advancing(state.step + 1), traced("update"):
             self.scores = {}
             if result:
-                self._update(result, lr)
+                self._update(result, lr, is_outlier)
+                self.outliers.record(result.loss, result.grad_norm)
             state.step += 1
             state.consumed_samples += samples
             state.consumed_tokens += tokens
             if result is None or result.is_finite:
                 state.updated_samples += samples
 
-    def _update(self, result: StepResult, lr: float) -> None:
+    def _update(self, result: StepResult, lr: float, is_outlier: bool) -> None:
         if self.checkpointer:
             self.checkpointer.saver.wait_for_copy()
         if self.loss_scale:
             self.loss_scale = self.loss_scale.after_step(not result.is_finite, self.job.settings.loss_scale)
-        if result.is_finite:
+        if result.is_finite and not is_outlier:
             self.engine.update(result, lr, self.job.schedule.embedding_rate(self.state.updated_samples))
             self.state.updates += 1
             self.scores["train_loss"] = result.loss
@@ -271,7 +282,7 @@ class Trainer:
             if self.checkpointer:
                 self.checkpointer.note_update(has_learnt=result.grad_norm > 0 and lr > 0)
             return
-        if not self.loss_scale:
+        if not (self.loss_scale or is_outlier):
             step = self.state.step + 1
             raise NotFinite(
                 f"Step {step} has loss {result.loss} and gradient norm {result.grad_norm}, so the run stops without "

@@ -27,6 +27,7 @@ from megatron_lite.sharding.parameters import FROZEN, GRADIENT, WEIGHT, Slice
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import require_installed, require_valid_terms
+from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
@@ -144,6 +145,7 @@ def verification_task(
     require(not settings.cluster.dry_run, "verify compares real numbers, so it has no --dry-run. Try --device cpu.")
     require_installed(settings)
     require_valid_terms(model)
+    require_z_loss_applies(model, settings.optimizer.z_loss_coeff)
     partition_model(model, settings.layout)
     # The model may be a smaller form of the job's, without some of the layers that --freeze names.
     present = [pattern for pattern in settings.optimizer.freeze if fnmatch.filter(model.logical_tensors(), pattern)]

@@ -22,7 +22,7 @@ def test_kernels_equal_their_twins(device):
     ("module", "kernel", "types"),
     [
         ("cross_entropy_triton", "log_sum_exp_kernel", "*bf16 *i64 *u1 *fp32 *fp32"),
-        ("cross_entropy_triton", "softmax_gradient_kernel", "*bf16 *fp32 *fp32 *i64 *u1"),
+        ("cross_entropy_triton", "softmax_gradient_kernel", "*bf16 *fp32 *fp32 *fp32 *i64 *u1"),
         ("adamw_triton", "adamw_kernel", "*fp32 *fp32 *fp32 *fp32 *bf16 i32" + " fp32" * 7),
         ("permutation_triton", "sum_rows_kernel", "*bf16 *i64 *bf16"),
         ("swiglu_triton", "swiglu_kernel", "*bf16 *fp32 *bf16"),

@@ -35,10 +35,11 @@ def check_cross_entropy(device, dtype, width):
     log_sum, rival = Softmax().log_sum_exp(logits, column, here)
     for ours, twins in zip(TritonSoftmax().log_sum_exp(logits, column, here), (log_sum, rival), strict=True):
         assert_same(ours, twins)
-    gradients = [logits.clone(), logits.clone()]
-    for softmax, gradient in zip((TritonSoftmax(), Softmax()), gradients, strict=True):
-        softmax.overwrite_with_gradient(gradient, log_sum + 0.5, weights, column, here)
-    assert_same(*gradients)
+    for softmax_weights in (weights, weights * (1 + 2e-3 * log_sum)):  # without and with z-loss
+        gradients = [logits.clone(), logits.clone()]
+        for softmax, gradient in zip((TritonSoftmax(), Softmax()), gradients, strict=True):
+            softmax.overwrite_with_gradient(gradient, log_sum + 0.5, softmax_weights, weights, column, here)
+        assert_same(*gradients)
 
 
 def check_adamw(device, dtype, count):

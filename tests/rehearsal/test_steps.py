@@ -46,7 +46,7 @@ def varying_pairs(has_encoder):
     ("flags", "rank"),
     [
         (f"{QWEN} --dp 8 --zero-stage 0", 0),
-        (f"{EIGHT_B} --tp 2 --dp 4 --vocab-size 32001", 7),
+        (f"{EIGHT_B} --tp 2 --dp 4 --vocab-size 32001 --z-loss-coeff 1e-4", 7),
         (f"{EIGHT_B} --tp 2 --no-sequence-parallel --dp 4 --zero-stage 2 --grad-reduce-in-bf16", 3),
         (f"{EIGHT_B} --dp 8 --zero-stage 3 --recompute-granularity selective --hidden-dropout 0.1", 0),
         (f"{QWEN} --dp 8 --zero-stage 3 --zero-shard-size 4", 5),
@@ -83,6 +83,23 @@ def test_replicas_are_compared_on_the_device_with_one_wait_for_each_group(flags)
         counts = device.start_counting()
         compare_replicas(engine.zero)
     assert counts.waits["a copy to the host"] == counts.launches["allreduce_"] > 1
+
+
+@pytest.mark.parametrize("flags", ["--tp 2 --dp 4", "--dp 8 --zero-stage 2 --offload"])
+def test_z_loss_and_layer_grad_norms_add_no_wait_and_no_collective(flags):
+    def count(is_on):
+        with rehearsed_rank(0, 8) as (world, device):
+            settings = read_flags(f"--dry-run {ONE_LAYER} --no-compile {flags} --z-loss-coeff {1e-4 * is_on}")
+            engine = TrainEngine(named_model(settings), world, settings.layout, settings.compute, settings.optimizer)
+            batches = make_micro_batches(engine.model.mock_samples(0), range(1), 1, Group())
+            counts = device.start_counting()
+            result = engine.compute_gradients(batches, with_layer_grad_norms=is_on)
+        assert len(result.layer_grad_norms) == 3 * is_on and ("z_loss" in result.metrics) == is_on
+        return counts
+
+    on, off = count(True), count(False)
+    assert on.waits == {"a copy to the host": 1} and on.launches["allreduce_"] == off.launches["allreduce_"]
+    assert on.matmul_flops == off.matmul_flops
 
 
 def test_experts_compile_once_for_all_lengths():

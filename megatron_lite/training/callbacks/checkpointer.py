@@ -98,6 +98,8 @@ class Checkpointer(Callback):
                 "progress": trainer.state.to_stored(),
                 "schedule": job.schedule.to_stored(),
                 "loss_scale": trainer.loss_scale.to_stored() if trainer.loss_scale else None,
+                "recent_steps": trainer.outliers.recent.to_stored(),
+                "unlogged_steps": trainer.step_logger.to_stored(),
                 "settings": job.noted_settings,
                 "data": job.data_identity,
                 "scores": dict(trainer.scores),

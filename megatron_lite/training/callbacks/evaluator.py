@@ -76,13 +76,13 @@ class Evaluator(Callback):
             totals, by_source = self._totals_by_source(samples, indices)
         else:
             totals, by_source = self._totals(samples, indices), {}
-        means, declared = totals.means(), self._job.model.loss_terms()
-        row = {f"{split}_{name}": means[name] for name in (LOSS, *declared)}
+        means, further = totals.means(), self._engine.further_terms
+        row = {f"{split}_{name}": means[name] for name in (LOSS, *further)}
         line = f"step {step}: {split} loss {means[LOSS]:.4f}"
-        if LOSS not in declared:  # it is a cross-entropy
+        if LOSS not in self._job.model.loss_terms():  # it is a cross-entropy
             row[f"{split}_ppl"] = perplexity = math.exp(min(means[LOSS], 20))
             line += f", perplexity {perplexity:.2f}"
-        trainer.say(", ".join([line, *(f"{name} {means[name]:.4g}" for name in declared if name != LOSS)]))
+        trainer.say(", ".join([line, *(f"{name} {means[name]:.4g}" for name in further)]))
         if 0 < len(by_source) <= _SOURCES_ON_THE_CONSOLE:
             trainer.say("  by source: " + ", ".join(f"{name} {each:.4f}" for name, each in by_source.items()))
         row |= {f"{split}_loss/{name}": each for name, each in by_source.items()}
