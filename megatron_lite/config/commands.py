@@ -54,7 +54,11 @@ _FINETUNING: Groups = (
 
 
 _WHOLE_PROMPT = 1 << 30
-_NOT_IN_FINETUNING = {"seq_length": "--max-source-length and --max-target-length", "train_tokens": "--train-epochs"}
+_NOT_IN_FINETUNING = {
+    "seq_length": "--max-source-length and --max-target-length",
+    "train_tokens": "--train-epochs",
+    "step_batch_size_schedule": "--rampup-batch-size",
+}
 
 
 def _with_demo_defaults(values: Values) -> Values:

@@ -219,7 +219,7 @@ class TrainEngine:
         shapes_vary = any(batch.lengths_vary or batch.cache is not None for batch in batches)
         with attention_kernel(self._attention_backend or ("flash" if shapes_vary else None)):
             results = self._executor.run(schedule, batches, sums)
-        if self._z_loss:
+        if self._z_loss and self._has_fused_loss:
             z_sums = self._z_loss.take_sums()
             require(z_sums or not (results and "labels" in batches[0].tensors), NEEDS_THE_HEAD)
             sums.values.setdefault(Z_LOSS, []).extend(z_sums)

@@ -168,6 +168,7 @@ def test_mistakes_are_named(references, tmp_path):
         (f"--load {references.folder('t5')} {data}", "without a tokenizer"),
         (f"--load {folder} {data} --source-field text", "line 1 has no key 'text'. Keys found: 'source', 'target'"),
         (f"--load {folder} {data} --seq-length 8", "--max-source-length"),
+        (f"--load {folder} {data} --step-batch-size-schedule 0:2 1K:4", "Use --rampup-batch-size"),
         (f"--load {folder} {data} --metrics rouge", "--valid-data"),
         (f"--load {folder} {data} --lora-rank 2 --lora-targets q_proj", "q_proj is no projection"),
         (f"--load {folder} {data} --lora-alpha 2", "--lora-rank is required"),
