@@ -74,6 +74,16 @@ py::array read_tokens(const TableFormat& format, const py::array& table, const p
   return rows;
 }
 
+std::vector<std::array<int64_t, 3>> find_documents(const TableFormat& format, const py::array& table,
+                                                   const py::array& lengths, int64_t start, int64_t count) {
+  std::vector<std::array<int64_t, 3>> found;
+  const TableReader order(format, {flat_bytes(table), table.nbytes()});
+  visit_documents(order, view<int32_t>(lengths), start, count, [&](int64_t document, int64_t skipped, int64_t taken) {
+    found.push_back({document, skipped, taken});
+  });
+  return found;
+}
+
 py::array_t<int64_t> shuffled_range(int64_t start, int64_t stop, uint64_t seed) {
   py::array_t<int64_t> values(stop - start);
   int64_t* out = values.mutable_data();
@@ -156,6 +166,7 @@ PYBIND11_MODULE(_native, module) {
       .def_property_readonly("nbytes", &TableFormat::bytes)
       .def("write", write_table, "parts"_a, "draws"_a, "lengths"_a, "block_bits"_a, "scratch"_a, "write"_a)
       .def("items", read_items, "content"_a, "places"_a)
+      .def("documents", find_documents, "content"_a, "lengths"_a, "start"_a, "count"_a)
       .def("tokens", read_tokens, "content"_a, "tokens"_a, "lengths"_a, "byte_offsets"_a, "starts"_a, "count"_a);
 
   py::class_<HalvingBlend>(module, "HalvingBlend")
@@ -165,7 +176,8 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<GreedyBlend>(module, "GreedyBlend")
       .def(py::init<std::vector<double>>(), "shares"_a)
-      .def("locate", &GreedyBlend::locate, "position"_a, without_gil());
+      .def("locate", &GreedyBlend::locate, "position"_a, without_gil())
+      .def("counts", &GreedyBlend::counts, "length"_a, without_gil());
 
   py::class_<MappedFile>(module, "MappedFile", py::buffer_protocol())
       .def(py::init<int, size_t>(), "descriptor"_a, "size"_a)

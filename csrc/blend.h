@@ -81,6 +81,25 @@ class GreedyBlend {
   Place locate(int64_t position) {
     if (position < 0) throw std::out_of_range("the position is negative");
     const std::lock_guard<std::mutex> lock(growing_);
+    reach(position);
+    return latest_[latest_.size() - (served_ - position)];
+  }
+
+  // How many of the first `length` positions each source serves.
+  std::vector<int64_t> counts(int64_t length) {
+    if (length < 0) throw std::out_of_range("the length is negative");
+    const std::lock_guard<std::mutex> lock(growing_);
+    reach(length);
+    std::vector<int64_t> served = taken_;
+    for (auto place = latest_.end() - (served_ - length); place != latest_.end(); ++place) --served[place->first];
+    return served;
+  }
+
+ private:
+  static constexpr size_t kKept = 1 << 20;  // far more than a global batch, within which a rank goes back and forth
+
+  // Makes `position` one of the latest.
+  void reach(int64_t position) {
     if (position < served_ - static_cast<int64_t>(latest_.size())) {
       served_ = 0;
       latest_.clear();
@@ -91,11 +110,7 @@ class GreedyBlend {
       latest_.emplace_back(source, taken_[source]++);
       if (latest_.size() > kKept) latest_.pop_front();
     }
-    return latest_[latest_.size() - (served_ - position)];
   }
-
- private:
-  static constexpr size_t kKept = 1 << 20;  // far more than a global batch, within which a rank goes back and forth
 
   size_t furthest_behind(double served) const {
     size_t found = 0;

@@ -18,6 +18,30 @@ inline int64_t first_misplaced_document(Span<int32_t> lengths, Span<int64_t> byt
   return -1;
 }
 
+// Calls visit(document, skipped, taken) for each part of a document among `count` tokens of the stream that `order`
+// joins, from token `first` on.
+template <typename Visit>
+void visit_documents(const TableReader& order, Span<int32_t> lengths, int64_t first, int64_t count, Visit visit) {
+  if (first < 0) throw std::out_of_range("the sample is outside the stream");
+  int64_t place = order.group_at(first) * kGroupItems;
+  Group group = order.group(place / kGroupItems);
+  if (group.tokens_before < 0 || group.tokens_before > first) throw std::out_of_range("the stream has a gap");
+  for (int64_t skipped = first - group.tokens_before; count > 0; ++place) {
+    if (place >= order.size()) throw std::out_of_range("the sample is outside the stream");
+    if (place % kGroupItems == 0) group = order.group(place / kGroupItems);
+    const int64_t document = group.items[place % kGroupItems], length = lengths[document];
+    if (length < 0) throw std::out_of_range("a document has a negative length");
+    if (skipped >= length) {
+      skipped -= length;
+      continue;
+    }
+    const int64_t taken = std::min(count, length - skipped);
+    visit(document, skipped, taken);
+    count -= taken;
+    skipped = 0;
+  }
+}
+
 // The documents of a token file, joined in the order of a table.
 // It trusts none of its arrays: a file may be corrupt, or be overwritten while it is mapped.
 class DocumentStream {
@@ -28,24 +52,9 @@ class DocumentStream {
 
   // Copies `count` tokens of the stream, from token `first` on.
   void read(int64_t first, int64_t count, char* out) const {
-    if (first < 0) throw std::out_of_range("the sample is outside the stream");
-    int64_t place = order_.group_at(first) * kGroupItems;
-    Group group = order_.group(place / kGroupItems);
-    if (group.tokens_before < 0 || group.tokens_before > first) throw std::out_of_range("the stream has a gap");
-    for (int64_t skipped = first - group.tokens_before; count > 0; ++place) {
-      if (place >= order_.size()) throw std::out_of_range("the sample is outside the stream");
-      if (place % kGroupItems == 0) group = order_.group(place / kGroupItems);
-      const int64_t document = group.items[place % kGroupItems], length = lengths_[document];
-      if (length < 0) throw std::out_of_range("a document has a negative length");
-      if (skipped >= length) {
-        skipped -= length;
-        continue;
-      }
-      const int64_t taken = std::min(count, length - skipped);
+    visit_documents(order_, lengths_, first, count, [&](int64_t document, int64_t skipped, int64_t taken) {
       out = copy_tokens(document, skipped, taken, out);
-      count -= taken;
-      skipped = 0;
-    }
+    });
   }
 
  private:

@@ -1,6 +1,6 @@
-"""Check token files and show what they hold: counts and lengths, one document, or the text of a training step."""
+"""Check token files and show what they hold: counts and lengths, one document, or the samples of a training step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from megatron_lite.config.commands import INSPECT_DATA
@@ -10,11 +10,12 @@ from megatron_lite.config.run import RunConfig
 from megatron_lite.config.settings import InspectDataSettings
 from megatron_lite.config.tools import InspectConfig
 from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
-from megatron_lite.data.indexed.inspection import check_and_describe, render
-from megatron_lite.data.indexed.meta import DatasetMeta, compare_tokenizers, read_meta
+from megatron_lite.data.indexed.inspection import check_and_describe, recorded_tokenizer, render
+from megatron_lite.data.indexed.meta import compare_tokenizers, read_meta
+from megatron_lite.data.pretrain.mixing import RunStart
 from megatron_lite.data.pretrain.splits import open_datasets
-from megatron_lite.data.samples import IGNORED_LABEL, Samples
-from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer, load_tokenizer
+from megatron_lite.data.pretrain.step_report import describe_step
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer
 from megatron_lite.utils.console import warn
 from megatron_lite.utils.errors import UserError, require
 
@@ -23,19 +24,17 @@ _ORDER_OPTIONS = ("seed", "split", "data_order")
 _STEP_OPTIONS = (*RunConfig.options(), *_ORDER_OPTIONS)
 _OWN_OPTIONS = {*InspectConfig.options(), *DataConfig.options(), *RunConfig.options()}
 _MASK_OPTIONS = ("reset_attention_mask", "reset_position_ids", "eod_mask_loss", "eod_id")
-_LOSS_OPTIONS = (*_MASK_OPTIONS, "eval_micro_batch_size")
+_LOSS_OPTIONS = (*_MASK_OPTIONS, "eval_micro_batch_size", "show_loss")
 
 
 def main(argv: Sequence[str]) -> None:
     settings = INSPECT_DATA.resolve(argv)
     config = settings.inspect
-    if config.step and settings.explicit - _OWN_OPTIONS:
+    if config.step and (settings.explicit - _OWN_OPTIONS or config.loss_checkpoint):
         from megatron_lite.cli.inspect_run import step_of_run  # it needs torch
 
-        samples, sample_indices, tokenizer, prefixes = step_of_run(config.step, settings)
-        if tokenizer is None and not config.ids:
-            tokenizer = _recorded_tokenizer({prefix: read_meta(prefix) for prefix in prefixes})
-        _print_step(config.step, samples, sample_indices, None if config.ids else tokenizer)
+        for line in step_of_run(config.step, settings):
+            print(line)
     else:
         _inspect_files(settings)
 
@@ -53,7 +52,7 @@ def _inspect_files(settings: InspectDataSettings) -> None:
     metas = {prefix: read_meta(prefix) for prefix in prefixes}
     tokenizer = load_configured_tokenizer(data) if data.tokenizer else None
     if tokenizer is None and not (config.shows_counts or config.ids):
-        tokenizer = _recorded_tokenizer(metas)
+        tokenizer = recorded_tokenizer(metas)
     for notice in compare_tokenizers(metas, tokenizer):
         print(notice)
     if config.step is not None:
@@ -63,16 +62,6 @@ def _inspect_files(settings: InspectDataSettings) -> None:
     else:
         for prefix, meta in metas.items():
             print(*check_and_describe(IndexedDataset(prefix), meta, tokenizer), sep="\n")
-
-
-def _recorded_tokenizer(metas: Mapping[str, DatasetMeta | None]) -> Tokenizer:
-    meta = next(filter(None, metas.values()), None)
-    if meta is None:
-        raise UserError("The data does not record its tokenizer. Give --tokenizer, or --ids to see the token ids.")
-    try:
-        return load_tokenizer(meta.tokenizer.name)
-    except UserError as error:
-        raise UserError(f"The data's own tokenizer does not load, so give --tokenizer or --ids. {error}") from None
 
 
 def _show_document(number: int, prefixes: Sequence[str], tokenizer: Tokenizer | None) -> None:
@@ -87,7 +76,7 @@ def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, token
     if run.seq_length is None or run.global_batch_size is None:
         raise UserError("--step needs the run's --seq-length and --global-batch-size, and its --seed and --split.")
     sizes = run.batch_sizes(dp=1)
-    datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed)
+    datasets = open_datasets(data, run.seq_length, _ANY_ID, run.seed, start=RunStart(sizes))
     sample_indices = range(sizes.samples_in(step - 1), sizes.samples_in(step))
     if data.data_order == "megatron":
         length = run.samples(sizes, run.seq_length, lambda: datasets.train.per_epoch)
@@ -98,15 +87,4 @@ def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, token
     values = asdict(run) | asdict(data)
     if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in settings.explicit]:
         warn(f"This assumes {', '.join(assumed)}. A run with others reads other samples: give its flags or --config.")
-    _print_step(step, datasets.train, sample_indices, tokenizer)
-
-
-def _print_step(step: int, samples: Samples, sample_indices: range, tokenizer: Tokenizer | None) -> None:
-    batch = {name: array.tolist() for name, array in samples.batch(sample_indices).items()}
-    for row, sample_index in enumerate(sample_indices):
-        labels = batch["labels"][row]
-        if "source" in batch:
-            text = f"{render(batch['source'][row], tokenizer)}\n--- its target ---\n{render(labels, tokenizer)}"
-        else:
-            text = render(batch["tokens"][row] + [label for label in labels[-1:] if label != IGNORED_LABEL], tokenizer)
-        print(f"--- step {step}, sample {sample_index} ---\n{text}")
+    print(*describe_step(step, datasets, sample_indices, tokenizer), sep="\n")

@@ -92,6 +92,9 @@ class ControlConfig(OptionGroup):
     """Stopping early (each saves first, as do SIGTERM, SIGUSR1 and Ctrl-C) and skipping."""
 
     exit_interval: int | None = option(None, "Exit after any step that is a multiple of this.", at_least=1)
+    phase_transition_iterations: tuple[str, ...] = option(
+        (), "Exit after each of these steps, so that the next launch can name another mix. See also --data-schedule."
+    )
     exit_duration_in_mins: float | None = option(None, "Exit once this long has passed since the start.", above=0)
     kill_switch_path: str | None = option(
         None, "Exit when this file appears, and do not start while it exists.", is_local=True
@@ -115,6 +118,15 @@ class ControlConfig(OptionGroup):
             self.skip_outlier_sigmas or self.skip_outlier_window == ControlConfig.skip_outlier_window,
             "--skip-outlier-window needs --skip-outlier-sigmas, which turns the skipping on.",
         )
+        self.phase_ends()
+
+    def phase_ends(self) -> list[int]:
+        words = " ".join(self.phase_transition_iterations).replace(",", " ").split()
+        require(
+            all(re.fullmatch(r"[1-9]\d{0,17}", word) for word in words),
+            f"--phase-transition-iterations is '{' '.join(words)}'. Give steps from 1, as in 9000,9500.",
+        )
+        return list(map(int, words))
 
     def skipped_steps(self) -> list[range]:
         ranges = []

@@ -1,6 +1,7 @@
 """Each command's name, purpose and flags. No torch is imported, so --help and a mistyped flag are answered at once."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -143,10 +144,11 @@ INSPECT_DATA = Command(
     "inspect_data.py",
     InspectDataSettings,
     (InspectConfig, *PRETRAINING_GROUPS),
-    "Check token files, and show a document or the text of a step",
+    "Check token files, and show a document or a step's samples and their losses",
     "It takes the flags of the training command.",
     lambda values: _without_weights_or_gpus(_with_demo_defaults(values)),
 )
+SCORE_STEP = replace(INSPECT_DATA, with_defaults=_with_demo_defaults)  # the same flags, for real devices
 INSPECT_EXAMPLES = Command(
     "inspect_examples.py",
     InspectExamplesSettings,

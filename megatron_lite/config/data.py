@@ -55,6 +55,9 @@ class DataConfig(TokenizerConfig):
     data_path: tuple[str, ...] = option(
         (), "Token files, as PREFIX or as WEIGHT PREFIX WEIGHT PREFIX ... Prefixes without weights blend by size."
     )
+    data_schedule: tuple[str, ...] = option(
+        (), "Later mixes, each as STEP: and what --data-path takes, as in 9000: 0.2 web 0.8 math. It follows that step."
+    )
     split: str = option(_DEFAULT_SPLIT, "The shares of the documents for training, validation and test, in file order.")
     train_data_path: tuple[str, ...] = option((), "In place of --data-path and --split: files for training alone.")
     valid_data_path: tuple[str, ...] = option((), "The same for validation.")
@@ -93,6 +96,15 @@ class DataConfig(TokenizerConfig):
             not (self.mock_data and self.data_order == "megatron"),
             "--data-order megatron is an order of token files, and --mock-data has none. Drop one of them.",
         )
+        if self.data_schedule:
+            require(
+                self.data_path or self.train_data_path,
+                "--data-schedule changes a mix of token files. Give the first mix as --data-path.",
+            )
+            require(
+                self.data_order == "native",
+                "--data-order megatron has one mix for the whole run, so it excludes --data-schedule. Drop one.",
+            )
         self.prefixes()
         self.split_shares()
 
@@ -104,27 +116,39 @@ class DataConfig(TokenizerConfig):
 
     def prefixes(self) -> list[tuple[str, str]]:
         """Every corpus that is named, after the flag that names it."""
-        return [(flag_name(name), prefix) for name in PATH_OPTIONS for _, prefix in self.sources(name)]
+        named = [(flag_name(name), prefix) for name in PATH_OPTIONS for _, prefix in self.sources(name)]
+        scheduled = {prefix: None for entries in self.scheduled_mixes().values() for _, prefix in entries}
+        known = {prefix for _, prefix in named}
+        return named + [("--data-schedule", prefix) for prefix in scheduled if prefix not in known]
 
     def sources(self, name: str = "data_path") -> list[tuple[float | None, str]]:
         """The weight and the prefix of each corpus of one option. Either all have a weight or none has."""
-        words, flag = list(getattr(self, name)), flag_name(name)
+        words = list(getattr(self, name))
         if len(words) == 1 and _is_number(words[0].partition(" ")[0]):
             words = words[0].split()  # a whole blend in quotes, or on one line of a YAML file
-        if len(words) == 1 or not any(map(_is_number, words)):
-            return [(None, prefix) for prefix in words]
-        weights, prefixes = words[::2], words[1::2]
-        require(
-            len(weights) == len(prefixes) and all(map(_is_number, weights)),
-            f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every prefix, as in "
-            "0.7 web 0.3 code, or none.",
-        )
-        for weight, prefix in zip(weights, prefixes, strict=True):
-            require(
-                0 < float(weight) < math.inf,
-                f"{flag} gives {prefix} the weight {weight}, but a weight must be a finite number above 0.",
-            )
-        return [(float(weight), prefix) for weight, prefix in zip(weights, prefixes, strict=True)]
+        return _weighted(words, flag_name(name))
+
+    def scheduled_mixes(self) -> dict[int, list[tuple[float | None, str]]]:
+        """The sources of each mix of --data-schedule, by the step that it follows, in order."""
+        words_by_step: dict[int, list[str]] = {}
+        step = 0
+        for text in self.data_schedule:
+            # Whole entries may be in quotes, or on the lines of a YAML file.
+            for word in text.split() if re.match(r"\s*\d+:\s", text) else [text]:
+                if re.fullmatch(r"\d{1,18}:", word):
+                    require(
+                        int(word[:-1]) > step,
+                        f"--data-schedule has '{word}' after step {step}, but its steps must rise, from 1 on. The "
+                        "first mix is --data-path.",
+                    )
+                    step = int(word[:-1])
+                    words_by_step[step] = []
+                else:
+                    require(step, f"--data-schedule begins with '{word}'. Begin with a step, as in 9000: 1 web 4 math.")
+                    words_by_step[step].append(word)
+        for step, words in words_by_step.items():
+            require(words, f"--data-schedule has no source after '{step}:'. Give what --data-path would take.")
+        return {step: _weighted(words, f"--data-schedule at {step}") for step, words in words_by_step.items()}
 
     def split_shares(self) -> list[float]:
         """The shares of training, validation and test, which add up to 1."""
@@ -148,6 +172,23 @@ class TextDataConfig(FieldsConfig, ReadingConfig):
     def check(self) -> None:
         super().check()
         require("-" not in (*self.train_data, *self.valid_data), "A run cannot resume on standard input. Give files.")
+
+
+def _weighted(words: list[str], flag: str) -> list[tuple[float | None, str]]:
+    if len(words) == 1 or not any(map(_is_number, words)):
+        return [(None, prefix) for prefix in words]
+    weights, prefixes = words[::2], words[1::2]
+    require(
+        len(weights) == len(prefixes) and all(map(_is_number, weights)),
+        f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every prefix, as in "
+        "0.7 web 0.3 code, or none.",
+    )
+    for weight, prefix in zip(weights, prefixes, strict=True):
+        require(
+            0 < float(weight) < math.inf,
+            f"{flag} gives {prefix} the weight {weight}, but a weight must be a finite number above 0.",
+        )
+    return [(float(weight), prefix) for weight, prefix in zip(weights, prefixes, strict=True)]
 
 
 def _is_number(word: str) -> bool:

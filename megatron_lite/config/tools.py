@@ -73,11 +73,19 @@ class InspectConfig(OptionGroup):
     document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
     step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
     ids: bool = option(False, "Show those as token ids, not as text.")
+    show_loss: bool = option(True, "Score the step's samples with a checkpoint of the run, under the flags' layout.")
+    loss_checkpoint: str | None = option(
+        None, "The weights to score them with. Default: the run's latest checkpoint up to that step.", is_local=True
+    )
 
     mutually_exclusive = (("document", "step"),)
 
     def check(self) -> None:
         require(not (self.ids and self.shows_counts), "--ids needs --document N or --step N.")
+        require(
+            self.loss_checkpoint is None or (self.step and self.show_loss),
+            "--loss-checkpoint scores the samples of a step, so it needs --step N, without --no-show-loss.",
+        )
 
     @property
     def shows_counts(self) -> bool:

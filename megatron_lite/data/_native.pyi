@@ -48,6 +48,8 @@ class ShuffleTable:
         2^block_bits items takes 8 bytes for each in the open file `scratch`.
         """
     def items(self, content: np.ndarray, places: Sequence[int]) -> list[int]: ...
+    def documents(self, content: np.ndarray, lengths: np.ndarray, start: int, count: int) -> list[list[int]]:
+        """Returns what `tokens` reads for one start: each document, the tokens skipped in it, and those taken."""
     def tokens(
         self,
         content: np.ndarray,
@@ -73,6 +75,7 @@ class GreedyBlend:
 
     def __init__(self, shares: Sequence[float]) -> None: ...
     def locate(self, position: int) -> tuple[int, int]: ...
+    def counts(self, length: int) -> list[int]: ...
 
 class MappedFile:
     """A read-only memory map of a file, which outlives the descriptor."""

@@ -49,7 +49,7 @@ def dry_run(job: Job) -> None:
         return
     layout, compute = _rehearsable(settings.layout, settings.compute)
     count = micro_batch_count(job.batch_sizes.full, settings.run.micro_batch_size, layout.replicas)
-    batch = _largest_micro_batch(data.train, settings.run.micro_batch_size)
+    batch = _largest_micro_batch(data.train, settings.run.micro_batch_size, job.load_plan.train_state.consumed_samples)
     cluster = settings.cluster
     print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
     print(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}", flush=True)
@@ -112,8 +112,8 @@ def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int)
     return 2 * layout.pp
 
 
-def _largest_micro_batch(samples: Samples, size: int) -> HostBatch:
-    positions: Sequence[int] = range(size)
+def _largest_micro_batch(samples: Samples, size: int, consumed: int) -> HostBatch:
+    positions: Sequence[int] = range(consumed, consumed + size)  # earlier ones may be of sources that have gone
     if isinstance(samples, SizedSamples):
         searched = range(min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
         positions = [position for _, position in sorted(zip(samples.sizes(searched), searched, strict=True))[-size:]]

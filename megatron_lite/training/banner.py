@@ -26,7 +26,8 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         *(["compiled"] if compute.compile else []),
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
-    samples = job.batch_sizes.samples_in(job.steps)
+    state = job.load_plan.train_state
+    samples = job.batch_sizes.samples_in(max(0, job.steps - state.step), state.consumed_samples)
     growing = f"{job.batch_sizes.at(0)} to " if job.batch_sizes.earlier else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     rows = {

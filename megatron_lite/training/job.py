@@ -12,6 +12,7 @@ from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.run import BatchSizes
 from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
@@ -67,6 +68,7 @@ class Job:
     notices: Sequence[str]
     scorer: Scorer | None
     callbacks: Sequence[Callback] = ()  # the user's
+    mix_history: MixHistory | None = None  # of token files in our own order
 
     @property
     def noted_settings(self) -> dict[str, Any]:
@@ -120,6 +122,7 @@ class Job:
             **self.settings.signature(),
             **{flag_name(name): str(value) for name, value in self.record.config.items()},
             "the data": " ".join(map(str, self.data_identity.values())),
+            "the mixes": self.mix_history.fingerprint() if self.mix_history else "none",
             "the model": f"{self.model.describe()} of {len(self.model.blocks())} blocks",
             "the loss terms": str(self.model.loss_terms()),
             "the number of frozen tensors": str(len(self.frozen)),
@@ -239,6 +242,7 @@ def plan_job(
         data_identity=identity,
         notices=notices,
         scorer=scorer,
+        mix_history=data.resumable_history,
     )
     if not (load_plan.stored and load_plan.state and state.step < steps):
         return job
@@ -293,7 +297,8 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
     has_begun = job.load_plan.train_state.step > 0  # what --train-iters 0 saves has not
     if has_begun and settings.checkpoint.load_optim:
         schedule = resumed_schedule(LearningRateSchedule.from_stored(state["schedule"]), schedule, settings.checkpoint)
-    if changed := [name for name, value in job.data_identity.items() if state["data"].get(name) != value]:
+    noted = ["data"] if job.mix_history and job.load_plan.mix_history else []  # by the change of mix
+    if changed := [key for key, now in job.data_identity.items() if state["data"].get(key) != now and key not in noted]:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
     for name, before in state.get("settings", {}).items():
         if (now := job.noted_settings.get(name, before)) != before:

@@ -13,10 +13,11 @@ from megatron_lite.checkpoint.megatron.reader import find_megatron_step
 from megatron_lite.checkpoint.run_folder import read_scores, saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
-from megatron_lite.config.run import RunConfig
+from megatron_lite.config.run import BatchSizes, RunConfig
 from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.training.goodput import Goodput
-from megatron_lite.training.state import TrainState
+from megatron_lite.training.state import BatchStage, TrainState
 from megatron_lite.utils.errors import require
 
 AnyTraining = TypeVar("AnyTraining", bound=TrainingSettings)
@@ -70,6 +71,20 @@ class LoadPlan:
             return TrainState()
         state = TrainState.from_stored(self.state["progress"])
         return state if self.stored.optimizer_state_names else replace(state, updates=0)  # their bias correction is new
+
+    @property
+    def mix_history(self) -> MixHistory | None:
+        stored = (self.state or {}).get("mixes")
+        return MixHistory.from_stored(stored) if stored else None
+
+    def batch_stages(self, sizes: BatchSizes) -> list[BatchStage]:
+        """Returns the batch sizes of the run's steps, as far as they are recorded, with `sizes` from here on."""
+        state = self.train_state
+        stored = map(BatchStage.from_stored, (self.state or {}).get("batch_sizes", ()))
+        stages = [stage for stage in stored if stage.step < state.step]
+        if stages and stages[-1].sizes == sizes:
+            return stages
+        return [*stages, BatchStage(state.step, state.consumed_samples, sizes.full, sizes.earlier)]
 
     @property
     def has_learnt(self) -> bool:

@@ -12,6 +12,7 @@ from megatron_lite.config.settings import PretrainSettings
 from megatron_lite.data.indexed.text_cache import with_tokenized
 from megatron_lite.data.pretrain.builtin_sample import SAMPLE_VOCAB_SIZE, build_sample
 from megatron_lite.data.pretrain.document_mask import with_eod
+from megatron_lite.data.pretrain.mixing import RunStart
 from megatron_lite.data.pretrain.span_corruption import SpanCorruptionDataset, sentinel_ids
 from megatron_lite.data.pretrain.splits import Datasets, open_datasets
 from megatron_lite.data.samples import Samples
@@ -54,16 +55,32 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
         open_data = _next_token(settings, model, tokenizer, notices)
     notices += settings.unused_flag_notices(*model.unused_flag_rules())
     record, files = source.record(plan.stored, model.config)
-    return plan_job(
+    state, sizes = plan.train_state, settings.run.batch_sizes(settings.layout.replicas)
+    start = RunStart(sizes, state.step, state.consumed_samples, plan.mix_history)
+    job = plan_job(
         settings,
         plan,
         model,
         record=record,
         tokenizer_files=files,
-        open_data=open_data,
+        open_data=partial(open_data, start=start),
         tokenizer=tokenizer,
         notices=notices,
     )
+    return replace(job, notices=[*job.notices, *_on_unrecorded_mix(job)])
+
+
+def _on_unrecorded_mix(job: Job) -> list[str]:
+    """A checkpoint of release 0.1.0 has only a fingerprint of its mix, which tells no source's position."""
+    plan = job.load_plan
+    if not (plan.state and plan.train_state.step and job.mix_history) or "mixes" in plan.state:
+        return []
+    if plan.state["data"]["data"] in ("mock", job.data_identity["data"]):
+        return []
+    return [
+        "The checkpoint does not record where each source stood, so samples can be repeated or skipped. To avoid "
+        f"that, give its own --data-path, and the new mix as --data-schedule {plan.train_state.step}: ..."
+    ]
 
 
 def _with_sample(settings: PretrainSettings, scratch: Path) -> PretrainSettings:

@@ -1,8 +1,10 @@
 """How far a run has come. With the tensors, this is all that a resume needs: no generator's state is involved."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.run import BatchSizes
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from megatron_lite.utils.errors import UserError
 from megatron_lite.utils.stored import StoredRecord
@@ -17,6 +19,26 @@ class TrainState(StoredRecord):
     updated_samples: int = 0  # where the learning rate looks. As in Megatron, an overflow does not move it.
 
     stored_keys = ("step", "consumed_samples", "consumed_tokens", "updates", "updated_samples")
+
+
+@dataclass(frozen=True)
+class BatchStage(StoredRecord):
+    """The batch sizes that a run has had since a step, which say what samples each later step has read."""
+
+    step: int
+    consumed_samples: int
+    full: int  # this and the next are those of `BatchSizes`
+    earlier: Sequence[Sequence[int]]
+
+    stored_keys = ("step", "consumed_samples", "full", "earlier")
+
+    @property
+    def sizes(self) -> BatchSizes:
+        return BatchSizes(self.full, tuple((end, size) for end, size in self.earlier))
+
+    def samples_of(self, step: int) -> range:
+        first = self.sizes.samples_in(step - 1 - self.step, self.consumed_samples)
+        return range(first, first + self.sizes.at(first))
 
 
 def resumed_schedule(

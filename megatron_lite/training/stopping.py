@@ -31,4 +31,6 @@ class StopConditions:
         interval = self._config.exit_interval
         if interval and step % interval == 0:
             return f"it is a multiple of --exit-interval {interval}"
+        if step in self._config.phase_ends():
+            return "it ends a phase of --phase-transition-iterations"
         return None

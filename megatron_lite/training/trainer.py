@@ -248,7 +248,9 @@ class Trainer:
             self._replicas_equal_at = step
 
     def _consumed(self) -> Row:
-        return {"consumed_samples": self.state.consumed_samples, "consumed_tokens": self.state.consumed_tokens}
+        samples = self.state.consumed_samples
+        by_source = self._data.usage(samples) if self.job.logs_at(self.state.step) else {}
+        return {"consumed_samples": samples, "consumed_tokens": self.state.consumed_tokens, **by_source}
 
     def _sample_indices(self, consumed: int) -> range:
         return range(consumed, consumed + self.job.batch_sizes.at(consumed))

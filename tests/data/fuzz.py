@@ -138,6 +138,8 @@ def misuse_sample_index(native, rng, folder):
         if len(array) and rng.random() < 0.2:
             array[rng.randrange(len(array))] = np.array(rng.choice(EDGES)).astype(array.dtype)
     table.items(content, [number(rng, 9)])
+    if rng.random() < 0.3:
+        table.documents(content, lengths, number(rng, 99), number(rng, 12))
     table.tokens(content, tokens, lengths, offsets, [number(rng, 99)], rng.choice([*range(-1, 12), 2**63 - 1]))
 
 
@@ -148,7 +150,9 @@ def misuse_orders(native, rng, folder):
     blend.locate(number(rng, 99))
     blend.counts(number(rng, 99))
     shares = rng.choices([0.0, 0.3, 1.0, -1.0, float("nan"), float("inf")], k=rng.randrange(9))
-    native.GreedyBlend(shares).locate(rng.randrange(-1, 50))
+    greedy = native.GreedyBlend(shares)
+    greedy.locate(rng.randrange(-1, 50))
+    greedy.counts(rng.randrange(-1, 50))
     native.permuted(number(rng, 9), number(rng, 99), rng.getrandbits(64))
 
 

@@ -226,7 +226,7 @@ def test_the_fingerprint_follows_the_split_but_not_the_location(corpus, tmp_path
 def test_the_indexes_of_past_epochs_are_dropped(corpus):
     train = open_data(corpus).train
     train.batch([0])
-    first = weakref.ref(train._indices[0]._entry)
+    first = weakref.ref(train.sources[0]._indices[0]._entry)
     train.batch([train.per_epoch])
     assert first() is not None
     train.batch([2 * train.per_epoch])

@@ -116,7 +116,7 @@ REFUSED = {
         inference ds-inference""",
     "Chats are for the finetune command.": "sft sft-tokenizer-prompt-format chat-template",
     "Samples are windows of the local token files in --data-path, as they are.": """
-        fim-* *data-args-path phase-transition-iterations object-storage-cache-path enable-msc aml-data-download-path
+        fim-* *data-args-path object-storage-cache-path enable-msc aml-data-download-path
         train-*idx-path train-desc-path train-data-exact-num-epochs return-data-index repeated-dataloader random-ltd
         data-efficiency-curriculum-learning use-dataset-only tokenizer-special-tokens""",
     "Use --reset-attention-mask and --reset-position-ids.": "dataloader-inter-document-masking",

@@ -1,15 +1,15 @@
 """Describing what a corpus holds, for people to read."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from megatron_lite.data.indexed.dataset import IndexedDataset
 from megatron_lite.data.indexed.meta import DatasetMeta
-from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from megatron_lite.utils.console import printable
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 _BAR_WIDTH = 40
 
@@ -36,6 +36,17 @@ def check_and_describe(corpus: IndexedDataset, meta: DatasetMeta | None, tokeniz
         f"  tokenizer  {made_with}",
         *(_describe_documents(corpus) if len(corpus.tokens) else []),
     ]
+
+
+def recorded_tokenizer(metas: Mapping[str, DatasetMeta | None]) -> Tokenizer:
+    """Loads the tokenizer that the corpora's metadata names."""
+    meta = next(filter(None, metas.values()), None)
+    if meta is None:
+        raise UserError("The data does not record its tokenizer. Give --tokenizer, or --ids to see the token ids.")
+    try:
+        return load_tokenizer(meta.tokenizer.name)
+    except UserError as error:
+        raise UserError(f"The data's own tokenizer does not load, so give --tokenizer or --ids. {error}") from None
 
 
 def render(ids: Sequence[int], tokenizer: Tokenizer | None) -> str:

@@ -2,9 +2,10 @@
 
 import bisect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 
@@ -15,27 +16,32 @@ from megatron_lite.data.samples import group_positions
 _LARGEST_TOTAL_WEIGHT = 1 << 62
 
 
+class BlendOrder(Protocol):
+    def locate(self, position: int) -> tuple[int, int]:
+        """Returns the source of a position, and how many earlier positions have the same source."""
+
+    def counts(self, length: int) -> list[int]:
+        """Returns how many of the first `length` positions each source serves."""
+
+
 @dataclass(frozen=True)
 class BlendedSamples:
-    sources: Sequence[PackedSamples]
-    locate: Callable[[int], tuple[int, int]]  # from a position to its source and the position there
+    sources: Mapping[int, PackedSamples]  # by the numbers that `order` gives them
+    order: BlendOrder
     per_epoch: int
 
     def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        empty = self.sources[0].batch([])
+        empty = next(iter(self.sources.values())).batch([])
         batch = {name: np.empty((len(positions), *array.shape[1:]), array.dtype) for name, array in empty.items()}
-        locations = [self.locate(int(position)) for position in positions]
+        locations = [self.order.locate(int(position)) for position in positions]
         for source, (rows, source_positions) in group_positions(locations).items():
             for name, array in self.sources[source].batch(source_positions).items():
                 batch[name][rows] = array
         return batch
 
 
-def blend(sources: Sequence[PackedSamples], weights: Sequence[float], repeat: bool) -> BlendedSamples | PackedSamples:
-    """Interleaves the sources by weight.
-
-    With `repeat`, each source goes through its own epochs. Without, the blend ends when one source runs out.
-    """
+def blend(sources: Sequence[PackedSamples], weights: Sequence[float]) -> BlendedSamples | PackedSamples:
+    """Interleaves the sources by weight, until one of them runs out."""
     if len(sources) == 1:
         return sources[0]
     order = blend_order(weights)
@@ -44,8 +50,8 @@ def blend(sources: Sequence[PackedSamples], weights: Sequence[float], repeat: bo
         return any(count > source.per_epoch for count, source in zip(order.counts(length), sources, strict=True))
 
     total = sum(source.per_epoch for source in sources)
-    length = total if repeat else bisect.bisect_left(range(total + 1), True, key=repeats_within) - 1
-    return BlendedSamples(sources, order.locate, length)
+    length = bisect.bisect_left(range(total + 1), True, key=repeats_within) - 1
+    return BlendedSamples(dict(enumerate(sources)), order, length)
 
 
 def blend_order(weights: Sequence[float]) -> _native.HalvingBlend:

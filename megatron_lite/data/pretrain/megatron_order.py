@@ -7,9 +7,9 @@ import numpy as np
 
 from megatron_lite.data import _native
 from megatron_lite.data.indexed.dataset import IndexedDataset
-from megatron_lite.data.pretrain.blend import BlendedSamples
+from megatron_lite.data.pretrain.blend import BlendedSamples, blend_order
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
-from megatron_lite.data.pretrain.sample_index import SampleIndex, Shuffle
+from megatron_lite.data.pretrain.sample_index import DocumentPart, SampleIndex, Shuffle
 from megatron_lite.utils.errors import require
 
 # A last epoch of which the run needs less than this fraction is shuffled apart from the others.
@@ -42,26 +42,30 @@ class MegatronSamples(PackedSamples):
     def _read(self, files: IndexedDataset, positions: Sequence[int]) -> np.ndarray:
         if not len(positions):  # a blend asks for the shapes, which must not build an index
             return super()._read(files, positions)
-        samples = self._whole_run.samples_at([position % self._sample_count for position in positions])
-        return self._whole_run.read(files, samples, self.seq_length)
+        return self._whole_run.read(files, self._samples_at(positions), self.seq_length)
+
+    def documents_at(self, position: int) -> list[DocumentPart]:
+        return self._whole_run.documents_in(self._samples_at([position])[0], self.seq_length)
+
+    def _samples_at(self, positions: Sequence[int]) -> list[int]:
+        return self._whole_run.samples_at([position % self._sample_count for position in positions])
 
 
 def in_megatron_order(
     parts: Sequence[PackedSamples], weights: Sequence[float] | None, seed: int, length: int
-) -> BlendedSamples | PackedSamples:
+) -> BlendedSamples:
     require(seed < 2**32, f"--data-order megatron needs a --seed below 2^32, as Megatron does, but it is {seed}.")
     if weights is not None:
         fractions: Sequence[float] = _normalized(weights)
         wanted = [math.ceil(math.ceil(length * fraction) * (1 + _SURPLUS)) for fraction in fractions]
     elif len(parts) == 1:
-        return MegatronSamples(parts[0], seed, length)
+        return BlendedSamples({0: MegatronSamples(parts[0], seed, length)}, blend_order([1]), parts[0].per_epoch)
     else:
         fractions = wanted = [part.per_epoch for part in parts]
     sources = [MegatronSamples(part, seed, count) for part, count in zip(parts, wanted, strict=True)]
     # Megatron normalizes given weights twice, which can move their last bits and so break a tie.
-    return BlendedSamples(
-        sources, _native.GreedyBlend(_normalized(fractions)).locate, sum(part.per_epoch for part in parts)
-    )
+    order = _native.GreedyBlend(_normalized(fractions))
+    return BlendedSamples(dict(enumerate(sources)), order, sum(part.per_epoch for part in parts))
 
 
 def _normalized(weights: Sequence[float]) -> list[float]:

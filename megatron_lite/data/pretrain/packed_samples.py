@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_lite.data import _native
 from megatron_lite.data.indexed.dataset import IndexedDataset
-from megatron_lite.data.pretrain.sample_index import SampleIndex, Shuffle
+from megatron_lite.data.pretrain.sample_index import DocumentPart, SampleIndex, Shuffle
 from megatron_lite.data.samples import IGNORED_LABEL, group_positions, next_token_batch
 from megatron_lite.utils.seeds import derive_seed
 
@@ -47,13 +47,23 @@ class PackedSamples:
             batch["labels"][self._read(self.mask, positions)[:, 1:] == 0] = IGNORED_LABEL
         return batch
 
+    def documents_at(self, position: int) -> list[DocumentPart]:
+        """Returns the documents of a training sample."""
+        assert self._seed is not None
+        epoch, visit = divmod(position, self.per_epoch)
+        return self._index(self._seed, epoch).documents_in(self._visited(epoch, [visit])[0], self.seq_length)
+
+    def _visited(self, epoch: int, visits: Sequence[int]) -> list[int]:
+        """Returns the sample of an epoch's stream that each of these visits reads."""
+        seed = derive_seed("samples", str(self._seed), epoch)
+        return [_native.permuted(at, self.per_epoch, seed) for at in visits]
+
     def _read(self, files: IndexedDataset, positions: Sequence[int]) -> np.ndarray:
         """Returns a row for each position from `files`, which are the corpus or its mask."""
         tokens = np.empty((len(positions), self.seq_length + 1), np.int64)
         locations = [divmod(int(position), self.per_epoch) for position in positions]
         for epoch, (rows, visits) in group_positions(locations).items():
-            seed = derive_seed("samples", str(self._seed), epoch)
-            samples = [_native.permuted(at, self.per_epoch, seed) for at in visits]
+            samples = self._visited(epoch, visits)
             if self._seed is None:
                 tokens[rows] = self._read_in_file_order(files, samples)
             else:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,14 @@ from megatron_lite.utils.seeds import derive_seed
 # A build holds 24 bytes for each place of one block. Blocks grow to stay few, as each pair of them costs a read.
 _LEAST_BLOCK_BITS, _MOST_BLOCK_BITS, _BLOCK_COUNT_BITS = 20, 24, 9
 _SCRATCH_ITEM_BYTES = 8
+
+
+class DocumentPart(NamedTuple):
+    """The stretch of a document that lies in a sample."""
+
+    document: int  # its number in the corpus
+    first_token: int
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class SampleIndex:
 
     def __init__(self, corpus: IndexedDataset, documents: range, shuffle: Shuffle) -> None:
         self._split = slice(documents.start, documents.stop)
+        self._lengths = corpus.lengths[self._split]
         # All that the bytes depend on. The corpus counts by its content, so copies of it share one index.
         key = repr((corpus.lengths_digest.hex(), documents.start, documents.stop, *astuple(shuffle)))
         samples = sum(shuffle.sample_parts)
@@ -59,6 +68,14 @@ class SampleIndex:
         return self._entry.read(
             lambda content: self._documents.tokens(content[: self._documents.nbytes], *arrays, starts, seq_length + 1)
         )
+
+    def documents_in(self, sample: int, seq_length: int) -> list[DocumentPart]:
+        """Returns where the seq_length + 1 tokens of a sample come from, in their order."""
+        table, start = self._documents, sample * seq_length
+        parts = self._entry.read(
+            lambda content: table.documents(content[: table.nbytes], self._lengths, start, seq_length + 1)
+        )
+        return [DocumentPart(self._split.start + document, skipped, taken) for document, skipped, taken in parts]
 
 
 def _table(count: int, distinct_items: int, salt: int) -> _native.ShuffleTable:

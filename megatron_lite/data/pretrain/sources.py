@@ -14,7 +14,6 @@ from megatron_lite.data.indexed.index_cache import IndexCache
 from megatron_lite.data.indexed.meta import read_meta
 from megatron_lite.data.pretrain.packed_samples import PackedSamples
 from megatron_lite.utils.errors import require
-from megatron_lite.utils.seeds import derive_seed
 
 TRAIN, VALID, TEST = range(3)
 # With more sources than this, the checks at start-up look only at the two ends of each.
@@ -25,38 +24,47 @@ _FEW_SOURCES = 64
 class Source:
     weight: float | None
     corpus: IndexedDataset
-    splits: list[PackedSamples]  # those that the source does not serve are empty
+    splits: list[PackedSamples]  # in file order. Those that the source does not serve are empty.
 
     def weight_in(self, split: int) -> float:
         return self.weight or self.splits[split].per_epoch
 
 
-def open_sources(config: DataConfig, seq_length: int, vocab_size: int, seed: int) -> list[Source]:
+def open_sources(config: DataConfig, seq_length: int, vocab_size: int) -> dict[int, list[Source]]:
+    """Returns the sources of the first mix under 0, and those of each scheduled mix under the step that it follows."""
     count = len(config.prefixes())
     require(count, "There is no data to train on. Give --data-path PREFIX, or --mock-data.")
     fractions_by_option: list[Sequence[float]] = [config.split_shares(), (1, 0, 0), (0, 1, 0), (0, 0, 1)]
     cache = IndexCache(config.data_cache_path, count)
-    sources = []
-    for name, fractions in zip(PATH_OPTIONS, fractions_by_option, strict=True):
-        for number, (weight, prefix) in enumerate(config.sources(name)):
-            corpus = IndexedDataset(find_prefix(prefix, flag_name(name)), cache)
+    opened: dict[str, tuple[IndexedDataset, IndexedDataset | None]] = {}  # mixes share their corpora's memory maps
+
+    def open_source(name: str, flag: str, weight: float | None, given: str) -> Source:
+        prefix = find_prefix(given, flag)
+        if prefix not in opened:
+            corpus = IndexedDataset(prefix, cache)
             corpus.scan_ids(vocab_size, _scan_windows(count))
-            seeds = (derive_seed(seed, number), None, None)  # only training depends on the seed
-            mask = open_loss_mask(corpus)
-            splits = [
-                PackedSamples(corpus, documents, seq_length, vocab_size, split_seed, mask)
-                for documents, split_seed in zip(split_documents(len(corpus), fractions), seeds, strict=True)
-            ]
-            sources.append(Source(weight, corpus, splits))
-            if name == "data_path":
-                require(splits[TRAIN].per_epoch, why_empty(sources[-1:], TRAIN, config.split))
-            else:
-                require(
-                    any(part.per_epoch for part in splits),
-                    f"{flag_name(name)} {prefix} has {len(corpus.tokens):,} tokens, but one sample at --seq-length "
-                    f"{seq_length} needs {seq_length + 1}. Lower --seq-length, or add data.",
-                )
-    return sources
+            opened[prefix] = corpus, open_loss_mask(corpus)
+        corpus, mask = opened[prefix]
+        ranges = split_documents(len(corpus), fractions_by_option[PATH_OPTIONS.index(name)])
+        splits = [PackedSamples(corpus, documents, seq_length, vocab_size, None, mask) for documents in ranges]
+        source = Source(weight, corpus, splits)
+        if name == "data_path":
+            require(splits[TRAIN].per_epoch, why_empty([source], TRAIN, config.split))
+        require(
+            any(part.per_epoch for part in splits),
+            f"{flag} {given} has {len(corpus.tokens):,} tokens, but one sample at --seq-length "
+            f"{seq_length} needs {seq_length + 1}. Lower --seq-length, or add data.",
+        )
+        return source
+
+    first = {
+        name: [open_source(name, flag_name(name), weight, prefix) for weight, prefix in config.sources(name)]
+        for name in PATH_OPTIONS
+    }
+    mixes, replaced = {0: first}, "data_path" if config.data_path else "train_data_path"
+    for step, entries in config.scheduled_mixes().items():
+        mixes[step] = first | {replaced: [open_source(replaced, "--data-schedule", *entry) for entry in entries]}
+    return {step: list(itertools.chain(*by_option.values())) for step, by_option in mixes.items()}
 
 
 def split_documents(count: int, fractions: Sequence[float]) -> list[range]:

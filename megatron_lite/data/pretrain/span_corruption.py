@@ -36,13 +36,23 @@ class SpanCorruptionDataset:
         counts, rows = self.counts, len(positions)
         source, labels = (np.empty((rows, width), np.int64) for width in (counts.source_length, counts.target_length))
         for row, (window, position) in enumerate(zip(self.windows.batch(positions)["tokens"], positions, strict=True)):
-            kept = self._run_lengths(counts.window - counts.noise, "kept", position)
-            masked = self._run_lengths(counts.noise, "masked", position)
-            is_masked = np.repeat(np.tile([False, True], counts.spans), np.stack([kept, masked], axis=1).ravel())
+            kept, masked, is_masked = self._spans(position)
             source[row, :-1] = np.insert(window[~is_masked], kept.cumsum(), self.sentinels)
             labels[row, :-1] = np.insert(window[is_masked], masked.cumsum() - masked, self.sentinels)
         source[:, -1] = labels[:, -1] = self.eos_id
         return {"source": source, "labels": labels}
+
+    def label_places(self, position: int) -> np.ndarray:
+        """Returns each label's place in the sample's window, or -1 for a sentinel and for EOS."""
+        _, masked, is_masked = self._spans(position)
+        return np.append(np.insert(np.flatnonzero(is_masked), masked.cumsum() - masked, -1), -1)
+
+    def _spans(self, position: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the lengths of the kept runs and of the masked ones, which alternate, and the window's mask."""
+        counts = self.counts
+        kept = self._run_lengths(counts.window - counts.noise, "kept", position)
+        masked = self._run_lengths(counts.noise, "masked", position)
+        return kept, masked, np.repeat(np.tile([False, True], counts.spans), np.stack([kept, masked], axis=1).ravel())
 
     def _run_lengths(self, total: int, name: str, position: int) -> np.ndarray:
         """Cuts `total` tokens into one run for each span, none empty. Every such cut is equally likely."""

@@ -1,6 +1,7 @@
 """Opening and checking the training, validation and test samples that the data settings name."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from megatron_lite.config.data import DataConfig
@@ -8,6 +9,8 @@ from megatron_lite.data.indexed.meta import compare_tokenizers, read_meta
 from megatron_lite.data.pretrain.blend import BlendedSamples, blend
 from megatron_lite.data.pretrain.document_mask import DocumentMaskDataset, check_eod, with_eod
 from megatron_lite.data.pretrain.megatron_order import in_megatron_order
+from megatron_lite.data.pretrain.mix_history import MixHistory
+from megatron_lite.data.pretrain.mixing import RunStart, change_notices, listing, percent, plan_mixes
 from megatron_lite.data.pretrain.sources import (
     TEST,
     TRAIN,
@@ -40,39 +43,65 @@ class Datasets:
     sources: Sequence[Source] = ()
     summary: Sequence[str] = ("mock data: random tokens from the whole vocabulary",)  # of data that has no `sources`
     objective: str = ""  # whatever else decides the samples
+    history: MixHistory = field(default_factory=MixHistory)  # it is empty unless there are `sources`
+    blend: BlendedSamples | None = None  # `train` before any objective, with the sources that `history` numbers
+    # The validation and test data of each scheduled mix, by the step that the mix follows.
+    scheduled: Mapping[int, "Datasets"] = field(default_factory=dict)
 
     def wrapped(self, wrap: Callable[[Samples], Samples]) -> "Datasets":
         valid, test = (None if samples is None else wrap(samples) for samples in (self.valid, self.test))
         by_source = {name: wrap(samples) for name, samples in self.valid_sources.items()}
-        return replace(self, train=wrap(self.train), valid=valid, test=test, valid_sources=by_source)
+        later = {step: data.wrapped(wrap) for step, data in self.scheduled.items()}
+        return replace(self, train=wrap(self.train), valid=valid, test=test, valid_sources=by_source, scheduled=later)
+
+    def evaluated_at(self, step: int) -> "Datasets":
+        """Returns the data whose validation and test belong to the mix that this step has trained on."""
+        return next((data for after, data in reversed(list(self.scheduled.items())) if after < step), self)
+
+    @property
+    def resumable_history(self) -> MixHistory | None:
+        """Returns the history if it decides the order, which under --data-order megatron it does not."""
+        return self.history if self.blend and self.blend.order is self.history else None
+
+    def usage(self, samples: int) -> dict[str, float]:
+        """Returns the metrics of each source's tokens and epochs in the run's first `samples`."""
+        if self.blend is None:
+            return {}
+        row: dict[str, float] = defaultdict(int)
+        for record, count in zip(self.history.sources, self.blend.order.counts(samples), strict=True):
+            if count:
+                row[f"consumed_tokens/{record.name}"] += count * record.seq_length
+                row[f"epochs/{record.name}"] += count / record.per_epoch
+        return dict(row)
 
     def describe(self, train_samples: int) -> list[str]:
-        """Returns lines on each source's tokens, fraction and epochs in a run of this length.
+        """Returns lines on each source's tokens, fraction and epochs in a run of this length, and on its mixes.
 
         Of very many sources, it lists those with the most weight.
         """
         if not self.sources:
             return list(self.summary)
-        sources = serving(self.sources, TRAIN)
-        total = sum(source.weight_in(TRAIN) for source in sources)
-        if len(sources) > _DESCRIBED_SOURCES:
-            sources.sort(key=lambda source: -source.weight_in(TRAIN))
+        history = self.history.before(max(train_samples, 1))
+        records, shares = history.sources, history.shares(max(train_samples, 1))
+        numbers = list(range(len(records)))
+        if len(numbers) > _DESCRIBED_SOURCES:
+            numbers.sort(key=lambda number: -shares[number])
 
-        def line(name: str, group: Sequence[Source]) -> str:
-            parts = [source.splits[TRAIN] for source in group]
-            fractions = [source.weight_in(TRAIN) / total for source in group]
-            epochs = max(
-                train_samples * fraction / part.per_epoch for part, fraction in zip(parts, fractions, strict=True)
-            )
+        def line(name: str, group: Sequence[int]) -> str:
+            epochs = max(train_samples * shares[number] / records[number].per_epoch for number in group)
             return (
-                f"{name}: {sum(len(part.documents) for part in parts):,} documents and "
-                f"{sum(part.token_count for part in parts):,} tokens to train on, "
-                f"{100 * sum(fractions):.3g}% of the run, {'up to ' if len(group) > 1 else ''}{epochs:,.2f} epochs"
+                f"{name}: {sum(records[number].documents for number in group):,} documents and "
+                f"{sum(records[number].tokens for number in group):,} tokens to train on, "
+                f"{percent(sum(shares[number] for number in group))} of the run, "
+                f"{'up to ' if len(group) > 1 else ''}{epochs:,.2f} epochs"
             )
 
-        lines = [line(source.corpus.prefix, [source]) for source in sources[:_DESCRIBED_SOURCES]]
-        if rest := sources[_DESCRIBED_SOURCES:]:
+        lines = [line(records[number].prefix, [number]) for number in numbers[:_DESCRIBED_SOURCES]]
+        if rest := numbers[_DESCRIBED_SOURCES:]:
             lines.append(line(f"and {len(rest):,} more", rest))
+        for mix in history.mixes if len(history.mixes) > 1 else ():
+            parts = [f"{percent(float(share))} {records[number].name}" for number, share in mix.shares.items()]
+            lines.append(f"mix from step {mix.after_step + 1:,}: {listing(parts)}")
         train, valid, test = (samples.per_epoch if samples else 0 for samples in (self.train, self.valid, self.test))
         return [*lines, f"samples: {train:,} train, {valid:,} validation, {test:,} test"]
 
@@ -85,10 +114,12 @@ def open_datasets(
     *,
     tokenizer: Tokenizer | None = None,
     train_samples: int | None = None,
+    start: RunStart | None = None,
 ) -> Datasets:
     """Checks the data, also against `tokenizer`, and opens it. To open it again without one, see `with_eod`.
 
     `train_samples` is the run's length, by default one epoch. Only Megatron's order, and its fingerprint, depend on it.
+    `start` is where a resumed run stands, and has the batch sizes that turn a schedule's steps into samples.
     """
     if tokenizer:
         require(
@@ -99,7 +130,8 @@ def open_datasets(
     if config.mock_data:
         data = _mock_datasets(config, seq_length, vocab_size, seed)
     else:
-        data = _blend_sources(config, open_sources(config, seq_length, vocab_size, seed), seed, train_samples)
+        mixes = open_sources(config, seq_length, vocab_size)
+        data = _mixed_datasets(config, mixes, seed, train_samples, start or RunStart())
     metas = {source.corpus.prefix: read_meta(source.corpus.prefix) for source in data.sources}
     data.notices.extend(compare_tokenizers(metas, tokenizer))
     config = with_eod(config, tokenizer)
@@ -122,15 +154,47 @@ def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: i
     return Datasets(train, valid if has_valid else None, None, why_no_valid=None, fingerprint="mock", notices=notices)
 
 
-def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_samples: int | None) -> Datasets:
-    train, valid, test = (_blend(serving(sources, split), split) for split in (TRAIN, VALID, TEST))
-    assert train is not None and train.per_epoch is not None
-    notices: list[str] = []
+def _mixed_datasets(
+    config: DataConfig, mixes: Mapping[int, list[Source]], seed: int, train_samples: int | None, start: RunStart
+) -> Datasets:
+    """`mixes` has the sources that the flags name, by the step that their mix follows."""
+    is_native = config.data_order == "native"
+    start = start if is_native else RunStart()
+    history, samples = plan_mixes({step: serving(sources, TRAIN) for step, sources in mixes.items()}, seed, start)
+    # The first mix defines an epoch, so that a run keeps its length when the mix changes.
+    train = BlendedSamples(samples, history, sum(history.sources[each].per_epoch for each in history.mixes[0].sources))
+    notices = change_notices(history, start)
     order_signature = []
-    if config.data_order == "megatron":
+    if not is_native:
         length = train.per_epoch if train_samples is None else train_samples
-        train = _reorder(config, serving(sources, TRAIN), seed, length, notices)
+        train = _reorder(config, serving(mixes[0], TRAIN), seed, length, notices)
         order_signature = [config.data_order, length]
+    first = _with_evaluation(config, train, mixes[0])
+    notices += first.notices
+    scheduled = {}
+    for step in config.scheduled_mixes():
+        later = _with_evaluation(config, train, mixes[step])
+        if train_samples is not None and step >= start.step and start.sample_after(step) >= train_samples:
+            notices.append(f"The mix after step {step:,} of --data-schedule has no effect, as the run ends before it.")
+        elif (first.valid and not later.valid) or (first.test and not later.test):
+            notices.append(f"The mix after step {step:,} is too small to evaluate on, so the one before it is used.")
+        else:
+            scheduled[step] = later
+    return replace(
+        first,
+        fingerprint=fingerprint(mixes[0], *order_signature),
+        notices=notices,
+        sources=[source for sources in mixes.values() for source in sources],
+        history=history,
+        blend=train,
+        scheduled=scheduled,
+    )
+
+
+def _with_evaluation(config: DataConfig, train: Samples, sources: Sequence[Source]) -> Datasets:
+    """Returns `train` with the validation and test samples of one mix."""
+    valid, test = (_blend(serving(sources, split), split) for split in (VALID, TEST))
+    notices = []
     validating = serving(sources, VALID)
     splits_off_valid = bool(config.data_path) and config.split_shares()[VALID] > 0
     if splits_off_valid and 0 < len(validating) < len(sources):
@@ -146,21 +210,22 @@ def _blend_sources(config: DataConfig, sources: list[Source], seed: int, train_s
         valid,
         test,
         why_no_valid=why_empty(sources, VALID, config.split) if splits_off_valid and valid is None else None,
-        fingerprint=fingerprint(sources, *order_signature),
+        fingerprint="",
         valid_sources=by_name if len(by_name) > 1 else {},
-        locate_valid=valid.locate if isinstance(valid, BlendedSamples) else None,
+        locate_valid=valid.order.locate if isinstance(valid, BlendedSamples) else None,
         notices=notices,
-        sources=sources,
     )
 
 
 def _blend(sources: Sequence[Source], split: int) -> Samples | None:
     parts = [source.splits[split] for source in sources]
     weights = [source.weight_in(split) for source in sources]
-    return blend(parts, weights, repeat=split == TRAIN) if parts else None
+    return blend(parts, weights) if parts else None
 
 
-def _reorder(config: DataConfig, sources: Sequence[Source], seed: int, length: int, notices: list[str]) -> Samples:
+def _reorder(
+    config: DataConfig, sources: Sequence[Source], seed: int, length: int, notices: list[str]
+) -> BlendedSamples:
     parts = [source.splits[TRAIN] for source in sources]
     weights = [source.weight_in(TRAIN) for source in sources]
     # Megatron drops the weight of a lone corpus under --train-data-path, but not under --data-path.

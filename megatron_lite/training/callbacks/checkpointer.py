@@ -102,6 +102,8 @@ class Checkpointer(Callback):
                 "unlogged_steps": trainer.step_logger.to_stored(),
                 "settings": job.noted_settings,
                 "data": job.data_identity,
+                "mixes": job.mix_history.to_stored() if job.mix_history else None,
+                "batch_sizes": [stage.to_stored() for stage in job.load_plan.batch_stages(job.batch_sizes)],
                 "scores": dict(trainer.scores),
                 "due_splits": trainer.evaluator.due_splits(step),
                 "milestone": job.settings.checkpoint.is_milestone(step),

@@ -24,7 +24,8 @@ _SOURCES_ON_THE_CONSOLE = 12
 
 class Evaluator(Callback):
     def __init__(self, job: Job, data: Datasets, engine: TrainEngine) -> None:
-        self._job, self._data, self._engine = job, data, engine
+        self._job, self._run_data, self._engine = job, data, engine
+        self._data = data  # of the mix that is being evaluated
         self._batches = job.settings.output.eval_iters
         self._micro_batch_size = job.settings.run.eval_micro_batch_size or job.settings.run.micro_batch_size
         self._splits = [split for split in ("valid", "test") if self._batches and getattr(data, split) is not None]
@@ -55,6 +56,7 @@ class Evaluator(Callback):
         step = trainer.state.step
         if not (due := self.due_splits(step)):
             return
+        self._data = self._run_data.evaluated_at(step)
         row: dict[str, float] = {}
         with traced("evaluate"), trainer.saving_on_failure("its evaluation failed"):
             for split in self._splits:
