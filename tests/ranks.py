@@ -116,6 +116,21 @@ def run_pretraining(flags, world, callbacks=()):
     run_job(replace(job, callbacks=callbacks), world)
 
 
+def labels_trained_on(flags, world):
+    """Runs pretraining, and returns the labels that reached this rank's engine, by sample."""
+    with mock.patch.object(
+        TrainEngine, "compute_gradients", autospec=True, side_effect=TrainEngine.compute_gradients
+    ) as step:
+        run_pretraining(flags, world)
+    return {
+        index: labels.tolist()
+        for call in step.call_args_list
+        for batch in call.args[1]
+        for index, labels in zip(batch.sample_indices, batch.arrays["labels"], strict=True)
+        if labels[0] != IGNORED_LABEL  # a filler
+    }
+
+
 def build_engine(flags, world):
     """From --load, or else from the architecture flags and the seed."""
     settings = read_flags(flags)

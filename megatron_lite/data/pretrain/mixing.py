@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from megatron_lite.config.run import BatchSizes
@@ -70,10 +70,12 @@ def plan_mixes(listed: Mapping[int, Sequence[Source]], seed: int, start: RunStar
     found = {step: _records_of(sources, seed) for step, sources in listed.items()}
     for entry, step, sample in wanted:
         numbers = _match(found[entry], records)
+        digests = {record.name: record.digest for record in records}
         for place, record in enumerate(found[entry]):
             if place not in numbers:
                 numbers[place] = len(records)
-                records.append(_named_apart(record, records))
+                is_name_free = digests.get(record.name, record.digest) == record.digest
+                records.append(record if is_name_free else replace(record, name=f"{record.name}#{len(records) + 1}"))
         weights = [source.weight_in(TRAIN) for source in listed[entry]]
         mix = Mix(step, sample, [numbers[place] for place in range(len(weights))], weights)
         if not mixes or mix.shares != mixes[-1].shares:  # the order of the list and the weights' scale are no change
@@ -92,18 +94,18 @@ def change_notices(history: MixHistory, start: RunStart) -> list[str]:
     if not past.mixes or len(now.mixes) == len(past.mixes):
         return []
     before, after, positions = past.mixes[-1].shares, now.mixes[-1].shares, history.counts(start.sample)
-    changes, restarts = [], []
+    changes = []
     for number, record in enumerate(now.sources):
         old, new = (percent(float(shares.get(number, 0))) for shares in (before, after))
         if number >= len(past.sources):
             changes.append(f"{record.name} is added at {new}")
-            restarts += _why_restarted(record, past.sources)
         elif number in before and number not in after:
             changes.append(f"{record.name} is dropped")
         elif number in after and number not in before:
             changes.append(f"{record.name} is back at {new}, after {positions[number] / record.per_epoch:,.2f} epochs")
         elif before.get(number) != after.get(number):
             changes.append(f"{record.name} goes from {old} to {new}")
+    restarts = list(_restart_notices(now.sources[len(past.sources) :], past.sources))
     ending = "Each source goes on where it stood." if after.keys() & range(len(past.sources)) else "All start anew."
     return [f"The mix changes after step {start.step:,}: {listing(changes)}. {ending}", *restarts[:_LISTED_SOURCES]]
 
@@ -149,20 +151,15 @@ def _match(found: Sequence[SourceRecord], records: Sequence[SourceRecord]) -> di
     return numbers
 
 
-def _named_apart(record: SourceRecord, records: Sequence[SourceRecord]) -> SourceRecord:
-    is_taken = any(other.name == record.name and other.digest != record.digest for other in records)
-    return replace(record, name=f"{record.name}#{len(records) + 1}") if is_taken else record
-
-
-def _why_restarted(record: SourceRecord, earlier: Iterable[SourceRecord]) -> list[str]:
-    """Explains a new source that the user may take for one that the run has read."""
-    for other in earlier:
-        if other.digest == record.digest:
-            cause = "is listed once more" if other == record else "has another split, sequence length or seed"
-            return [f"{record.name} {cause}, so it starts a new epoch, and can repeat text that the run has read."]
-        if other.name == record.name.rpartition("#")[0]:
-            return [
-                f"{record.prefix} has other content than the {other.name} that the run has read, so it is a new "
-                f"source, named {record.name}."
-            ]
-    return []
+def _restart_notices(added: Sequence[SourceRecord], earlier: Sequence[SourceRecord]) -> Iterator[str]:
+    """Explains the new sources that the user may take for ones that the run has read."""
+    records, digests, names = set(earlier), {each.digest for each in earlier}, {each.name for each in earlier}
+    for record in added:
+        if record.digest in digests:
+            cause = "is listed once more" if record in records else "has another split, sequence length or seed"
+            yield f"{record.name} {cause}, so it starts a new epoch, and can repeat text that the run has read."
+        elif (name := record.name.rpartition("#")[0]) in names:
+            yield (
+                f"{record.prefix} has other content than the {name} that the run has read, so it is a new source, "
+                f"named {record.name}."
+            )
