@@ -63,7 +63,7 @@ def _task(number: int, settings: InspectDataSettings, scratch: Path, environment
     words = [word for option, given in settings.as_typed.items() if option != "dry_run" for word in given]
     real = SCORE_STEP.resolve(words, environment)
     source = ModelSource(replace(real, architecture={**real.architecture, "attention_dropout": 0.0}))
-    stored = source.open(name)
+    stored = source.open(name, "--loss-checkpoint")
     model = source.for_pretraining(stored, step.job.model.seq_length, real.spans)
     stored.weights.require_match(model.logical_tensors())
     of_run = step.job.model

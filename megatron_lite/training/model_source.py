@@ -60,8 +60,8 @@ class ModelSource:
         template = settings.chat.chat_template
         self.chat_template = None if template is None else read_chat_template(template)
 
-    def open(self, name: str) -> StoredModel:
-        stored = self._open_stored(name, "--load")
+    def open(self, name: str, flag: str = "--load") -> StoredModel:
+        stored = self._open_stored(name, flag)
         self._review(stored, resumes=False)
         return self._with_experts(self._trimmed(stored))
 

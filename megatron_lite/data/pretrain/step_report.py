@@ -91,7 +91,8 @@ def _ranking(scored: Sequence[_ScoredDocument], losses: np.ndarray) -> Iterator[
     finite = losses[np.isfinite(losses)]
     mean = finite.mean() if len(finite) else 0.0
     excess = np.array([(each.losses - mean).sum() / len(losses) for each in scored])
-    ranked = np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable")[:_RANKED_DOCUMENTS]
+    ranked = np.argsort(-np.nan_to_num(excess, nan=np.inf), kind="stable")
+    ranked = ranked[: np.clip(np.count_nonzero(~(excess <= 0)), 1, _RANKED_DOCUMENTS)]  # a NaN counts as above
     yield "The documents that raise the step's loss the most:"
     for place in ranked:
         each = scored[place]
