@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from megatron_lite.checkpoint.carried import carried_notices
+from megatron_lite.checkpoint.growing import grown
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
 from megatron_lite.config.experts import BALANCING_OPTIONS
@@ -14,10 +15,11 @@ from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.layers.lora import DOWN, UP
 from megatron_lite.models.registry import family_named
-from megatron_lite.sharding.parameters import WEIGHT, Slice
+from megatron_lite.sharding.parameters import WEIGHT, LogicalTensor, Slice, TensorSource
+from megatron_lite.tensor_parallel.embedding import TRAINED_ROWS
 from megatron_lite.utils.errors import require
 
-_NOT_IN_LOGITS = (
+NOT_IN_LOGITS = (
     "embedding_dropout",
     "hidden_dropout",
     "attention_dropout",
@@ -42,13 +44,39 @@ class MergedTensors(StoredTensors):
             (self.adapters, name) if name in self.adapters.tensors else (self.base, self.copies.get(name, name))
         )
         if module not in self.scales:
-            return source.read_into(out, replace(part, tensor=replace(part.tensor, name=name)))
+            source.read_into(out, replace(part, tensor=replace(part.tensor, name=name)))
+            return self._overwrite_trained_rows(out, part)
         rows, columns = map(range, part.box.starts, part.box.stops)
         up, down = (
             self.adapters.read(f"{module}{UP}.weight", rows),
             self.adapters.read(f"{module}{DOWN}.weight", None, columns),
         )
         out.copy_(source.read(name, rows, columns).addmm_(up, down, alpha=self.scales[module]))
+
+    def _overwrite_trained_rows(self, out: Tensor, part: Slice) -> None:
+        name = part.tensor.name + TRAINED_ROWS
+        if name not in self.adapters.tensors:
+            return
+        first = part.tensor.shape[0] - self.adapters.tensors[name].shape[0]
+        if shared := part.box.overlap(part.tensor.slice(0, range(first, part.tensor.shape[0])).box):
+            rows = range(shared.starts[0] - first, shared.stops[0] - first)
+            out[shared.within(part.box)].copy_(self.adapters.read(name, rows, range(shared.starts[1], shared.stops[1])))
+
+
+@dataclass(frozen=True)
+class NewAdapters:
+    """What a LoRA run starts from: random adapters, and the model's own values in the rows that it trains."""
+
+    model: StoredTensors
+    random: TensorSource
+
+    def read_into(self, out: Tensor, part: Slice) -> None:
+        name = part.tensor.name.removesuffix(TRAINED_ROWS)
+        if name == part.tensor.name:
+            return self.random.read_into(out, part)
+        table = LogicalTensor(name, self.model.tensors[name].shape)
+        start = table.shape[0] - part.tensor.shape[0] + part.box.starts[0]
+        return self.model.read_into(out, Slice(table, replace(part.box, starts=(start, part.box.starts[1]))))
 
 
 def changed_options(before: ModelRecord, after: ModelRecord) -> list[str]:
@@ -57,13 +85,15 @@ def changed_options(before: ModelRecord, after: ModelRecord) -> list[str]:
     return [
         f"{flag_name(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
         for name, value in new.items()
-        if value != old.get(name) and value is not None and name not in _NOT_IN_LOGITS
+        if value != old.get(name) and value is not None and name not in NOT_IN_LOGITS
     ]
 
 
 def adapter_record(config: LoraConfig, base: StoredModel, name: str) -> dict[str, Any]:
     """`name` is how `base` can be opened again."""
-    return {"config": asdict(config), "base": name, "fingerprint": base.weights.fingerprint()}
+    options = {option: getattr(config, option) for option in config.options()}
+    rows = {"trained_rows": dict(config.trained_rows)} if config.trained_rows else {}
+    return {"config": options, "base": name, "fingerprint": base.weights.fingerprint(), **rows}
 
 
 def on_base(adapters: StoredModel, base: StoredModel) -> StoredModel:
@@ -75,6 +105,8 @@ def on_base(adapters: StoredModel, base: StoredModel) -> StoredModel:
         f"The adapters in {adapters.folder} were trained on other weights than those in {base.folder}. "
         "Give the right model as --base-model.",
     )
+    if config.trained_rows:
+        base = grown(base, adapters.record.config["vocab_size"])
     own = adapters.tensors[WEIGHT]
     scales = {name.partition(DOWN)[0]: config.scale for name in own.tensors if DOWN in name}
     merged = MergedTensors(adapters.folder, base.weights.tensors, base.weights, own, scales, {})

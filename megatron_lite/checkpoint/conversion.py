@@ -19,7 +19,7 @@ from megatron_lite.checkpoint.generation_config import eos_ids
 from megatron_lite.checkpoint.huggingface_reader import download, open_huggingface
 from megatron_lite.checkpoint.huggingface_tensors import FileTensors, shapes_of
 from megatron_lite.checkpoint.native import write_index, write_shard
-from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, to_peft
+from megatron_lite.checkpoint.peft_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_CONFIG, TENSOR_PREFIX, to_peft
 from megatron_lite.checkpoint.peft_tensors import JoinedAdapters
 from megatron_lite.checkpoint.piece_table import Manifest, PieceTable
 from megatron_lite.checkpoint.plain_norms import with_plain_norms
@@ -140,8 +140,14 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
             f"transformers cannot open {base.folder} as one. Merge them with --to hf.",
         )
         files[BASE_CONFIG] = config
+    # As PEFT saves a resized embedding: whole.
+    tables = {
+        TENSOR_PREFIX + name: form for name, form in forms.items() if form.parts[0][0].name in record.lora.trained_rows
+    }
+    sources = (source, FileTensors.of(stored.weights, tables))
+    outputs = [_Output(name, each, dtype) for each in sources for name in each.tensors]
     with _appearing_whole(destination) as folder:
-        _write_safetensors(folder / ADAPTER_WEIGHTS[0], [_Output(name, source, dtype) for name in source.tensors])
+        _write_safetensors(folder / ADAPTER_WEIGHTS[0], outputs)
         notices = write_tokenizer_files(folder, stored, config)
         for name, content in files.items():
             write_file(folder / name, [json_bytes(content)])
@@ -150,6 +156,11 @@ def export_peft(stored: StoredModel, destination: Path, precision: str, shard_by
             f"The adapters were trained with {' '.join(changes)}, which PEFT does not apply by itself. Give "
             f'PeftModel a model opened with config=AutoConfig.from_pretrained("{destination / BASE_CONFIG}"), or use '
             "--to hf."
+        )
+    if tables:
+        notices.append(
+            "The run trained new tokens, so the adapters come with the whole embedding and head. Give PeftModel a "
+            f"model after resize_token_embeddings({record.config['vocab_size']})."
         )
     if extra := stop_ids(record, stored.tokenizer_files, None) - stop_ids(base.record, base.tokenizer_files, None):
         notices.append(

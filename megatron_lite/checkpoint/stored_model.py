@@ -1,7 +1,7 @@
 """A model on disk, whatever its format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,9 @@ class ModelRecord(StoredRecord):
 
     @property
     def lora(self) -> LoraConfig | None:
-        return LoraConfig.from_stored(self.adapter["config"]) if self.adapter else None
+        if not self.adapter:
+            return None
+        return replace(LoraConfig.from_stored(self.adapter["config"]), trained_rows=self.adapter.get("trained_rows", {}))
 
 
 class Extent(NamedTuple):
@@ -58,6 +60,10 @@ class StoredModel:
     @property
     def weights(self) -> StoredTensors:
         return self.merged or self.tensors[WEIGHT]
+
+    def with_weights(self, weights: StoredTensors) -> "StoredModel":
+        """Returns the model with other weights, to which the optimizer's state does not belong."""
+        return replace(self, merged=weights) if self.base else replace(self, tensors={WEIGHT: weights})
 
     @property
     def optimizer_state_names(self) -> set[str]:

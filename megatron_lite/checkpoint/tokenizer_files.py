@@ -65,6 +65,14 @@ def check_tokenizer(stored: StoredModel, tokenizer: Tokenizer, resumes: bool) ->
         return [f"{context}. Most ids now mean other tokens, and its stop tokens are replaced."]
 
 
+def first_added_token(stored: StoredModel, tokenizer: Tokenizer) -> int | None:
+    """Returns the first id that the model's own tokenizer lacks, if this one is that with more tokens at its end."""
+    own = _readable_tokenizer(stored)
+    if own and own.vocab_size < tokenizer.vocab_size and own.vocabulary.items() <= tokenizer.vocabulary.items():
+        return own.vocab_size
+    return None
+
+
 def generation_settings(tokenizer_files: Mapping[str, bytes]) -> dict[str, Any]:
     with suppress(ValueError, TypeError):  # release 0.1.0 carried the file without reading it
         return dict(json.loads(tokenizer_files.get(GENERATION_FILE, b"{}")))

@@ -42,18 +42,26 @@ def main(argv: Sequence[str]) -> None:
     )
     if config.verify:
         require_extra("transformers", "transformers", "--verify")
-    opened, destination = models.open(config.load), Path(config.save).expanduser()
-    stored = _with_carried(opened, config)
-    require_intact(stored, Group())
+    if config.load is None:
+        opened, inputs = models.open_average(config.average)
+    else:
+        opened = models.open(config.load)
+        inputs = [opened]
+    require(
+        config.to != "peft" or not models.grown_from,
+        "--to peft writes the adapters as they were trained, so it cannot grow the vocabulary. Use --to hf.",
+    )
+    stored, destination = _with_carried(opened, config), Path(config.save).expanduser()
+    for each in inputs:
+        require_intact(each, Group())
     source = stored
     record, tokenizer_files = models.record(stored, models.architecture(stored))
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
     for notice in (*settings.notices, *models.notices):
         if notice not in carried_notices(opened.record):  # the export says what becomes of those tensors
             print(f"note: {notice}")
-    is_unchanged = not (settings.model.keep_tokens or models.has_added_tensors) and not changed_options(
-        source.record, record
-    )
+    has_other_tensors = settings.model.keep_tokens or models.has_added_tensors or models.grown_from or config.average
+    is_unchanged = not (has_other_tensors or changed_options(source.record, record))
     checks_source = config.verify and is_unchanged and _transformers_opens(source)
     checks_result = config.to == "hf" or (config.to == "peft" and source.base and _transformers_opens(source.base))
     require(
@@ -70,7 +78,8 @@ def main(argv: Sequence[str]) -> None:
     with keeping_files_open():
         notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
     tokenizer_note = "" if has_tokenizer(tokenizer_files) else " It has no tokenizer; --tokenizer adds one."
-    print(f"Wrote {destination} from {stored.folder}, in {precision}.{tokenizer_note}")
+    origin = f"the mean of {', '.join(str(each.folder) for each in inputs)}" if config.average else stored.folder
+    print(f"Wrote {destination} from {origin}, in {precision}.{tokenizer_note}")
     for notice in notices:
         print(f"note: {notice}")
     if config.verify:

@@ -26,7 +26,9 @@ class Architecture(OptionGroup):
     num_attention_heads: int = option(MISSING, "Query heads.", at_least=1)
     head_size: int = option(MISSING, "Default: hidden size / heads.", aliases=("kv_channels",), at_least=2)
     ffn_hidden_size: int = option(MISSING, "Width of the MLP. Default: 4 x hidden size.", at_least=1)
-    vocab_size: int = option(MISSING, "Rows of the embedding. --tokenizer can supply it.", at_least=1)
+    vocab_size: int = option(
+        MISSING, "Rows of the embedding. --tokenizer can supply it. A larger one than --load's adds rows.", at_least=1
+    )
     tie_embeddings: bool = option(False, "Use the embedding as the output layer too.")
 
     @classmethod

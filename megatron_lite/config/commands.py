@@ -161,7 +161,7 @@ CONVERT = Command(
     "convert_checkpoint.py",
     ConvertSettings,
     (ConvertConfig, *_TEXT_MODEL, DefaultsConfig),
-    "Convert between native checkpoints and Hugging Face folders",
+    "Convert between native checkpoints and Hugging Face folders, or average several",
 )
 PLAN = Command(
     "plan.py",

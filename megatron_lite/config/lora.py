@@ -1,7 +1,7 @@
 """Low-rank adapters (Hu et al., 2021), as PEFT defines them."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, field
 from typing import Any, Self
 
 from megatron_lite.config.options import OptionGroup, option
@@ -17,6 +17,8 @@ class LoraConfig(OptionGroup):
     lora_targets: tuple[str, ...] = option(
         (), "Projections by the end of their Hugging Face names, such as q_proj, or q. Default: all but the head."
     )
+    # Where a run adds tokens: the embedding and the head by name, each with the row from which on it is trained.
+    trained_rows: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:

@@ -30,7 +30,8 @@ class GenerateConfig(OptionGroup):
 class ConvertConfig(OptionGroup):
     """Conversion."""
 
-    load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
+    load: str | None = option(None, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
+    average: tuple[str, ...] = option((), "In place of that: several such models, whose weights are averaged.")
     save: str = option(MISSING, "A new or empty folder.")
     to: str = option(
         MISSING, "The format. peft is LoRA adapters alone, which the others merge in.", choices=("hf", "native", "peft")
@@ -41,7 +42,19 @@ class ConvertConfig(OptionGroup):
     mtp_source: str | None = option(None, "Where the model now is whose multi-token prediction heads an export copies.")
     drop_mtp: bool = option(False, "Leave out the heads for multi-token prediction.")
 
-    mutually_exclusive = (("mtp_source", "drop_mtp"),)
+    mutually_exclusive = (("mtp_source", "drop_mtp"), ("load", "average"))
+
+    def check(self) -> None:
+        require(self.load is not None or self.average, "--load is required, or --average with several models.")
+        require(
+            len(self.average) != 1,
+            "--average needs two models or more. A run's folder stands for its newest step alone, so name the steps, "
+            "as in run/step-*.",
+        )
+        require(
+            not (self.average and self.to == "peft"),
+            "The mean of LoRA's products is no adapter of their rank, so --average needs --to hf or --to native.",
+        )
 
     @property
     def precision(self) -> str | None:

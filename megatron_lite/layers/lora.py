@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.sharding.freezing import freeze
 from megatron_lite.sharding.parameters import LogicalTensor, declared_parameters
+from megatron_lite.tensor_parallel.embedding import TRAINED_ROWS, VocabParallelTable
 from megatron_lite.tensor_parallel.linear import (
     ColumnParallelLinear,
     LocalLinear,
@@ -26,6 +27,8 @@ DOWN, UP = ".lora_A", ".lora_B"
 def add_adapters(config: LoraConfig, block: nn.Module) -> None:
     freeze(block)
     for parent in list(block.modules()):
+        if isinstance(parent, VocabParallelTable) and (name := parent.shardings["weight"].name) in config.trained_rows:
+            parent.train_rows_from(config.trained_rows[name])
         for name, child in list(parent.named_children()):
             if isinstance(child, ColumnParallelLinear):
                 setattr(parent, name, _AdaptedColumn(child, config))
@@ -38,15 +41,16 @@ def add_adapters(config: LoraConfig, block: nn.Module) -> None:
 def adapter_tensors(blocks: nn.Module, config: LoraConfig) -> dict[str, LogicalTensor]:
     """Adds adapters to an unsplit model, and returns the tensors of those that `config` asks for."""
     add_adapters(replace(config, lora_targets=()), blocks)
-    shardings = (sharding for _, _, sharding in declared_parameters(blocks) if not sharding.is_frozen)
-    tensors = {sharding.slices[0].tensor: sharding.name.rpartition(".lora_")[0] for sharding in shardings}
+    trained = [sharding.slices[0].tensor for _, _, sharding in declared_parameters(blocks) if not sharding.is_frozen]
+    rows = {tensor.name: tensor for tensor in trained if tensor.name.endswith(TRAINED_ROWS)}
+    tensors = {tensor: tensor.name.rpartition(".lora_")[0] for tensor in trained if tensor.name not in rows}
     for target in config.lora_targets:
         require(
             any(map(replace(config, lora_targets=(target,)).adapts, tensors.values())),
             f"--lora-targets {target} is no projection of this model. "
             f"These are: {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in tensors.values()))}.",
         )
-    return {tensor.name: tensor for tensor, projection in tensors.items() if config.adapts(projection)}
+    return rows | {tensor.name: tensor for tensor, projection in tensors.items() if config.adapts(projection)}
 
 
 class _AdaptedColumn(nn.Module):

@@ -83,6 +83,8 @@ class OutputLayer(nn.Module):
         self.head.backward_reads_weights = bool(objective.terms)
 
     def forward(self, hidden: Tensor, batch: MicroBatch, tokens: int) -> BlockOutputs:
+        if "scored_rows" in batch.tensors:
+            return (self.head.label_scores(hidden, tokens, batch["scored_rows"], batch["scored_labels"]),)
         if "labels" not in batch.tensors:
             return (self.head.logits(hidden, tokens, batch.tensors.get("last_rows")),)
         labels = batch["labels"]

@@ -76,9 +76,30 @@ class VocabParallelHead(VocabParallelTable):
 
     def logits(self, hidden: Tensor, tokens: int, rows: Tensor | None = None) -> Tensor:
         """Returns [tokens, this rank's vocabulary], or just `rows` of that, without a gradient."""
+        self.refresh_weight()
         gathered, gathering = self.group.gather(hidden.detach(), tokens)
         gathering.wait()
         return self._cap(matmul(gathered if rows is None else gathered[rows], self.weight.detach().t()))
+
+    def label_scores(self, hidden: Tensor, tokens: int, rows: Tensor, labels: Tensor) -> Tensor:
+        """Returns [labels, 2]: each label's log-probability, and 1 if it is the likeliest token. It has no gradient.
+
+        labels[i] follows the token rows[i], so a token may have several labels, and one without costs nothing.
+        """
+        self.refresh_weight()
+        gathered, gathering = self.group.gather(hidden.detach(), tokens)
+        gathering.wait()
+        inputs, (columns, is_here) = gathered[rows], self.locate(labels)
+        softmax = choose_softmax(self.weight, self.uses_triton)
+        scores = hidden.new_empty(len(labels), 2, dtype=torch.float32)
+        size = tokens_per_chunk(max(1, len(labels)), self._widest_shard, hidden.device.type, self._logits_per_chunk)
+        for start in range(0, len(labels), size):
+            chunk = slice(start, min(start + size, len(labels)))
+            log_total, label_logit, rival = self._over_vocabulary(
+                softmax, self._padded_logits(inputs, chunk, [chunk]), columns[chunk, None], is_here[chunk, None]
+            )
+            scores[chunk, 0], scores[chunk, 1] = label_logit - log_total, label_logit > rival
+        return scores
 
     def loss_and_gradients(
         self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
@@ -168,6 +189,7 @@ class VocabParallelHead(VocabParallelTable):
 
     def _chunks(self, hidden: Tensor, tokens: int) -> Iterator[tuple[slice, Tensor, Callable[[], Tensor]]]:
         """Yields each chunk of tokens with its inputs, which are valid once its logits have been computed."""
+        self.refresh_weight()
         gathered, arrivals = self.group.pipelined_gather(hidden.detach(), tokens, self._widest_shard * self.group.size)
         # The size is the same on every rank, as each chunk has a collective.
         width = self._widest_shard * (2 if self.softcap else 1)  # the cap's slopes take as much room again
@@ -216,15 +238,14 @@ class _Gradients:
         self._wgrad: Tensor | None = None
 
     def add(self, chunk: slice, logits_grad: Tensor, inputs: Tensor, cap_slopes: Tensor | None) -> None:
-        weight, main_grad = self._head.weight.detach(), self._head.main_grads["weight"]
+        weight = self._head.weight.detach()
         if cap_slopes is not None:
             logits_grad[:, : len(weight)].mul_(cap_slopes)
         for run in aligned_runs(len(weight)):
             matmul(logits_grad[:, run], weight[run], self._partial_dgrad[chunk], accumulate=run.start > 0)
         if chunk.stop == self._tokens:  # the sum hides behind the last wgrad
             self._dgrad, self._reducing = self._head.group.reduce(self._partial_dgrad)
-        # Deferred, the wgrads would keep all logits alive.
-        wgrad = main_grad.accumulate_wgrad(logits_grad[:, : len(weight)], inputs, may_defer=False)
+        wgrad = self._head.accumulate_wgrad(logits_grad[:, : len(weight)], inputs)
         if wgrad is not None:
             self._wgrad = wgrad if self._wgrad is None else self._wgrad.float().add_(wgrad)
 

@@ -55,7 +55,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
     settings = _round_up_to_whole_steps(settings, splits["train"].per_epoch if "train" in splits else 0)
     examples = (example for samples in splits.values() for example in samples.pairs)
     model = source.for_examples(plan.stored, config, examples, settings.decoding.max_target_length)
-    record = replace(record, adapter=_adapter(settings, plan))
+    record = replace(record, adapter=_adapter(settings, plan, source))
     if record.adapter and plan.stored and plan.stored.state and not plan.resumes:
         notices.append(f"The adapters will need {plan.stored.folder}, so see that its own run does not prune it.")
     model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
@@ -123,7 +123,7 @@ def _unused_flag_notices(settings: FinetuneSettings, splits: Collection[str]) ->
     )
 
 
-def _adapter(settings: FinetuneSettings, plan: LoadPlan) -> Mapping[str, Any] | None:
+def _adapter(settings: FinetuneSettings, plan: LoadPlan, source: ModelSource) -> Mapping[str, Any] | None:
     """Returns a checkpoint's record of the LoRA adapters, if the run has any."""
     stored = plan.stored
     if stored and plan.resumes and (config := stored.record.lora):
@@ -135,7 +135,8 @@ def _adapter(settings: FinetuneSettings, plan: LoadPlan) -> Mapping[str, Any] | 
     elif not settings.lora:
         return None
     elif stored:
-        config, base, name = LoraConfig.from_values(settings.lora), stored, plan.name
+        config = replace(LoraConfig.from_values(settings.lora), trained_rows=source.rows_of_new_tokens(stored))
+        base, name = stored, plan.name
     else:
         raise UserError("LoRA adapts a trained model. Add --load.")
     require(

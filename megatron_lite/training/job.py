@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from megatron_lite.checkpoint.adapters import NewAdapters
 from megatron_lite.checkpoint.stored_model import ModelRecord
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
@@ -113,7 +114,7 @@ class Job:
             return {FROZEN: random, WEIGHT: random}
         if self.load_plan.resumes:
             return {FROZEN: (stored.base or stored).weights, **stored.tensors}
-        return {FROZEN: stored.weights, WEIGHT: random if self.lora else stored.weights}
+        return {FROZEN: stored.weights, WEIGHT: NewAdapters(stored.weights, random) if self.lora else stored.weights}
 
     def signature(self) -> dict[str, str]:
         """Returns what all ranks must agree on, or they would hang or train different things."""
@@ -217,7 +218,7 @@ def plan_job(
     notices += [*data.notices, *_on_reused_names(model)]
     notices += settings.unused_flag_notices(
         UnusedFlagRule(not load_plan.resumes, ["load_optim"], "as no run is resumed"),
-        UnusedFlagRule(record.lora, ["decoupled_lr", "decoupled_min_lr"], "with LoRA"),
+        UnusedFlagRule(record.lora and not record.lora.trained_rows, ["decoupled_lr", "decoupled_min_lr"], "with LoRA"),
     )
     if frozen and load_plan.stored and settings.compute.precision not in ("fp32", record.dtype):
         notices.append(f"Frozen weights are held only in {settings.compute.precision}, and are saved so rounded.")

@@ -1,15 +1,18 @@
 """From the settings that name a model to its architecture, weights and tokenizer, for every command that takes them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from megatron_lite.checkpoint.averaging import averaged
 from megatron_lite.checkpoint.generation_config import unapplied_notices
+from megatron_lite.checkpoint.growing import grown, table_names
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.megatron.reader import GivenArchitecture
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.tokenizer_files import (
     check_tokenizer,
+    first_added_token,
     generation_settings,
     has_tokenizer,
     own_tokenizer,
@@ -23,7 +26,7 @@ from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.resolve import Command
-from megatron_lite.config.settings import ModelSettings, PretrainSettings, TrainingSettings
+from megatron_lite.config.settings import ConvertSettings, ModelSettings, PretrainSettings, TrainingSettings
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.sft.chat.template import read_chat_template
 from megatron_lite.data.sft.dataset import SftExample
@@ -56,14 +59,24 @@ class ModelSource:
         )
         self.notices: list[str] = list(self.tokenizer.notices) if self.tokenizer else []
         self.has_added_tensors = False  # experts, or a router's bias
+        self.grown_from: int | None = None  # the stored model's vocabulary size, if it has been made larger
         self._is_upcycled = False
         template = settings.chat.chat_template
         self.chat_template = None if template is None else read_chat_template(template)
 
     def open(self, name: str, flag: str = "--load") -> StoredModel:
-        stored = self._open_stored(name, flag)
-        self._review(stored, resumes=False)
-        return self._with_experts(self._trimmed(stored))
+        return self._adapted(self._open_stored(name, flag))
+
+    def open_average(self, names: Sequence[str]) -> tuple[StoredModel, list[StoredModel]]:
+        """Returns the mean of the named models, and those models."""
+        models = [self._open_stored(name, "--average") for name in names]
+        folders = [model.folder.resolve() for model in models]
+        self.notices += [
+            f"--average names {folder} {folders.count(folder)} times, so it has that weight in the mean."
+            for folder in dict.fromkeys(folders)
+            if folders.count(folder) > 1
+        ]
+        return self._adapted(averaged(models)), models
 
     def load_plan(self) -> LoadPlan:
         settings = self._settings
@@ -84,7 +97,25 @@ class ModelSource:
             stored.state is not None or not plan.from_save_dir or plan.stored.state is None,
             f"The run in {plan.name} is dense. To upcycle it, --load it with a new --save.",
         )
-        return replace(plan, stored=stored, resumes=plan.resumes and stored.state is not None)
+        stored = self._grown(stored)
+        resumes = plan.resumes and stored.state is not None
+        if self.grown_from:
+            require(
+                not plan.from_save_dir,
+                f"The run in {plan.name} has {self.grown_from:,} tokens. To grow its vocabulary, --load it with a new "
+                "--save.",
+            )
+            self.notices += ["So this is a new run, which takes only the weights, as with --finetune."] if resumes else []
+        return replace(plan, stored=stored, resumes=resumes and not self.grown_from)
+
+    def rows_of_new_tokens(self, stored: StoredModel) -> dict[str, int]:
+        """Returns the embedding's and the head's first row of a token that --vocab-size or --tokenizer adds, by name.
+
+        A tokenizer's new tokens may take rows that the model had as padding.
+        """
+        firsts = [self.grown_from, first_added_token(stored, self.tokenizer) if self.tokenizer else None]
+        first = min(filter(None, firsts), default=None)
+        return {} if first is None else dict.fromkeys(table_names(stored.record), first)
 
     def family(self, stored: StoredModel | None) -> Family:
         """Returns the family of the stored model or the preset, or else the one that the flags belong to."""
@@ -132,10 +163,12 @@ class ModelSource:
         if isinstance(config, DecoderConfig) and isinstance(self._settings, TrainingSettings):
             self.notices += training_notices(family, config, overrides)
         if self.tokenizer:
+            size = self.tokenizer.vocab_size
+            or_grow = f", or add rows with --vocab-size {size}" if stored and self._may_grow else ""
             require(
-                self.tokenizer.vocab_size <= config.vocab_size,
-                f"--tokenizer {self._settings.tokenizer.tokenizer} has {self.tokenizer.vocab_size} tokens, but the "
-                f"model's vocabulary size is {config.vocab_size}. Use the model's own tokenizer.",
+                size <= config.vocab_size,
+                f"--tokenizer {self._settings.tokenizer.tokenizer} has {size} tokens, but the "
+                f"model's vocabulary size is {config.vocab_size}. Use the model's own tokenizer{or_grow}.",
             )
         return config
 
@@ -214,6 +247,11 @@ class ModelSource:
         needs_weights = not is_dry_run or bool(self._choice.keep_tokens)
         return open_model(name, flag, given, self._choice.base_model, needs_weights)
 
+    def _adapted(self, stored: StoredModel) -> StoredModel:
+        """Applies the flags that change a model's tensors."""
+        self._review(stored, resumes=False)
+        return self._grown(self._with_experts(self._trimmed(stored)))
+
     def _review(self, stored: StoredModel, resumes: bool) -> None:
         self.notices += stored.notices
         if self.tokenizer and not self._choice.keep_tokens:  # which has a check of its own
@@ -221,6 +259,23 @@ class ModelSource:
 
     def _trimmed(self, stored: StoredModel) -> StoredModel:
         return trimmed(stored, self._choice.keep_tokens, self.tokenizer) if self._choice.keep_tokens else stored
+
+    @property
+    def _may_grow(self) -> bool:
+        return isinstance(self._settings, TrainingSettings | ConvertSettings) and not self._choice.keep_tokens
+
+    def _grown(self, stored: StoredModel) -> StoredModel:
+        """Adds rows for a larger --vocab-size, or else for the tokens that --tokenizer adds to the model's own."""
+        rows, tokenizer = stored.record.config["vocab_size"], self.tokenizer
+        is_extended = tokenizer and tokenizer.vocab_size > rows and first_added_token(stored, tokenizer)
+        size = self._settings.architecture.get("vocab_size", tokenizer.vocab_size if tokenizer and is_extended else 0)
+        if size <= rows or not self._may_grow:
+            return stored
+        self.grown_from = rows
+        self.notices.append(
+            f"The vocabulary grows from {rows:,} to {size:,} tokens. Each new row starts as the mean of the old ones."
+        )
+        return grown(stored, size)
 
     def _with_experts(self, stored: StoredModel) -> StoredModel:
         result = with_experts(stored, {**self._preset, **self._settings.architecture}, self._settings)

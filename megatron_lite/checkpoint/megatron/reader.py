@@ -88,7 +88,8 @@ def open_megatron(folder: Path, given: GivenArchitecture) -> StoredModel:
             raise UserError(f"The args in {folder} describe a model that cannot be read. {error}") from None
         found = files.tensors(config)
         rows = found.embedding.shape[0]
-        size = given.options.get("vocab_size") or max(recorded_vocab_size(args, rows) or 0, given.tokenizer_size or 0)
+        size = min(given.options.get("vocab_size", 0), rows)  # the caller adds rows for a larger one
+        size = size or max(recorded_vocab_size(args, rows) or 0, given.tokenizer_size or 0)
         has_router_bias = any(name.endswith(".mlp.gate.bias") for name in found.tensors)  # in some releases only
         config = replace(config, vocab_size=size or rows, moe_router_linear_bias=has_router_bias)
         if not size:
