@@ -1,6 +1,7 @@
 """Small, fast 3D-parallel training in which the layout never changes the result.
 
-The names in `__all__` are the public API, which docs/library.md describes. All modules below this one are private.
+The names in `__all__` are the public API, which docs/library.md describes. All modules below this one are private,
+but for `harness`, which needs lm-evaluation-harness.
 """
 
 import importlib

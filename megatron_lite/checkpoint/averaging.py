@@ -66,6 +66,7 @@ def _description(stored: StoredModel) -> dict[str, Any]:
     options = asdict(config)
     values = options
     if isinstance(config, DecoderConfig):
+        options["rope_fast_turns"] = config.fast_turns
         stretching = PositionOptions.options() if config.rope_scaling != "none" else ()
         values = function_of(config) | {name: options[name] for name in stretching}
     named = {flag_name(name) if name in options else name: values[name] for name in values if name not in NOT_IN_LOGITS}

@@ -30,7 +30,9 @@ class ModelRecord(StoredRecord):
     def lora(self) -> LoraConfig | None:
         if not self.adapter:
             return None
-        return replace(LoraConfig.from_stored(self.adapter["config"]), trained_rows=self.adapter.get("trained_rows", {}))
+        return replace(
+            LoraConfig.from_stored(self.adapter["config"]), trained_rows=self.adapter.get("trained_rows", {})
+        )
 
 
 class Extent(NamedTuple):

@@ -3,18 +3,15 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.commands import GENERATE
-from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.options import UnusedFlagRule
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.config.resolve import Environment
@@ -34,23 +31,13 @@ from megatron_lite.distributed.rank import Task
 from megatron_lite.distributed.rank_info import is_first_rank
 from megatron_lite.generation.generator import Generator
 from megatron_lite.generation.scorer import answer_text
-from megatron_lite.kernels.apex import require_apex
 from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
-from megatron_lite.sharding.freezing import freeze
-from megatron_lite.sharding.parameters import FROZEN
-from megatron_lite.training.engine import TrainEngine
-from megatron_lite.training.model_source import ModelSource
+from megatron_lite.training.inference import TRAINING_OPTIONS, frozen_engine, inference_source
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
 
-_BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length, and written when it ends.
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
-_FOR_TRAINING = (
-    *("recompute_granularity", "recompute_num_layers", "recompute_method", "checkpoint_activations"),
-    *("deepspeed", "deepspeed_config", "grad_reduce_in_bf16", "hidden_dropout", "attention_dropout"),
-    "use_cpu_initialization",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,11 +66,8 @@ def main(argv: Sequence[str]) -> None:
 def _task(settings: GenerateSettings, environment: Environment) -> Task:
     config, decoding = settings.generate, settings.decoding
     has_launcher = environment.world_size is not None
-    if settings.compute.use_apex:
-        require_apex(settings.compute.device)
     require(not has_launcher or "-" not in config.input, "Ranks of a launcher cannot share standard input.")
-    # Without this, layouts that cannot train with attention dropout would be refused.
-    source = ModelSource(replace(settings, architecture={**settings.architecture, "attention_dropout": 0.0}))
+    source = inference_source(settings)
     stored = source.open(config.load)
     notices = source.notices
     notices += settings.notices
@@ -93,7 +77,7 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
     reader = ExampleReader(settings.prompts, tokenizer, has_encoder, source.chat_template)
     examples = _examples(config, settings.prompts, reader, notices)
     notices += settings.unused_flag_notices(
-        UnusedFlagRule(True, _FOR_TRAINING, "on generation"),
+        UnusedFlagRule(True, TRAINING_OPTIONS, "on generation"),
         UnusedFlagRule(not stored.record.config.get("num_experts"), ["compile"], "on a dense model's generation"),
         UnusedFlagRule(config.prompt, _FOR_FILES, "without --input"),
         UnusedFlagRule(not decoding.samples, ["seed"], "without sampling"),
@@ -140,22 +124,15 @@ def _examples(
 
 def _generate(job: _GenerationJob, world: World) -> None:
     settings, config = job.settings, job.settings.generate
-    engine = TrainEngine(job.model, world, settings.layout, settings.compute, OptimizerConfig(), adapt=freeze)
-    require_intact(job.stored, world.group)
-    with keeping_files_open():
-        engine.zero.load(FROZEN, job.stored.weights)
-    replicas = engine.mesh.dp_cp
-    numbers = range(len(job.prompts))
-    per_round = _BATCHES_PER_ROUND * config.micro_batch_size * replicas.size * settings.layout.pp
+    engine = frozen_engine(job.model, job.stored, settings, world)
+    prompts = {number: prompt.source for number, prompt in enumerate(job.prompts)}
     # With None, tqdm shows the bar only on a terminal.
     is_hidden = True if world.rank != 0 or config.output is None else None
-    with tqdm(total=len(numbers), unit=" prompts", leave=False, disable=is_hidden) as progress:
-        for first in numbers[::per_round]:
-            prompts = {number: job.prompts[number].source for number in numbers[first : first + per_round]}
-            tokens = replicas.merge_entries(job.generator.generate(engine, prompts, config.micro_batch_size))
+    with tqdm(total=len(prompts), unit=" prompts", leave=False, disable=is_hidden) as progress:
+        for tokens in job.generator.in_rounds(engine, prompts, config.micro_batch_size):
             if world.rank == 0:
-                _write(job, tokens, is_first=first == 0)
-            progress.update(len(prompts))
+                _write(job, tokens, is_first=0 in tokens)
+            progress.update(len(tokens))
     engine.zero.wait()
 
 

@@ -25,17 +25,27 @@ from megatron_lite.config.settings import (
     ConvertSettings,
     FinetuneSettings,
     GenerateSettings,
+    HarnessSettings,
     InspectDataSettings,
     InspectExamplesSettings,
     MergeSettings,
     PlanSettings,
     PreprocessSettings,
     PretrainSettings,
+    ScoreSettings,
 )
 from megatron_lite.config.sft import ChatConfig, InstructionConfig, PromptConfig, SftDataConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.config.t5 import T5Config
-from megatron_lite.config.tools import ConvertConfig, GenerateConfig, InspectConfig, InspectExamplesConfig, MergeConfig
+from megatron_lite.config.tools import (
+    ConvertConfig,
+    GenerateConfig,
+    HarnessConfig,
+    InspectConfig,
+    InspectExamplesConfig,
+    MergeConfig,
+    TasksConfig,
+)
 from megatron_lite.utils.errors import require
 
 MODEL_GROUPS: Groups = (ModelChoice, *ARCHITECTURE_GROUPS)
@@ -130,6 +140,18 @@ GENERATE = Command(
     "Generate text, under any layout",
     with_defaults=lambda values: {"max_source_length": _WHOLE_PROMPT} | values,
 )
+HARNESS_MODEL = Command(
+    "MegatronLiteLM",
+    HarnessSettings,
+    (HarnessConfig, LayoutConfig, ComputeConfig, *_TEXT_MODEL),
+    "A model for lm-evaluation-harness",
+)
+SCORE = Command(
+    "score.py",
+    ScoreSettings,
+    (TasksConfig, *HARNESS_MODEL.groups),
+    "Score a model on tasks of lm-evaluation-harness, under any layout",
+)
 PREPROCESS = Command(
     "preprocess_data.py",
     PreprocessSettings,
@@ -183,6 +205,7 @@ COMMANDS: dict[str, Command[Any]] = {
     "pretrain-t5": PRETRAIN_T5,
     "finetune": FINETUNE,
     "generate": GENERATE,
+    "score": SCORE,
     "preprocess": PREPROCESS,
     "merge": MERGE,
     "inspect-data": INSPECT_DATA,

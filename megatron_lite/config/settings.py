@@ -19,7 +19,15 @@ from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH, OutputConfig, RunConfig
 from megatron_lite.config.sft import ChatConfig, InstructionConfig, PromptConfig, SftDataConfig
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
-from megatron_lite.config.tools import ConvertConfig, GenerateConfig, InspectConfig, InspectExamplesConfig, MergeConfig
+from megatron_lite.config.tools import (
+    ConvertConfig,
+    GenerateConfig,
+    HarnessConfig,
+    InspectConfig,
+    InspectExamplesConfig,
+    MergeConfig,
+    TasksConfig,
+)
 from megatron_lite.utils.errors import require
 
 
@@ -206,6 +214,16 @@ class GenerateSettings(RankSettings):
     generate: GenerateConfig
     decoding: DecodingConfig
     prompts: PromptConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarnessSettings(RankSettings):
+    harness: HarnessConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(HarnessSettings):
+    tasks: TasksConfig
 
 
 @dataclass(frozen=True, kw_only=True)

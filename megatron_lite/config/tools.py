@@ -27,6 +27,39 @@ class GenerateConfig(OptionGroup):
 
 
 @dataclass(frozen=True, kw_only=True)
+class HarnessConfig(OptionGroup):
+    """The scored model."""
+
+    load: str = option(
+        MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.", aliases=("pretrained",)
+    )
+    micro_batch_size: int = option(8, "Requests at a time on each replica.", aliases=("batch_size",), at_least=1)
+    max_length: int | None = option(
+        None, "The most tokens that the model reads at once. Default: its context, or else 2,048.", at_least=1
+    )
+    seed: int = option(1234, "Decides what is sampled.", at_least=0, below=2**63)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TasksConfig(OptionGroup):
+    """Tasks of lm-evaluation-harness."""
+
+    tasks: tuple[str, ...] = option(MISSING, "Names of tasks or groups, patterns of names, or YAML files.")
+    include_path: tuple[str, ...] = option((), "Folders with YAML files of your own tasks.")
+    num_fewshot: int | None = option(None, "Solved examples before each question. Default: the task's.", at_least=0)
+    limit: float | None = option(None, "Score only this many examples of a task, or below 1 this share.", above=0)
+    apply_chat_template: bool = option(False, "Give each question as a chat, through the chat template.")
+    system_instruction: str | None = option(None, "A text before each question; in a chat, the system's message.")
+    gen_kwargs: str | None = option(None, "Overrides the tasks' generation options, as in max_gen_toks=64,num_beams=2.")
+    confirm_run_unsafe_code: bool = option(False, "Allow tasks that run the code which the model writes.")
+    output: str | None = option(None, "Write the harness's results to this JSON file.")
+    log_samples: bool = option(False, "Add each example with its requests and answers to that file.")
+
+    def check(self) -> None:
+        require(self.output or not self.log_samples, "--log-samples needs --output.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ConvertConfig(OptionGroup):
     """Conversion."""
 

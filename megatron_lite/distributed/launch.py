@@ -43,7 +43,7 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
     """
     rank_info = launcher_rank_info(os.environ)
     if rank_info is None:
-        return run_locally(prepare(Environment(None, torch.cuda.is_available(), describe_machine)), preload)[0]
+        return run_locally(prepare(current_environment()), preload)[0]
     store = _connect(rank_info)
     job_store = dist.PrefixStore("groups", store)
     announce(job_store, rank_info.rank)
@@ -76,6 +76,12 @@ def launch(prepare: Callable[[Environment], Task], preload: Sequence[str]) -> An
         return result
     except Exception as error:
         report(describe_failure(error, rank_info.rank))
+
+
+def current_environment() -> Environment:
+    """Returns what settings depend on, for a program that must resolve them before it launches."""
+    rank_info = launcher_rank_info(os.environ)
+    return Environment(rank_info.world_size if rank_info else None, torch.cuda.is_available(), describe_machine)
 
 
 def first_host(node_list: str) -> str:

@@ -3,7 +3,7 @@
 All ranks of a replica get the same candidates and run the same search, so they agree without further messages.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,11 +19,14 @@ from megatron_lite.distributed.collectives import all_gather_stack, all_reduce
 from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.mesh import Group, Mesh
 from megatron_lite.generation.search import Search, sample, top_k
+from megatron_lite.generation.stop_texts import StopTexts
 from megatron_lite.layers.kv_cache import KVCache
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.models.model import Model
 from megatron_lite.utils.ranges import aligned_split_range
 from megatron_lite.utils.seeds import derive_seed
+
+_BATCHES_PER_ROUND = 16  # on each rank of a pipeline. A round is grouped by length.
 
 
 class ShardedModel(Protocol):
@@ -67,6 +70,17 @@ class Generator:
     vocab_size: int
     stop_ids: frozenset[int]
     seed: int = 0
+    stop_texts: StopTexts | None = None
+
+    def in_rounds(
+        self, runner: ShardedModel, prompts: Mapping[int, np.ndarray], batch_size: int
+    ) -> Iterator[dict[int, list[int]]]:
+        """Yields all replicas' new tokens for some of the prompts at a time, in their order. Every rank calls this."""
+        replicas, numbers = runner.mesh.dp_cp, list(prompts)
+        per_round = _BATCHES_PER_ROUND * batch_size * replicas.size * runner.mesh.pp.size
+        for first in range(0, len(numbers), per_round):
+            some = {number: prompts[number] for number in numbers[first : first + per_round]}
+            yield replicas.merge_entries(self.generate(runner, some, batch_size))
 
     def generate(
         self, runner: ShardedModel, prompts: Mapping[int, np.ndarray], batch_size: int
@@ -77,12 +91,13 @@ class Generator:
         lengths = [len(prompt) for prompt in prompts.values()]
         results: dict[int, list[int]] = {}
         stages = mesh.world.join_group(mesh.pp.ranks, "pp")
+        ends = self.stop_texts.ends if self.stop_texts else None
         idle_prompt = next(iter(prompts.values()))[-1:]
         micro_batches = shard_batch(list(prompts), lengths, batch_size, replicas.rank, replicas.size)
         for first in range(0, len(micro_batches), mesh.pp.size):  # as many at a time as keep the pipeline's ranks busy
             batches = []
             for numbers in micro_batches[first : first + mesh.pp.size]:
-                searches = {number: Search(self.config, self.stop_ids) for number in numbers}
+                searches = {number: Search(self.config, self.stop_ids, ends) for number in numbers}
                 rows = [prompts[number] for number in numbers] or [idle_prompt]
                 batches.append(_Batch(searches, KVCache(rows, self.config.max_target_length, mesh.device)))
             while _any_replica_is_live(runner, any(batch.is_live for batch in batches)):

@@ -1,5 +1,7 @@
 """Choosing tokens: each row's candidates on the device, then the search among them on the host."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -34,8 +36,11 @@ def sample(logits: Tensor, config: DecodingConfig, draws: Tensor) -> Tensor:
 class Search:
     """One prompt's beams, by transformers' rules. Greedy and sampled decoding are one beam with one candidate."""
 
-    def __init__(self, config: DecodingConfig, stop_ids: frozenset[int]) -> None:
-        self._config, self._stop_ids = config, stop_ids
+    def __init__(
+        self, config: DecodingConfig, stop_ids: frozenset[int], ends: Callable[[tuple[int, ...]], bool] | None = None
+    ) -> None:
+        """`ends` may end a beam by its tokens, besides the `stop_ids`."""
+        self._config, self._stop_ids, self._ends = config, stop_ids, ends
         self.live: list[Beam] = [(np.float32(0), ())]
         self._finished: list[Beam] = []
 
@@ -60,7 +65,8 @@ class Search:
         for rank, flat in enumerate(np.argsort(-totals, axis=None, kind="stable")[:count].tolist()):
             parent, column = divmod(flat, count)
             tokens = (*self.live[parent][1], int(candidates[parent, column, 1]))
-            if tokens[-1] in self._stop_ids or length == self._config.max_target_length:
+            has_stopped = tokens[-1] in self._stop_ids or (self._ends and self._ends(tokens))
+            if has_stopped or length == self._config.max_target_length:
                 if rank < width:
                     self._finished.append((totals[parent, column] / divisor, tokens))
             elif len(live) < width:

@@ -105,7 +105,10 @@ class ModelSource:
                 f"The run in {plan.name} has {self.grown_from:,} tokens. To grow its vocabulary, --load it with a new "
                 "--save.",
             )
-            self.notices += ["So this is a new run, which takes only the weights, as with --finetune."] if resumes else []
+        if self.grown_from and resumes:
+            self.notices.append(
+                "A larger vocabulary starts a new run, so only the weights are taken, as with --finetune."
+            )
         return replace(plan, stored=stored, resumes=resumes and not self.grown_from)
 
     def rows_of_new_tokens(self, stored: StoredModel) -> dict[str, int]:

@@ -27,6 +27,7 @@ from megatron_lite.utils.files import read_json, read_text
 from megatron_lite.utils.hub import resolve_folder
 
 _CHECKED_KEYS = {"role", "content", "name", "tool_calls", *REASONING_KEYS}  # their values are looked for in the text
+_END_MARK = "END_OF_THE_LAST_MESSAGE"
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,10 @@ class ChatTemplate:
             self._templates = {name: TracedTemplate(source, special_tokens) for name, source in sources.items()}
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise UserError(f"The chat template of {origin} is not valid Jinja: {str(error).rstrip('.')}.") from None
+
+    @property
+    def source(self) -> str:
+        return self._sources["default"]
 
     def with_answers(self, conversation: Conversation) -> Chat:
         messages, answers = conversation.messages, conversation.answers
@@ -79,6 +84,15 @@ class ChatTemplate:
             conversation = replace(conversation, messages=messages[:-1])
         _, rendering, omissions = self._render_in_best_form(conversation, add_generation_prompt=True)
         return Chat(rendering.text, (), len(rendering.text), "", True, frozenset(omissions))
+
+    def unfinished(self, conversation: Conversation) -> str:
+        """Returns the text from which the model goes on with the last message."""
+        *earlier, last = conversation.messages
+        marked = {**last, "content": f"{content_text(last)}{_END_MARK} "}
+        _, rendering, _ = self._render_in_best_form(replace(conversation, messages=[*earlier, marked]))
+        text, mark, rest = rendering.text.rpartition(_END_MARK)
+        require(mark, f"The chat template of {self._origin} leaves out the last message, so it cannot be continued.")
+        return text if rest.startswith(" ") else text.rstrip()  # the template trims its messages
 
     def _render_in_best_form(
         self, conversation: Conversation, add_generation_prompt: bool = False
