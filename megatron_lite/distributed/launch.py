@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -100,13 +100,19 @@ def _connect(rank_info: RankInfo) -> dist.Store:
         "rank 0 is.",
     )
     try:
-        store, _, _ = next(dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=_RENDEZVOUS_TIMEOUT))
+        store = _rendezvous(rank_info.rank, rank_info.world_size, os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
         return dist.PrefixStore(_name_this_attempt(store, rank_info), store)
     except dist.DistError as error:
         raise UserError(
             f"Rank {rank_info.rank} could not meet the other {rank_info.world_size - 1} at {os.environ['MASTER_ADDR']}:"
             f"{os.environ['MASTER_PORT']}. Check that all were started and that the port is free. {error}"
         ) from None
+
+
+@cache
+def _rendezvous(rank: int, world_size: int, *address: str) -> dist.Store:
+    """Keeps the store for a program's later launches. A quick rank could otherwise meet one that is just closing."""
+    return next(dist.rendezvous("env://", rank, world_size, timeout=_RENDEZVOUS_TIMEOUT))[0]
 
 
 def _name_this_attempt(store: dist.Store, rank_info: RankInfo) -> str:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from megatron_lite.kernels.gemm import matmul
+from megatron_lite.kernels.gemm import ALIGNMENT, aligned_runs, matmul
 from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.utils.ranges import aligned_split_range
@@ -51,10 +51,13 @@ class VocabParallelTable(ShardedModule):
             return self.main_grads["weight"].accumulate_wgrad(logits_grad, inputs, may_defer=False)
         local, trained = self._trained_here()
         if local.stop > local.start:
-            values = inputs.new_empty(local.stop - local.start, inputs.shape[1], dtype=torch.float32)
-            matmul(logits_grad[:, local].t(), inputs, values)
+            spare = local.start % ALIGNMENT  # columns before the trained ones, so that the matmul starts aligned
+            columns = logits_grad[:, local.start - spare :]
+            values = inputs.new_empty(columns.shape[1], inputs.shape[1], dtype=torch.float32)
+            for run in aligned_runs(len(values)):
+                matmul(columns[:, run].t(), inputs, values[run])
             rows = torch.arange(trained.start, trained.stop, device=inputs.device)
-            self.main_grads["trained_rows"].accumulate_rows(rows, values, len(self._trained_ids))
+            self.main_grads["trained_rows"].accumulate_rows(rows, values[spare:], len(self._trained_ids))
         return None
 
     def accumulate_rows(self, rows: Tensor, values: Tensor) -> Tensor | None:

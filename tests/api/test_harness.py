@@ -2,24 +2,28 @@
 
 import functools
 import json
+import os
 import random
+import socket
 import subprocess
 import sys
 import tomllib
 
-import lm_eval
 import pytest
 import tokenizers
 import yaml
-from lm_eval.api.instance import Instance
-from lm_eval.models.huggingface import HFLM
-from lm_eval.tasks import TaskManager
 
 from megatron_lite import UserError
 from megatron_lite.generation.generator import Generator
-from megatron_lite.harness import MegatronLiteLM
-from tests.commands import ROOT, refusal, run, torchrun
+from tests.commands import ROOT, finish, refusal, run
 from tests.tuning import WORDS, with_tokenizer, write
+
+lm_eval = pytest.importorskip("lm_eval")  # a GPU machine may lack it
+from lm_eval.api.instance import Instance  # noqa: E402
+from lm_eval.models.huggingface import HFLM  # noqa: E402
+from lm_eval.tasks import TaskManager  # noqa: E402
+
+from megatron_lite.harness import MegatronLiteLM  # noqa: E402
 
 MAX_LENGTH = 16  # so that long contexts are cut, and long texts roll
 STOPS = [f"w{number} " for number in range(0, 90, 4)]
@@ -71,7 +75,7 @@ def models(references, tmp_path_factory):
     def convert(name):
         root = tmp_path_factory.mktemp("model")
         file = with_tokenizer(references.folder(name), root / "source") / "tokenizer.json"
-        if name != "flan":
+        if name != "t5":
             tokenizer = tokenizers.Tokenizer.from_file(str(file))
             tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 2)])
             tokenizer.save(str(file))
@@ -85,8 +89,9 @@ def models(references, tmp_path_factory):
 def reference(folder):
     model = HFLM(str(folder), device="cpu", dtype="float32", max_length=MAX_LENGTH)
     model.get_model_info = dict  # it would ask the hub
-    if hasattr(model.model, "set_experts_implementation"):
-        model.model.set_experts_implementation("eager")  # its grouped matmul refuses these widths
+    model.model.set_experts_implementation("eager")  # its grouped matmul refuses these widths
+    generate = model.model.generate  # whose cache lacks room for a T5's deeper decoder
+    model.model.generate = lambda **options: generate(**options | {"use_cache": False})
     return model
 
 
@@ -117,7 +122,7 @@ def requests(*arguments):
         pytest.param("untied", "batch_size=3", marks=pytest.mark.quick),
         ("tied", "tp=2,pp=2,batch_size=2"),
         ("qwen2 moe", "cp=2,dp=2,ep=2,zero_stage=3,batch_size=5"),
-        ("flan", "tp=2,batch_size=4"),
+        ("t5", "tp=2,batch_size=4"),  # HFLM would tie the head of an untied one
         pytest.param("untied", "device=cuda,fp32=true,tp=2,share_gpus=true", marks=pytest.mark.gpu),
     ],
 )
@@ -145,7 +150,7 @@ def test_the_command_scores_chats_with_examples(models, tasks, tmp_path, capsys)
 @pytest.mark.parametrize("content", ["{{ message.content }}", "{{ message.content | trim }}"])
 def test_a_last_message_is_continued(models, content):
     native, export = models("untied")
-    template = f"{{% for message in messages %}}<{{{{ message.role }}}>{content}</s>{{% endfor %}}"
+    template = "{% for message in messages %}<{{ message.role }}>" + content + "</s>{% endfor %}"
     ours, theirs = MegatronLiteLM(native, device="cpu", chat_template=template), reference(export)
     theirs.tokenizer.chat_template = template
     chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "s "}]
@@ -182,10 +187,17 @@ def test_under_a_launcher_one_rank_reports(models, tasks, tmp_path):
     native, export = models("tied")
     flags = f"--load {native} --device cpu --tp 2 --max-length {MAX_LENGTH} --tasks {' '.join(TASKS)}"
     flags += f" --include-path {tasks} --output {tmp_path}/out.json --log-samples"
-    command = [sys.executable, *f"{torchrun(2)} tools/score.py {flags}".split()]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        printed = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True, timeout=300).stdout
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    command, options = [sys.executable, "tools/score.py", *flags.split()], {"stdout": subprocess.PIPE, "text": True}
+    ranks = [  # as under srun, rank 0 holds the store, which must serve a launch for each kind of request
+        subprocess.Popen(
+            command, cwd=ROOT, env=os.environ | world | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}, **options
+        )
+        for rank in "01"
+    ]
+    printed = "".join(map(finish, ranks))
+    assert [rank.returncode for rank in ranks] == [0, 0]
     assert printed.count("word_perplexity") == 1
     assert_same_responses(json.loads((tmp_path / "out.json").read_text()), evaluate(reference(export), tasks))
 

@@ -16,7 +16,17 @@ from benchmarks.kernel_profile import category, read_kernels, summarize
 from megatron_lite.config.commands import COMMANDS
 from tests.commands import ROOT
 
-ABSENT = ("orjson", "hjson", "backports.zstd", "deepspeed", "megatron", "bitsandbytes", "wandb", "rouge_score")
+ABSENT = (
+    "orjson",
+    "hjson",
+    "backports.zstd",
+    "deepspeed",
+    "megatron",
+    "bitsandbytes",
+    "wandb",
+    "rouge_score",
+    "lm_eval",
+)
 # It ignores interrupts, as a rank that hangs in a collective does, and its child holds a lock while it lives.
 HANG = """
 import fcntl, os, signal, sys, time
