@@ -127,8 +127,9 @@ class MegatronLiteLM(TemplateLM):
         for number, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
+                context, tokens = make_disjoint_window(window)
                 owners.append(number)
-                windows.append((None, *make_disjoint_window(window)))
+                windows.append((None, context, tokens))
         totals = [0.0] * len(requests)
         for number, (log_probability, _) in zip(owners, self._loglikelihood_tokens(windows), strict=True):
             totals[number] += log_probability

@@ -64,7 +64,7 @@ def _find_tasks(config: TasksConfig) -> tuple[Any, list[str]]:
     manager = TaskManager(include_path=folders or None, include_defaults=False)
     if not set(wanted) <= set(manager.all_subtasks):  # the harness's own thousands of tasks take long to index
         manager = TaskManager(include_path=folders or None)
-    tasks = []
+    tasks: list[str] = []
     for name in wanted:
         matches = [name] if os.path.isfile(name) else manager.match_tasks([name])
         require(matches, f"--tasks {name} is no task. `lm-eval ls tasks` lists them, and --include-path adds your own.")

@@ -86,12 +86,17 @@ def models(references, tmp_path_factory):
     return convert
 
 
+def generate_t5(generate, max_length, use_cache, **options):
+    """HFLM lets the answer have the prompt's length too, and transformers' cache has no room for a deeper decoder."""
+    return generate(max_new_tokens=max_length - options["input_ids"].shape[1], use_cache=False, **options)
+
+
 def reference(folder):
     model = HFLM(str(folder), device="cpu", dtype="float32", max_length=MAX_LENGTH)
     model.get_model_info = dict  # it would ask the hub
     model.model.set_experts_implementation("eager")  # its grouped matmul refuses these widths
-    generate = model.model.generate  # whose cache lacks room for a T5's deeper decoder
-    model.model.generate = lambda **options: generate(**options | {"use_cache": False})
+    if model.backend == "seq2seq":
+        model.model.generate = functools.partial(generate_t5, model.model.generate)
     return model
 
 
