@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from megatron_lite.config.commands import SCORE
 from megatron_lite.config.tools import TasksConfig
 from megatron_lite.distributed.launch import current_environment
 from megatron_lite.distributed.rank_info import is_first_rank
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
 from megatron_lite.utils.machine import require_extra
 
@@ -32,20 +34,23 @@ def main(argv: Sequence[str]) -> None:
     output = Path(config.output).expanduser() if config.output and is_first_rank() else None
     if output:
         write_lines(output, (), append=True)  # a bad path shows before the work
-    results = simple_evaluate(
-        model,
-        tasks=tasks,
-        task_manager=manager,
-        num_fewshot=config.num_fewshot,
-        limit=config.limit,
-        batch_size=settings.harness.micro_batch_size,
-        device=settings.compute.device,
-        log_samples=config.log_samples,
-        apply_chat_template=config.apply_chat_template,
-        system_instruction=config.system_instruction,
-        gen_kwargs=config.gen_kwargs,
-        confirm_run_unsafe_code=config.confirm_run_unsafe_code,
-    )
+    try:
+        results = simple_evaluate(
+            model,
+            tasks=tasks,
+            task_manager=manager,
+            num_fewshot=config.num_fewshot,
+            limit=config.limit,
+            batch_size=settings.harness.micro_batch_size,
+            device=settings.compute.device,
+            log_samples=config.log_samples,
+            apply_chat_template=config.apply_chat_template,
+            system_instruction=config.system_instruction,
+            gen_kwargs=config.gen_kwargs,
+            confirm_run_unsafe_code=config.confirm_run_unsafe_code,
+        )
+    except (OSError, ValueError, TemplateError) as error:  # data that is missing or malformed, or lacks a field
+        raise UserError(f"The harness cannot run these tasks. {type(error).__name__}: {error}") from None
     if not is_first_rank():
         return
     if output:

@@ -207,7 +207,7 @@ def test_under_a_launcher_one_rank_reports(models, tasks, tmp_path):
     assert_same_responses(json.loads((tmp_path / "out.json").read_text()), evaluate(reference(export), tasks))
 
 
-def test_mistakes_are_named(models, tasks, monkeypatch):
+def test_mistakes_are_named(models, tasks, tmp_path, monkeypatch):
     native = models("untied")[0]
     ours = MegatronLiteLM(pretrained=native, device="cpu", max_length=4)
     for call, arguments, message in [
@@ -223,6 +223,8 @@ def test_mistakes_are_named(models, tasks, monkeypatch):
     assert "is no folder" in refusal("score", f"{flags} --include-path {tasks}/missing")
     assert "needs --output" in refusal("score", f"{flags} --log-samples")
     assert "Cannot write" in refusal("score", f"{flags} --include-path {tasks} --output {tasks}")
+    (tmp_path / "choice.yaml").write_text((tasks / "choice.yaml").read_text().replace("{{text}}", "{{txet}}"))
+    assert "'txet' is undefined" in refusal("score", f"{flags} --include-path {tmp_path}")
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "megatron_lite[lm-eval]" in refusal("score", flags)
 

@@ -249,6 +249,12 @@ def test_the_true_vocabulary(copy_of):
         assert [size(), size(tokenizer=40)] == [PADDED, 40]
 
 
+def test_a_vocabulary_beyond_the_padding_gets_new_rows(copy_of, tmp_path):
+    run("convert", f"--load {copy_of('llama')} --vocab-size {PADDED + 2} --save {tmp_path}/grown --to native")
+    head = open_model(f"{tmp_path}/grown").weights.read("lm_head.weight")
+    torch.testing.assert_close(head[PADDED:], head[:PADDED].mean(0).expand(2, -1))
+
+
 def test_half_precision_and_prediction_layers(copy_of):
     def change(content):
         tensors = {key: value for key, value in content["model"].items() if value is not None}
