@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Self
 
+from megatron_lite.config.fp8 import check_fp8
 from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
 from megatron_lite.utils.errors import require
 
@@ -174,6 +175,19 @@ class ComputeConfig(OptionGroup):
         choices=("fp32", "bf16", "fp16"),
         switches=True,
     )
+    fp8_format: str | None = option(
+        None,
+        "Multiply in FP8 in the layers' forward passes and input gradients. hybrid casts gradients to E5M2.",
+        choices=("e4m3", "hybrid"),
+    )
+    fp8_recipe: str = option(
+        "rowwise",
+        "rowwise has a scale for each token and each row of a weight. tensorwise has one for each tensor, so its "
+        "rounding follows the layout.",
+    )
+    first_last_layers_bf16: bool = option(False, "Keep the first and the last layers out of FP8.")
+    num_layers_at_start_in_bf16: int = option(1, "How many first layers those are.", at_least=0)
+    num_layers_at_end_in_bf16: int = option(1, "How many last layers those are.", at_least=0)
     grad_reduce_in_bf16: bool = option(
         False, "Send gradients between replicas in bf16. That halves their traffic, and rounds them to 8 bits."
     )
@@ -221,7 +235,12 @@ class ComputeConfig(OptionGroup):
         """Returns how many layers of each stage are recomputed, or None for all."""
         return self.recompute_num_layers if self.recompute_method == "block" else None
 
+    @property
+    def fp8_follows_layout(self) -> bool:
+        return self.fp8_format is not None and self.fp8_recipe == "tensorwise"
+
     def check(self) -> None:
+        check_fp8(self.fp8_format, self.fp8_recipe, self.precision, self.device)
         require(
             not (self.mlp_chunk_size and self.recompute == "selective"),
             "--mlp-chunk-size recomputes the MLP's matmuls, which selective recomputation keeps. Use 'attention'.",

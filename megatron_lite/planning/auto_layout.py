@@ -104,6 +104,8 @@ def pinned_options(
         kind = "attention" if model.has_attention_dropout else "LoRA"
         # The masks are seeded by the micro-batch's first sample and by the rank within TP and CP.
         causes[f"the masks of {kind} dropout"] = {"tp": 1, "cp": 1, "micro_batch_size": 1}
+    if settings.compute.fp8_follows_layout:  # a scale spans a rank's tokens, and sequence parallelism's padding
+        causes["the scales of --fp8-recipe tensorwise"] = {"tp": 1, "cp": 1, "micro_batch_size": 1}
     if optimizer_named(settings.optimizer.optimizer).depends_on_layout:
         unsharded = {"zero_shard_size": 1} if settings.layout.offload else {"zero_stage": 0}
         names_sharding = settings.explicit & {"zero_stage", "zero_shard_size"}

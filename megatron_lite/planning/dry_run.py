@@ -34,6 +34,7 @@ class RankCost:
 
     peak_memory: int
     flops: float
+    fp8_flops: float  # which are among those
     sent: dict[str, float]  # bytes, by axis
     waits: Counter[str]
 
@@ -62,7 +63,8 @@ def dry_run(job: Job) -> None:
     peak, usable = max(cost.peak_memory for cost in costs), USABLE_MEMORY * cluster.memory_bytes
     memory = f"{peak / 2**30:,.2f} GiB on the fullest GPU, of which {usable / 2**30:,.1f} are usable"
     print(f"\nPeak memory: {memory}.")
-    print(*_remarks(job, data.train, max(cost.flops for cost in costs)), sep="\n")
+    # FP8 has twice the rate.
+    print(*_remarks(job, data.train, max(cost.flops - cost.fp8_flops / 2 for cost in costs)), sep="\n")
     require(
         peak <= usable,
         f"This job would not fit: it needs {memory}. Lower --micro-batch-size, or add --recompute-granularity, "
@@ -101,7 +103,8 @@ def _rehearse_rank(
         return of_enough + further * max(0, of_enough - of_few)
 
     sent = {axis: extrapolated(first.sent[axis], second.sent[axis]) for axis in _AXES}
-    return RankCost(second.peak_memory, extrapolated(first.flops, second.flops), sent, second.waits)
+    flops, fp8_flops = extrapolated(first.flops, second.flops), extrapolated(first.fp8_flops, second.fp8_flops)
+    return RankCost(second.peak_memory, flops, fp8_flops, sent, second.waits)
 
 
 def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_grouped_mm", "grouped_matmul", "grouped_wgrad"}
+MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_scaled_mm", "_grouped_mm", "grouped_matmul", "grouped_wgrad"}
 # These overwrite their first argument without reading it.
 _OVERWRITING = {"copy_", "zero_", "fill_", "_foreach_zero_"}
 # These touch only the indexed elements of their first argument.

@@ -18,3 +18,7 @@ class Counts:
     @property
     def flops(self) -> int:
         return self.matmul_flops.total() + self.attention_flops
+
+    @property
+    def fp8_flops(self) -> int:
+        return sum(flops for dtype, flops in self.matmul_flops.items() if dtype.startswith("float8"))

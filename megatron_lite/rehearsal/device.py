@@ -23,7 +23,7 @@ from megatron_lite.utils.errors import UserError
 aten = torch.ops.aten
 META = torch.device("meta")
 # PyTorch has no sound meta kernels for these, which only write into their arguments.
-_NOT_RUN = (aten.mm.dtype_out, aten.addmm.dtype_out, aten._fused_adamw_.default)
+_NOT_RUN = (aten.mm.dtype_out, aten.addmm.dtype_out, aten._scaled_mm.out, aten._fused_adamw_.default)
 _NO_LAUNCH = {"_unsafe_view", "lift_fresh", "resize_", "set_", "record_stream"}
 _LARGEST_ON_HOST = 2**20  # elements
 _INSIDE_OPERATORS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -168,7 +168,7 @@ class RehearsedDevice(TorchDispatchMode):
         return result
 
     def _count_matmul(self, name: str, left: Tensor, right: Tensor) -> None:
-        if left.dtype != right.dtype:
+        if left.dtype != right.dtype and name != "_scaled_mm":  # which has its own rules
             raise RehearsalError(f"{name} multiplies {left.dtype} by {right.dtype}, which a GPU refuses.")
         flops = 2 * left.numel() * right.shape[-1]
         self.counts.launches[name] += 1

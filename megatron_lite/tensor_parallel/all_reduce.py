@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from megatron_lite.distributed.backends import SUM, ReduceOp
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.kernels.custom_op import define_op, lookup_module, register_module
@@ -14,8 +15,10 @@ from megatron_lite.kernels.custom_op import define_op, lookup_module, register_m
 class AllReduce(nn.Module):
     """Sums a small tensor over each group in turn. Each rank uses the sum in its own way, so backward sums too."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[Group], op: ReduceOp = SUM) -> None:
+        """With `MAX` in place of the sum, it cannot be differentiated."""
         super().__init__()
+        self.op = op
         self.groups = [group for group in groups if group.size > 1]
         self.is_needed = bool(self.groups)
         self.handle = register_module(self)
@@ -37,8 +40,9 @@ class _AllReduce(torch.autograd.Function):
 
 def _all_reduce(handle: Tensor, term: Tensor) -> Tensor:
     total = term.clone(memory_format=torch.contiguous_format)
-    for group in lookup_module(handle).groups:
-        all_reduce(total, group).wait()
+    module = lookup_module(handle)
+    for group in module.groups:
+        all_reduce(total, group, module.op).wait()
     return total
 
 

@@ -1,7 +1,7 @@
 """Linear layers split by output rows (column-parallel) or by input columns (row-parallel)."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.kernels.fp8 import Fp8Matrix, scaled_matmul
 from megatron_lite.kernels.gemm import matmul
 from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
@@ -90,12 +91,32 @@ class ColumnParallelLinear(ParallelLinearBase):
             for number, (grad, weight) in enumerate(zip(output_grads, weights, strict=True)):
                 matmul(grad[rows], weight, out, accumulate=number > 0)
 
+        return self._backward(compute_dgrad, inputs.shape[1], output_grads, inputs)
+
+    def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
+        gathered, arrivals = _pipelined_fp8_gather(self.group, inputs, rows, self._channels)
+        product = like.new_empty(rows, len(weight.values))
+        for arrived in arrivals:
+            scaled_matmul(gathered.rows(arrived), weight, product[arrived], fast_accumulation=True)
+        return product
+
+    def fp8_backward_impl(
+        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+    ) -> list[Tensor | None]:
+        def compute_dgrad(rows: slice, out: Tensor) -> None:
+            scaled_matmul(grad.rows(rows), transposed_weight, out)
+
+        return self._backward(compute_dgrad, len(transposed_weight.values), output_grads, inputs)
+
+    def _backward(
+        self, compute_dgrad: Callable[[slice, Tensor], None], width: int, output_grads: Sequence[Tensor], inputs: Tensor
+    ) -> list[Tensor | None]:
         # Only the local tokens were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
         tokens = output_grads[0].shape[0]
         main_grads = [self.main_grads[name] for name in self.weight_names]
         is_frozen = all(main_grad.is_frozen for main_grad in main_grads)
         gathered, gathering = (inputs, AsyncWork()) if is_frozen else self.group.gather(inputs, tokens)
-        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, inputs.shape[1])
+        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, width)
         gathering.wait()
         private = [] if gathered is inputs else [gathered]
         wgrads = [
@@ -162,6 +183,27 @@ class RowParallelLinear(ParallelLinearBase):
         dgrad = matmul(grad, weight, out=inputs.new_empty(inputs.shape)).div_(scales)
         return [dgrad, main_grad.accumulate_wgrad(grad, scaled_inputs, private=[grad, scaled_inputs])]
 
+    def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
+        def compute(chunk: slice, out: Tensor) -> None:
+            scaled_matmul(inputs.rows(chunk), weight, out, fast_accumulation=True)
+
+        product, reducing = self.group.pipelined_reduce(compute, like, len(inputs.values), len(weight.values))
+        reducing.wait()
+        return product
+
+    def fp8_backward_impl(
+        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+    ) -> list[Tensor | None]:
+        (local_grad,), main_grad, tokens = output_grads, self.main_grads["weight"], len(inputs)
+        gathered, arrivals = _pipelined_fp8_gather(self.group, grad, tokens, self.projection.in_features)
+        # The wgrad takes the gradient unrounded. That gather hides behind the dgrad.
+        exact, gathering = (local_grad, AsyncWork()) if main_grad.is_frozen else self.group.gather(local_grad, tokens)
+        dgrad = inputs.new_empty(tokens, len(transposed_weight.values))
+        for arrived in arrivals:
+            scaled_matmul(gathered.rows(arrived), transposed_weight, dgrad[arrived])
+        gathering.wait()
+        return [dgrad, main_grad.accumulate_wgrad(exact, inputs, private=[] if exact is local_grad else [exact])]
+
 
 class ReplicatedLinear(ShardedModule):
     """A linear map of the local tokens, whose whole weight every tensor-parallel rank holds."""
@@ -205,6 +247,15 @@ class LocalLinear(ParallelLinearBase):
         grad = output_grads[0].to(inputs.dtype)
         return [matmul(grad, weights[0]), self.main_grads["weight"].accumulate_wgrad(grad, inputs)]
 
+    def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
+        return scaled_matmul(inputs, weight, like.new_empty(rows, len(weight.values)), fast_accumulation=True)
+
+    def fp8_backward_impl(
+        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+    ) -> list[Tensor | None]:
+        dgrad = scaled_matmul(grad, transposed_weight, inputs.new_empty(len(inputs), len(transposed_weight.values)))
+        return [dgrad, self.main_grads["weight"].accumulate_wgrad(output_grads[0], inputs)]
+
 
 class Fp32OutputLinear(LocalLinear):
     """A router's `LocalLinear`, whose sums are not rounded. Its matmuls still run in the weight's precision."""
@@ -215,6 +266,17 @@ class Fp32OutputLinear(LocalLinear):
 def replicated(tensor: LogicalTensor, group: TensorParallelGroup) -> Sharding:
     """Returns the sharding of a tensor that every rank holds whole, and applies to its local tokens."""
     return Sharding((tensor.whole(),), group.all_ranks, partial=group.sequence_parallel)
+
+
+def _pipelined_fp8_gather(
+    group: TensorParallelGroup, local: Fp8Matrix, tokens: int, channels: int
+) -> tuple[Fp8Matrix, Iterator[slice]]:
+    """Is `pipelined_gather` for an FP8 matrix. A scale for the whole matrix is already the same on all ranks."""
+    scales, gathering = group.gather(local.scales, tokens) if local.scales.ndim else (local.scales, AsyncWork())
+    # As bytes, since gloo has no FP8, and NCCL has it only from Hopper on.
+    values, arrivals = group.pipelined_gather(local.values.view(torch.int8), tokens, channels)
+    gathering.wait()
+    return Fp8Matrix(values.view(local.values.dtype), scales), arrivals
 
 
 def _scale_to_fp16(rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from megatron_lite.kernels.custom_op import define_op, lookup_module, register_module
+from megatron_lite.kernels.fp8 import Fp8Matrix
 from megatron_lite.sharding.parameters import ShardedModule
+from megatron_lite.tensor_parallel.fp8_casts import Fp8Casts
+from megatron_lite.tensor_parallel.fp8_op import Fp8Linear
 
 
 class ParallelLinearBase(ShardedModule):
@@ -19,6 +22,7 @@ class ParallelLinearBase(ShardedModule):
         super().__init__()
         self.weight_names: list[str] = []
         self.handle = register_module(self)
+        self.fp8: Fp8Casts | None = None  # if set, the forward pass and the dgrad multiply in FP8
 
     def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         """Returns a new [rows, out] tensor for each weight."""
@@ -30,9 +34,21 @@ class ParallelLinearBase(ShardedModule):
         """Returns the dgrad, and then each wgrad that its `MainGrad` has handed back."""
         raise NotImplementedError
 
+    def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
+        """Returns a new [rows, out] tensor of the dtype of `like`. `weight` is all weights, stacked."""
+        raise NotImplementedError
+
+    def fp8_backward_impl(
+        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+    ) -> list[Tensor | None]:
+        """Is like `backward_impl`. The dgrad is the product of the FP8 operands, and the wgrads are of the others."""
+        raise NotImplementedError
+
     def apply_weights(self, inputs: Tensor, rows: int) -> tuple[Tensor, ...]:
         weights = [getattr(self, name) for name in self.weight_names]
         returned = [self.main_grads[name].returns_gradient for name in self.weight_names]
+        if self.fp8 is not None:
+            return Fp8Linear.apply(self.handle, self.fp8, rows, returned, inputs, *weights)
         return _Linear.apply(self.handle, rows, self.output_dtype, returned, inputs, *weights)
 
 

@@ -23,6 +23,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         zero,
         *(["sequence parallel"] if layout.tp > 1 and layout.sequence_parallel else []),
         str(compute.precision),
+        *([f"FP8 {compute.fp8_format}, {compute.fp8_recipe}"] if compute.fp8_format else []),
         *(["compiled"] if compute.compile else []),
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]

@@ -16,6 +16,7 @@ from megatron_lite.pipeline.partition import Partition, recompute_mode
 from megatron_lite.pipeline.stage import Activations, Block
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head import VocabParallelHead
+from megatron_lite.training.fp8 import fp8_layers, use_fp8
 
 _ATTENTION_OPS = [
     getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
@@ -50,6 +51,8 @@ def prepare_block(
             part.kernel = apex_rms_norm
     if not partition.blocks[index].is_layer:
         return module
+    if index in fp8_layers(partition.blocks, compute):
+        use_fp8(module, compute, group)
     mode = recompute_mode(index, partition, compute)
     for name, child in list(module.named_children()):
         if compute.mlp_chunk_size and name == "mlp":

@@ -20,6 +20,7 @@ from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.distributed.mesh import World
 from megatron_lite.generation.scorer import Scorer
 from megatron_lite.kernels.apex import require_apex
+from megatron_lite.kernels.fp8 import require_fp8_device
 from megatron_lite.layers.lora import adapter_tensors, add_adapters
 from megatron_lite.layers.objective import ACCURACY, LOSS, Loss, Metric
 from megatron_lite.models.model import Model
@@ -34,6 +35,7 @@ from megatron_lite.sharding.parameters import FROZEN, WEIGHT, TensorSource, decl
 from megatron_lite.training.callbacks.callback import Callback
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.expert_load import LOAD_METRICS
+from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.training.optimizer_checks import optimizer_notices, require_stored_state, trained_tensors
 from megatron_lite.training.state import resumed_schedule
@@ -165,6 +167,8 @@ def require_installed(settings: TrainingSettings) -> None:
         return
     if settings.compute.use_apex:
         require_apex(settings.compute.device)
+    if settings.compute.fp8_format:
+        require_fp8_device(settings.compute.device)
     if settings.layout.deepspeed:
         require_deepspeed(settings.compute)
     if settings.output.wandb_project:
@@ -215,7 +219,7 @@ def plan_job(
     settings = _with_intervals_in_steps(settings, data.train.per_epoch, sizes.full)
     optimizer_class = optimizer_named(settings.optimizer.optimizer)
     notices = [*load_plan.notices, *notices, *settings.training_notices(), *optimizer_notices(settings)]
-    notices += [*data.notices, *_on_reused_names(model)]
+    notices += [*data.notices, *_on_reused_names(model), *check_fp8_model(model, settings.compute)]
     notices += settings.unused_flag_notices(
         UnusedFlagRule(not load_plan.resumes, ["load_optim"], "as no run is resumed"),
         UnusedFlagRule(record.lora and not record.lora.trained_rows, ["decoupled_lr", "decoupled_min_lr"], "with LoRA"),

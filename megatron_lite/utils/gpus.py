@@ -10,6 +10,7 @@ class GpuSpec:
     memory_gib: float  # as the driver reports it
     memory_bandwidth: float  # bytes/s
     link_bandwidth: float  # bytes/s in each direction, to the other GPUs of its machine
+    has_fp8: bool = True  # whose matmuls have twice the rate
 
 
 # The first match counts, so variants come before their base model.
@@ -20,11 +21,11 @@ GPUS = {
     "h100-nvl": GpuSpec(("H100", "NVL"), 835e12, 93, 3.9e12, 64e9),
     "h100-pcie": GpuSpec(("H100", "PCIe"), 756e12, 79, 2e12, 64e9),
     "h100": GpuSpec(("H100",), 989e12, 79, 3.35e12, 450e9),
-    "a100-40gb": GpuSpec(("A100", "40GB"), 312e12, 39, 1.555e12, 300e9),
-    "a100": GpuSpec(("A100",), 312e12, 79, 2.039e12, 300e9),
+    "a100-40gb": GpuSpec(("A100", "40GB"), 312e12, 39, 1.555e12, 300e9, has_fp8=False),
+    "a100": GpuSpec(("A100",), 312e12, 79, 2.039e12, 300e9, has_fp8=False),
     "l40s": GpuSpec(("L40S",), 362e12, 44, 0.864e12, 32e9),
     "rtx-4090": GpuSpec(("RTX", "4090"), 165e12, 23, 1.008e12, 32e9),
-    "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9),
+    "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9, has_fp8=False),
 }
 
 # One core of the Xeon in docs/performance.md, in fp32. Its link is gloo on loopback, which all ranks share.

@@ -16,6 +16,11 @@ NO_EFFECT = {
         accumulate-allreduce-grads-in-fp32 use-precision-aware-optimizer main-grads-dtype=fp32 main-params-dtype=fp32
         exp-avg-dtype=fp32 exp-avg-sq-dtype=fp32 megatron-fsdp-main-params-dtype=fp32 moe-dispatch-fwd-dtype=bf16
         megatron-fsdp-main-grads-dtype=fp32|auto megatron-fsdp-grad-comm-dtype=fp32|auto moe-combine-bwd-dtype=bf16""",
+    "FP8's scales come from the current values, not from a history of maxima.": """
+        fp8-amax-history-len fp8-amax-compute-algo fp8-margin fp8-interval tp-only-amax-red""",
+    "Weights are held and gathered in high precision, and cast to FP8 at each use.": """
+        fp8-param-gather keep-fp8-transpose-cache reuse-grad-buf-for-mxfp8-param-ag""",
+    "Weight gradients are never multiplied in FP8.": "no-fp8-wgrad",
     "The loss is always the mean over the global batch's tokens.": "calculate-per-token-loss",
     "Any batch fits any layout.": "decrease-batch-size-if-needed",
     "The optimizer is sharded by default, and --zero-stage and --zero-shard-size say how.": """
@@ -86,9 +91,8 @@ NO_EFFECT = {
 }
 
 REFUSED = {
-    "FP8 and FP4 are not built. Use --bf16.": """
-        fp8* fp4* first-last-layers-bf16 num-layers-at-*-in-bf16 keep-fp8-transpose-cache *kitchen*
-        reuse-grad-buf-for-mxfp8-param-ag te-precision-config-file""",
+    "Only the layers' linear maps have FP8, as --fp8-format and --fp8-recipe say, and nothing has FP4.": """
+        fp8* fp4* *kitchen* te-precision-config-file activation-func-fp8-input-store""",
     "The residual stream and the embeddings have the layers' precision, and the loss is in fp32.": """
         fp32-residual-connection embedding-weights-in-fp32 fp16-lm-cross-entropy""",
     "There is no switch that makes a GPU's kernels deterministic.": "deterministic-mode test-mode",
