@@ -16,9 +16,12 @@ _REFUSED_RECIPES = {  # Megatron's others
     "custom": "It needs Transformer Engine",
 }
 _LAYER_COUNTS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
+FP8_OPTIONS = ("fp8_format", "fp8_recipe", "fp8_wgrad", "first_last_layers_bf16", *_LAYER_COUNTS)
 
 
-def check_fp8(fp8_format: str | None, recipe: str, precision: str | None, device: str | None) -> None:
+def check_fp8(
+    fp8_format: str | None, recipe: str, wgrad: bool | None, precision: str | None, device: str | None
+) -> None:
     require(recipe in (*_RECIPES, *_REFUSED_RECIPES), f"--fp8-recipe is {recipe}, but must be rowwise or tensorwise.")
     if fp8_format is None:
         return
@@ -27,16 +30,21 @@ def check_fp8(fp8_format: str | None, recipe: str, precision: str | None, device
         f"--fp8-recipe {recipe} is not built. {_REFUSED_RECIPES.get(recipe)}. Use rowwise or tensorwise.",
     )
     require(
+        not wgrad or recipe == "tensorwise",
+        "--fp8-wgrad needs --fp8-recipe tensorwise, as a weight gradient sums over tokens, which must share a scale.",
+    )
+    require(
         precision != "fp16" and not (precision == "fp32" and device == "cuda"),
         f"--fp8-format needs --bf16, not {precision}, as a GPU's FP8 matmuls with row scales give bf16 results.",
     )
 
 
-def review_fp8(values: Mapping[str, Any], has_megatron_defaults: bool) -> list[str]:
+def review_fp8(values: Mapping[str, Any], has_megatron_defaults: bool, is_planned: bool) -> list[str]:
     """Returns the notices on the given options. Raises `UserError` if they plan for a GPU without FP8."""
     if not values.get("fp8_format"):
-        unused = [name for name in ("fp8_recipe", "first_last_layers_bf16", *_LAYER_COUNTS) if name in values]
-        return [f"{flag_name(name)} has no effect without --fp8-format." for name in unused]
+        unused = [name for name in FP8_OPTIONS if values.get(name) is not None]
+        flags = [flag_name(f"no_{name}" if values[name] is False else name) for name in unused]
+        return [f"{flag} has no effect without --fp8-format." for flag in flags]
     gpu = values.get("gpu", "")
     require(gpu not in GPUS or GPUS[gpu].has_fp8, f"The {gpu} has no FP8 matmuls, so leave out --fp8-format.")
     notices = [
@@ -51,4 +59,6 @@ def review_fp8(values: Mapping[str, Any], has_megatron_defaults: bool) -> list[s
         )
     elif has_megatron_defaults and "fp8_recipe" not in values:
         notices.append("FP8 has rowwise scales here, in place of Megatron's delayed ones, which follow the layout.")
+    if is_planned:
+        notices.append("The planner times FP8 matmuls as bf16 ones, as their gain has not been measured on a GPU.")
     return notices

@@ -177,7 +177,7 @@ class ComputeConfig(OptionGroup):
     )
     fp8_format: str | None = option(
         None,
-        "Multiply in FP8 in the layers' forward passes and input gradients. hybrid casts gradients to E5M2.",
+        "Multiply the layers' linear maps in FP8. hybrid casts gradients to E5M2, and all else to E4M3.",
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = option(
@@ -185,6 +185,7 @@ class ComputeConfig(OptionGroup):
         "rowwise has a scale for each token and each row of a weight. tensorwise has one for each tensor, so its "
         "rounding follows the layout.",
     )
+    fp8_wgrad: bool | None = option(None, "Multiply weight gradients in FP8 too. Default: on with tensorwise only.")
     first_last_layers_bf16: bool = option(False, "Keep the first and the last layers out of FP8.")
     num_layers_at_start_in_bf16: int = option(1, "How many first layers those are.", at_least=0)
     num_layers_at_end_in_bf16: int = option(1, "How many last layers those are.", at_least=0)
@@ -239,8 +240,12 @@ class ComputeConfig(OptionGroup):
     def fp8_follows_layout(self) -> bool:
         return self.fp8_format is not None and self.fp8_recipe == "tensorwise"
 
+    @property
+    def has_fp8_wgrad(self) -> bool:
+        return self.fp8_follows_layout and self.fp8_wgrad is not False
+
     def check(self) -> None:
-        check_fp8(self.fp8_format, self.fp8_recipe, self.precision, self.device)
+        check_fp8(self.fp8_format, self.fp8_recipe, self.fp8_wgrad, self.precision, self.device)
         require(
             not (self.mlp_chunk_size and self.recompute == "selective"),
             "--mlp-chunk-size recomputes the MLP's matmuls, which selective recomputation keeps. Use 'attention'.",

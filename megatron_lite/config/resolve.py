@@ -78,7 +78,7 @@ class Command(Generic[AnySettings]):
             layout = _in_world(LayoutConfig.from_values(values), values, environment)
             fields |= {"layout": layout, "compute": _compute(values, environment, notices)}
             values.setdefault("gpus", layout.world_size)
-        notices += review_fp8(values, is_gpt)
+        notices += review_fp8(values, is_gpt, is_planned="given_layout" in fields or bool(values.get("dry_run")))
         for name, hint in hints.items():
             if name not in fields and isinstance(hint, type) and issubclass(hint, OptionGroup):
                 fields[name] = hint.from_values(values)

@@ -30,6 +30,10 @@ class Fp8Matrix(NamedTuple):
         # A GPU loads the scales 16 bytes at a time.
         return Fp8Matrix(self.values[rows], scales.clone() if scales.storage_offset() % 4 else scales)
 
+    def transposed(self) -> "Fp8Matrix":
+        """Copies a matrix that has one scale, so that a matmul sums over its rows."""
+        return Fp8Matrix(self.values.t().contiguous(), self.scales)
+
 
 def padded(matrix: Tensor, pads_rows: bool = False) -> Tensor:
     """Appends zeros to each row up to the alignment, and with `pads_rows` also rows of zeros."""
@@ -71,6 +75,15 @@ def scaled_matmul(left: Fp8Matrix, right: Fp8Matrix, out: Tensor, *, fast_accumu
     )
 
 
+def add_scaled_product(left: Fp8Matrix, right: Fp8Matrix, out: Tensor, *, accumulate: bool) -> Tensor:
+    """Writes left @ right.T to `out`, or adds it, without the columns that only pad `right`."""
+    is_aligned = out.shape[1] == len(right.values) and out.storage_offset() * out.itemsize % 16 == 0
+    if is_aligned and not accumulate:
+        return scaled_matmul(left, right, out)
+    product = scaled_matmul(left, right, out.new_empty(len(out), len(right.values)))[:, : out.shape[1]]
+    return out.add_(product) if accumulate else out.copy_(product)
+
+
 def require_fp8_device(device_type: str | None) -> None:
     if device_type == "cuda" and (found := torch.cuda.get_device_capability()) < _OLDEST_GPU:
         raise UserError(
@@ -94,8 +107,9 @@ def _require_gpu_rules(left: Fp8Matrix, right: Fp8Matrix, out: Tensor) -> None:
             tensor.storage_offset() * tensor.itemsize % 16 == 0 for tensor in (*left, *right, out)
         ),
         "a result of its own shape": out.shape == (rows, columns),
-        # The CPU may give fp32, which shows faults that bf16 would hide.
-        "a bf16 result": out.dtype == torch.bfloat16 or (out.is_cpu and out.dtype == torch.float32),
+        # The CPU may give fp32 with any scales, which shows faults that bf16 would hide.
+        "a bf16 result, or fp32 with one scale for each operand": out.dtype == torch.bfloat16
+        or (out.dtype == torch.float32 and (out.is_cpu or left.scales.ndim == 0)),
     }
     if broken := [rule for rule, holds in rules.items() if not holds]:
         raise ValueError(f"An FP8 matmul of [{rows}, {depth}] by [{depth}, {columns}] needs {' and '.join(broken)}.")

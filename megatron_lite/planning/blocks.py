@@ -102,6 +102,9 @@ def _block_share(
     if compute.mlp_chunk_size:  # of the MLP's part of that, one chunk's
         mlp = size(plain.kept) - size(without_mlp.kept)
         working -= 1.5 * mlp * max(0, 1 - compute.mlp_chunk_size / (samples * model.seq_length))
+    if compute.fp8_format and block.is_layer:
+        tokens_per_channel = samples * model.seq_length**2 / max(usage.output, 1)  # of the hidden size
+        working += _fp8_bytes(max(own.dense.values(), default=0), tokens_per_channel, compute)
     if split.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
         working += usage.cp_comm * samples * share * (2 * element + 12)
     if routing := usage.routing:
@@ -127,6 +130,14 @@ def _block_share(
         ep_bytes=2 * sent_tokens * (1 - 1 / split.ep),  # tokens to the experts, and results back
         tp_collectives=(4 if block.is_layer else 2) if usage.tp_comm and split.tp > 1 else 0,
     )
+
+
+def _fp8_bytes(weight: int, tokens_per_channel: float, compute: ComputeConfig) -> float:
+    """Returns what the casts of a layer's largest matmul hold: of its weight, and of the activations of its wide side."""
+    wide = weight * tokens_per_channel
+    uncompiled = 0 if compute.compile else 8 * max(weight, wide)  # a copy in fp32, and its quotient
+    for_wgrad = wide + 4 * weight if compute.has_fp8_wgrad else 0  # a transposed copy, and the fp32 product
+    return weight + wide + uncompiled + for_wgrad
 
 
 def _logits_bytes(usage: BlockUsage, samples: float, tp: int, compute: ComputeConfig) -> float:

@@ -5,6 +5,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import micro_batch_count
 from megatron_lite.models.model import Model
@@ -83,6 +84,7 @@ def _without_recomputation(compute: ComputeConfig) -> ComputeConfig:
         precision=compute.precision,
         compile=compute.compile,
         mlp_chunk_size=compute.mlp_chunk_size,
+        **{name: getattr(compute, name) for name in FP8_OPTIONS},
     )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
+from megatron_lite.kernels.fp8 import Fp8Matrix, add_scaled_product
 from megatron_lite.kernels.gemm import aligned_runs, matmul
 from megatron_lite.kernels.grouped_gemm import grouped_wgrad
 from megatron_lite.kernels.permutation import Permutation
@@ -67,6 +68,20 @@ class MainGrad:
             self._store.run_or_defer(self._add_product, (output_grad, inputs), private)
         else:
             self._add_product(output_grad, inputs)
+        return None
+
+    def accumulate_fp8_wgrad(self, output_grad: Fp8Matrix, inputs: Fp8Matrix, weight: Tensor) -> Tensor | None:
+        """Adds a wgrad whose operands are FP8: [out, tokens] and [in, tokens]. `weight` gives its shape."""
+
+        def add_product(*tensors: Tensor) -> None:
+            assert self._buffer is not None
+            buffer, is_unwritten = self._buffer()
+            add_scaled_product(Fp8Matrix(*tensors[:2]), Fp8Matrix(*tensors[2:]), buffer, accumulate=not is_unwritten)
+
+        if self.returns_gradient:
+            return add_scaled_product(output_grad, inputs, weight.new_empty(weight.shape), accumulate=False)
+        if not self.is_frozen:
+            self._store.run_or_defer(add_product, (*output_grad, *inputs), private=())
         return None
 
     def accumulate_grouped_wgrad(

@@ -13,6 +13,12 @@ from megatron_lite.kernels.fp8 import E4M3, Fp8Matrix, maxima, padded, quantise
 from megatron_lite.tensor_parallel.all_reduce import AllReduce
 
 
+class Fp8Recipe(NamedTuple):
+    gradient_dtype: torch.dtype
+    is_rowwise: bool  # otherwise each operand has one scale
+    has_fp8_wgrad: bool  # which needs the latter, as it sums over tokens
+
+
 class OutputPart(NamedTuple):
     """This rank's channels of one projection of a column-parallel layer."""
 
@@ -28,16 +34,12 @@ class Fp8Casts(nn.Module):
     """Runs outside the layer's operators, so that the compiler fuses each cast with the kernel that feeds it."""
 
     def __init__(
-        self,
-        group: Group,
-        split_side: str | None,
-        gradient_dtype: torch.dtype,
-        is_rowwise: bool,
-        parts: Sequence[OutputPart] = (),
+        self, group: Group, recipe: Fp8Recipe, split_side: str | None, parts: Sequence[OutputPart] = ()
     ) -> None:
         """`split_side` is "input" or "output", or None if every rank has the whole weight."""
         super().__init__()
-        self.split_side, self.gradient_dtype, self.is_rowwise = split_side, gradient_dtype, is_rowwise
+        self.gradient_dtype, self.is_rowwise, self.has_fp8_wgrad = recipe
+        self.split_side = split_side
         self.parts = tuple(parts) if any(part.is_replicated for part in parts) else ()
         self.largest_over_ranks, self.sum_over_ranks = AllReduce([group], MAX), AllReduce([group])
 

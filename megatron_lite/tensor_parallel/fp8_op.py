@@ -1,5 +1,6 @@
 """A parallel linear layer's forward and backward in FP8: casts that the compiler sees, then one custom operator."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,17 +8,18 @@ from torch import Tensor
 
 from megatron_lite.kernels.custom_op import define_op, lookup_module
 from megatron_lite.kernels.fp8 import Fp8Matrix
+from megatron_lite.tensor_parallel.fp8_wgrad import start_fp8_wgrads
 
 
 class Fp8Linear(torch.autograd.Function):
-    """Keeps for backward only what a layer without FP8 keeps, as the wgrad takes the input unrounded."""
+    """Keeps the input as the wgrad takes it. Weights are cast anew in backward, so no copy of them is kept."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         handle, casts, rows, returned, inputs, *weights = arguments
-        ctx.save_for_backward(handle, inputs, *weights)
-        ctx.casts, ctx.returned = casts, returned
         left, right = casts.for_forward(inputs, weights)
+        ctx.save_for_backward(handle, *weights, *(left if casts.has_fp8_wgrad else [inputs]))
+        ctx.casts, ctx.returned = casts, returned
         product = torch.ops.megatron_lite.fp8_linear(handle, [*left, *right], rows, inputs.dtype)
         widths = [weight.shape[0] for weight in weights]
         if len(weights) == 1:
@@ -26,13 +28,18 @@ class Fp8Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> Any:
-        handle, inputs, *weights = ctx.saved_tensors
+        handle, *saved = ctx.saved_tensors
+        weights, inputs = saved[: len(output_grads)], saved[len(output_grads) :]
         left, right = ctx.casts.for_dgrad(output_grads, weights)
+        if ctx.casts.has_fp8_wgrad:
+            for_wgrad = [*left.transposed(), *Fp8Matrix(*inputs).transposed()]
+        else:
+            for_wgrad = [*output_grads, *inputs]
         dgrad, *weight_grads = torch.ops.megatron_lite.fp8_linear_backward(
-            handle, [*left, *right], list(output_grads), inputs, ctx.returned
+            handle, [*left, *right], for_wgrad, weights, inputs[0].shape[0], ctx.returned
         )
         wgrads = [weight_grads.pop(0) if returned else None for returned in ctx.returned]
-        return None, None, None, None, _without_padding(dgrad, inputs.shape[1]), *wgrads
+        return None, None, None, None, _without_padding(dgrad, weights[0].shape[1]), *wgrads
 
 
 def _without_padding(product: Tensor, width: int) -> Tensor:
@@ -55,19 +62,39 @@ def _linear_shapes(handle: Tensor, operands: list[Tensor], rows: int, dtype: tor
 
 
 def _backward(
-    handle: Tensor, operands: list[Tensor], output_grads: list[Tensor], inputs: Tensor, returned: list[bool]
+    handle: Tensor,
+    operands: list[Tensor],
+    for_wgrad: list[Tensor],
+    weights: list[Tensor],
+    rows: int,
+    returned: list[bool],
 ) -> list[Tensor]:
-    grads = lookup_module(handle).fp8_backward_impl(*_matrices(operands), output_grads, inputs)
+    linear = lookup_module(handle)
+    if linear.fp8.has_fp8_wgrad:
+        main_grads = [linear.main_grads[name] for name in linear.weight_names]
+        start_wgrads = partial(
+            start_fp8_wgrads, *_matrices(for_wgrad), weights, main_grads, linear.fp8.split_side, linear.group
+        )
+    else:
+        start_wgrads = partial(linear.start_wgrads, for_wgrad[:-1], for_wgrad[-1])
+    grads = linear.fp8_backward_impl(*_matrices(operands), start_wgrads, rows, weights[0])
     return [grad for grad in grads if grad is not None]
 
 
 def _backward_shapes(
-    handle: Tensor, operands: list[Tensor], output_grads: list[Tensor], inputs: Tensor, returned: list[bool]
+    handle: Tensor,
+    operands: list[Tensor],
+    for_wgrad: list[Tensor],
+    weights: list[Tensor],
+    rows: int,
+    returned: list[bool],
 ) -> list[Tensor]:
     _, transposed_weight = _matrices(operands)
-    heights = [grad.shape[1] for grad, wanted in zip(output_grads, returned, strict=True) if wanted]
-    dgrad = inputs.new_empty(inputs.shape[0], transposed_weight.values.shape[0])
-    return [dgrad, *(inputs.new_empty(height, inputs.shape[1]) for height in heights)]
+    dgrad = weights[0].new_empty(rows, transposed_weight.values.shape[0])
+    return [
+        dgrad,
+        *(weight.new_empty(weight.shape) for weight, wanted in zip(weights, returned, strict=True) if wanted),
+    ]
 
 
 define_op(
@@ -77,7 +104,8 @@ define_op(
     save_in_selective=True,
 )
 define_op(
-    "fp8_linear_backward(Tensor handle, Tensor[] operands, Tensor[] grads, Tensor inputs, bool[] returned) -> Tensor[]",
+    "fp8_linear_backward(Tensor handle, Tensor[] operands, Tensor[] for_wgrad, Tensor[] weights, SymInt rows, "
+    "bool[] returned) -> Tensor[]",
     _backward,
     _backward_shapes,
 )

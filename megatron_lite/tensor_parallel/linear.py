@@ -12,6 +12,7 @@ from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.kernels.fp8 import Fp8Matrix, scaled_matmul
 from megatron_lite.kernels.gemm import matmul
 from megatron_lite.sharding.parameters import LogicalTensor, ShardedModule, Sharding
+from megatron_lite.tensor_parallel.fp8_wgrad import Wgrads
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear_op import ParallelLinearBase
 from megatron_lite.utils.errors import require
@@ -91,7 +92,28 @@ class ColumnParallelLinear(ParallelLinearBase):
             for number, (grad, weight) in enumerate(zip(output_grads, weights, strict=True)):
                 matmul(grad[rows], weight, out, accumulate=number > 0)
 
-        return self._backward(compute_dgrad, inputs.shape[1], output_grads, inputs)
+        # The inputs' gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
+        finish_wgrads = self.start_wgrads(output_grads, inputs)
+        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, len(output_grads[0]), inputs.shape[1])
+        wgrads = finish_wgrads()
+        reducing.wait()
+        return [dgrad, *wgrads]
+
+    def start_wgrads(self, output_grads: Sequence[Tensor], inputs: Tensor) -> Wgrads:
+        # Only the local tokens were kept.
+        main_grads = [self.main_grads[name] for name in self.weight_names]
+        is_frozen = all(main_grad.is_frozen for main_grad in main_grads)
+        gathered, gathering = (inputs, AsyncWork()) if is_frozen else self.group.gather(inputs, len(output_grads[0]))
+
+        def finish() -> list[Tensor | None]:
+            gathering.wait()
+            private = [] if gathered is inputs else [gathered]
+            return [
+                main_grad.accumulate_wgrad(grad, gathered, private)
+                for main_grad, grad in zip(main_grads, output_grads, strict=True)
+            ]
+
+        return finish
 
     def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
         gathered, arrivals = _pipelined_fp8_gather(self.group, inputs, rows, self._channels)
@@ -101,28 +123,14 @@ class ColumnParallelLinear(ParallelLinearBase):
         return product
 
     def fp8_backward_impl(
-        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+        self, grad: Fp8Matrix, weight: Fp8Matrix, start_wgrads: Callable[[], Wgrads], rows: int, like: Tensor
     ) -> list[Tensor | None]:
-        def compute_dgrad(rows: slice, out: Tensor) -> None:
-            scaled_matmul(grad.rows(rows), transposed_weight, out)
+        def compute_dgrad(chunk: slice, out: Tensor) -> None:
+            scaled_matmul(grad.rows(chunk), weight, out)
 
-        return self._backward(compute_dgrad, len(transposed_weight.values), output_grads, inputs)
-
-    def _backward(
-        self, compute_dgrad: Callable[[slice, Tensor], None], width: int, output_grads: Sequence[Tensor], inputs: Tensor
-    ) -> list[Tensor | None]:
-        # Only the local tokens were kept. Their gather hides behind the dgrad, and the dgrad's sum behind the wgrad.
-        tokens = output_grads[0].shape[0]
-        main_grads = [self.main_grads[name] for name in self.weight_names]
-        is_frozen = all(main_grad.is_frozen for main_grad in main_grads)
-        gathered, gathering = (inputs, AsyncWork()) if is_frozen else self.group.gather(inputs, tokens)
-        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, inputs, tokens, width)
-        gathering.wait()
-        private = [] if gathered is inputs else [gathered]
-        wgrads = [
-            main_grad.accumulate_wgrad(grad, gathered, private)
-            for main_grad, grad in zip(main_grads, output_grads, strict=True)
-        ]
+        finish_wgrads = start_wgrads()
+        dgrad, reducing = self.group.pipelined_reduce(compute_dgrad, like, len(grad.values), len(weight.values))
+        wgrads = finish_wgrads()
         reducing.wait()
         return [dgrad, *wgrads]
 
@@ -183,6 +191,18 @@ class RowParallelLinear(ParallelLinearBase):
         dgrad = matmul(grad, weight, out=inputs.new_empty(inputs.shape)).div_(scales)
         return [dgrad, main_grad.accumulate_wgrad(grad, scaled_inputs, private=[grad, scaled_inputs])]
 
+    def start_wgrads(self, output_grads: Sequence[Tensor], inputs: Tensor) -> Wgrads:
+        (local_grad,), main_grad = output_grads, self.main_grads["weight"]
+        grad, gathering = (
+            (local_grad, AsyncWork()) if main_grad.is_frozen else self.group.gather(local_grad, len(inputs))
+        )
+
+        def finish() -> list[Tensor | None]:
+            gathering.wait()
+            return [main_grad.accumulate_wgrad(grad, inputs, private=[] if grad is local_grad else [grad])]
+
+        return finish
+
     def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
         def compute(chunk: slice, out: Tensor) -> None:
             scaled_matmul(inputs.rows(chunk), weight, out, fast_accumulation=True)
@@ -192,17 +212,14 @@ class RowParallelLinear(ParallelLinearBase):
         return product
 
     def fp8_backward_impl(
-        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+        self, grad: Fp8Matrix, weight: Fp8Matrix, start_wgrads: Callable[[], Wgrads], rows: int, like: Tensor
     ) -> list[Tensor | None]:
-        (local_grad,), main_grad, tokens = output_grads, self.main_grads["weight"], len(inputs)
-        gathered, arrivals = _pipelined_fp8_gather(self.group, grad, tokens, self.projection.in_features)
-        # The wgrad takes the gradient unrounded. That gather hides behind the dgrad.
-        exact, gathering = (local_grad, AsyncWork()) if main_grad.is_frozen else self.group.gather(local_grad, tokens)
-        dgrad = inputs.new_empty(tokens, len(transposed_weight.values))
+        gathered, arrivals = _pipelined_fp8_gather(self.group, grad, rows, self.projection.in_features)
+        finish_wgrads = start_wgrads()
+        dgrad = like.new_empty(rows, len(weight.values))
         for arrived in arrivals:
-            scaled_matmul(gathered.rows(arrived), transposed_weight, dgrad[arrived])
-        gathering.wait()
-        return [dgrad, main_grad.accumulate_wgrad(exact, inputs, private=[] if exact is local_grad else [exact])]
+            scaled_matmul(gathered.rows(arrived), weight, dgrad[arrived])
+        return [dgrad, *finish_wgrads()]
 
 
 class ReplicatedLinear(ShardedModule):
@@ -247,14 +264,17 @@ class LocalLinear(ParallelLinearBase):
         grad = output_grads[0].to(inputs.dtype)
         return [matmul(grad, weights[0]), self.main_grads["weight"].accumulate_wgrad(grad, inputs)]
 
+    def start_wgrads(self, output_grads: Sequence[Tensor], inputs: Tensor) -> Wgrads:
+        return lambda: [self.main_grads["weight"].accumulate_wgrad(output_grads[0], inputs)]
+
     def fp8_forward_impl(self, inputs: Fp8Matrix, weight: Fp8Matrix, rows: int, like: Tensor) -> Tensor:
         return scaled_matmul(inputs, weight, like.new_empty(rows, len(weight.values)), fast_accumulation=True)
 
     def fp8_backward_impl(
-        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+        self, grad: Fp8Matrix, weight: Fp8Matrix, start_wgrads: Callable[[], Wgrads], rows: int, like: Tensor
     ) -> list[Tensor | None]:
-        dgrad = scaled_matmul(grad, transposed_weight, inputs.new_empty(len(inputs), len(transposed_weight.values)))
-        return [dgrad, self.main_grads["weight"].accumulate_wgrad(output_grads[0], inputs)]
+        finish_wgrads = start_wgrads()
+        return [scaled_matmul(grad, weight, like.new_empty(rows, len(weight.values))), *finish_wgrads()]
 
 
 class Fp32OutputLinear(LocalLinear):

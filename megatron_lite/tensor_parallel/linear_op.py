@@ -1,6 +1,6 @@
 """A parallel linear layer's forward and backward, each as one custom operator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from megatron_lite.kernels.fp8 import Fp8Matrix
 from megatron_lite.sharding.parameters import ShardedModule
 from megatron_lite.tensor_parallel.fp8_casts import Fp8Casts
 from megatron_lite.tensor_parallel.fp8_op import Fp8Linear
+from megatron_lite.tensor_parallel.fp8_wgrad import Wgrads
 
 
 class ParallelLinearBase(ShardedModule):
@@ -22,7 +23,7 @@ class ParallelLinearBase(ShardedModule):
         super().__init__()
         self.weight_names: list[str] = []
         self.handle = register_module(self)
-        self.fp8: Fp8Casts | None = None  # if set, the forward pass and the dgrad multiply in FP8
+        self.fp8: Fp8Casts | None = None  # if set, the layer multiplies in FP8
 
     def forward_impl(self, inputs: Tensor, weights: Sequence[Tensor], rows: int) -> list[Tensor]:
         """Returns a new [rows, out] tensor for each weight."""
@@ -39,9 +40,13 @@ class ParallelLinearBase(ShardedModule):
         raise NotImplementedError
 
     def fp8_backward_impl(
-        self, grad: Fp8Matrix, transposed_weight: Fp8Matrix, output_grads: Sequence[Tensor], inputs: Tensor
+        self, grad: Fp8Matrix, weight: Fp8Matrix, start_wgrads: Callable[[], Wgrads], rows: int, like: Tensor
     ) -> list[Tensor | None]:
-        """Is like `backward_impl`. The dgrad is the product of the FP8 operands, and the wgrads are of the others."""
+        """Is like `backward_impl`, for a dgrad of that many rows. `weight` is transposed, and so [in, out]."""
+        raise NotImplementedError
+
+    def start_wgrads(self, output_grads: Sequence[Tensor], inputs: Tensor) -> Wgrads:
+        """Starts any gather that the wgrads need, so that it hides behind the dgrad."""
         raise NotImplementedError
 
     def apply_weights(self, inputs: Tensor, rows: int) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ from megatron_lite.kernels.fp8 import E4M3, E5M2, require_fp8_device
 from megatron_lite.layers.lora import DOWN, UP
 from megatron_lite.models.costs import BlockInfo
 from megatron_lite.models.model import Model
-from megatron_lite.tensor_parallel.fp8_casts import Fp8Casts, OutputPart
+from megatron_lite.tensor_parallel.fp8_casts import Fp8Casts, Fp8Recipe, OutputPart
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.linear import ColumnParallelLinear, LocalLinear, RowParallelLinear
 from megatron_lite.utils.errors import require
@@ -59,12 +59,15 @@ def check_fp8_model(model: Model, compute: ComputeConfig) -> list[str]:
 def use_fp8(block: nn.Module, compute: ComputeConfig, group: TensorParallelGroup) -> None:
     """Switches a layer to FP8. All tensor-parallel ranks call it together."""
     require_fp8_device(group.mesh.device.type)
-    dtype, is_rowwise = E5M2 if compute.fp8_format == "hybrid" else E4M3, compute.fp8_recipe == "rowwise"
+    dtype = E5M2 if compute.fp8_format == "hybrid" else E4M3
+    is_rowwise = compute.fp8_recipe == "rowwise"
     for linear in fp8_linears(block):
+        is_trained = any(not linear.main_grads[name].is_frozen for name in linear.weight_names)
+        recipe = Fp8Recipe(dtype, is_rowwise, has_fp8_wgrad=is_trained and compute.has_fp8_wgrad)
         if isinstance(linear, ColumnParallelLinear):
-            linear.fp8 = Fp8Casts(group, "output", dtype, is_rowwise, _output_parts(linear, group))
+            linear.fp8 = Fp8Casts(group, recipe, "output", _output_parts(linear, group))
         else:
-            linear.fp8 = Fp8Casts(group, "input" if isinstance(linear, RowParallelLinear) else None, dtype, is_rowwise)
+            linear.fp8 = Fp8Casts(group, recipe, "input" if isinstance(linear, RowParallelLinear) else None)
 
 
 def _output_parts(linear: ColumnParallelLinear, group: TensorParallelGroup) -> list[OutputPart]:

@@ -2,13 +2,14 @@
 
 import fnmatch
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.data.samples import Samples
@@ -26,12 +27,15 @@ from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.sharding.parameters import FROZEN, GRADIENT, WEIGHT, Slice
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
+from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.job import require_installed, require_valid_terms
 from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
+# Noise moves a value across a rounding boundary, and what follows from it is then rounded quite differently.
+_FP8_TOLERANCE = 0.5
 _STEPS, _LR = 3, 1e-3
 _LOSS_SCALE = 256.0  # for fp16; a power of two changes nothing in the other precisions
 
@@ -87,28 +91,45 @@ class Verification:
             f"{self.model.describe()}; {self.global_batch} samples a step. Relative errors against one process in fp32:"
         )
         # fp32 shows a real fault, which half precision's rounding could hide.
-        for precision in dict.fromkeys(("fp32", str(self.settings.compute.precision))):
+        compute = self.settings.compute
+        for precision in dict.fromkeys(("fp32", str(compute.precision))):
             if precision != "fp32" and self.model.has_experts:
                 report(f"Rounding to {precision} flips a router's choices, so here each token takes every expert.")
-            differences = self.differences(precision, world)
-            for step, each in enumerate(differences, start=1):
-                errors = f"loss {each.loss:.1e}, gradient norm {each.grad_norm:.1e}, worst gradient {each.gradient:.1e}"
-                report(f"{precision} step {step}: {errors} ({each.worst_tensor})")
-            largest, allowed = max(each.largest for each in differences), _TOLERANCES[precision]
-            require(
-                largest <= allowed,
-                f"In {precision} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
-                + (" If two experts' scores tied, another --seed will pass." if self.model.has_experts else ""),
-            )
-        report("This layout equals one process, up to rounding.")
+            self._judge(precision, self.differences(precision, world), _TOLERANCES[precision], report)
+        if compute.fp8_format:
+            report("In FP8, against one process with the same recipe. Only a gross fault shows beside its rounding:")
+            self._judge("FP8", self.differences(str(compute.precision), world, in_fp8=True), _FP8_TOLERANCE, report)
+        exception = " That of --fp8-recipe tensorwise follows the layout." if compute.fp8_follows_layout else ""
+        report(f"This layout equals one process, up to rounding.{exception}")
 
-    def differences(self, precision: str, world: World) -> list[Difference]:
-        settings, model = self.settings, self.model if precision == "fp32" else self.model.without_choices()
+    def _judge(self, name: str, differences: list[Difference], allowed: float, report: Callable[[str], None]) -> None:
+        for step, each in enumerate(differences, start=1):
+            errors = f"loss {each.loss:.1e}, gradient norm {each.grad_norm:.1e}, worst gradient {each.gradient:.1e}"
+            report(f"{name} step {step}: {errors} ({each.worst_tensor})")
+        largest = max(each.largest for each in differences)
+        require(
+            largest <= allowed,
+            f"In {name} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
+            + (" If two experts' scores tied, another --seed will pass." if self.model.has_experts else ""),
+        )
+
+    def differences(self, precision: str, world: World, in_fp8: bool = False) -> list[Difference]:
+        settings = self.settings
+        model = self.model if precision == "fp32" and not in_fp8 else self.model.without_choices()
+        ours = replace(
+            settings.compute, precision=precision, fp8_format=settings.compute.fp8_format if in_fp8 else None
+        )
         # On the CPU, the reference cannot share a fault of a GPU's kernels. A user's own layers may need a GPU.
         alone = World(torch.device("cpu") if isinstance(model, Transformer) else world.device)
-        plain = ComputeConfig(device=alone.device.type, precision="fp32", compile=False)
+        needs_bf16 = in_fp8 and alone.device.type != "cpu"
+        plain = ComputeConfig(
+            device=alone.device.type,
+            precision="bf16" if needs_bf16 else "fp32",
+            compile=False,
+            **{name: getattr(ours, name) for name in FP8_OPTIONS},
+        )
         engines = (
-            self._engine(model, world, settings.layout, replace(settings.compute, precision=precision)),
+            self._engine(model, world, settings.layout, ours),
             self._engine(model, alone, LayoutConfig(), plain),
         )
         sizes = (settings.run.micro_batch_size, min(self.global_batch, 32))
@@ -149,6 +170,7 @@ def verification_task(
     partition_model(model, settings.layout)
     # The model may be a smaller form of the job's, without some of the layers that --freeze names.
     present = [pattern for pattern in settings.optimizer.freeze if fnmatch.filter(model.logical_tensors(), pattern)]
+    settings = replace(settings, notices=(*settings.notices, *check_fp8_model(model, settings.compute)))
     verification = Verification(
         model=model,
         samples=samples,

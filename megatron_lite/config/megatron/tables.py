@@ -20,7 +20,6 @@ NO_EFFECT = {
         fp8-amax-history-len fp8-amax-compute-algo fp8-margin fp8-interval tp-only-amax-red""",
     "Weights are held and gathered in high precision, and cast to FP8 at each use.": """
         fp8-param-gather keep-fp8-transpose-cache reuse-grad-buf-for-mxfp8-param-ag""",
-    "Weight gradients are never multiplied in FP8.": "no-fp8-wgrad",
     "The loss is always the mean over the global batch's tokens.": "calculate-per-token-loss",
     "Any batch fits any layout.": "decrease-batch-size-if-needed",
     "The optimizer is sharded by default, and --zero-stage and --zero-shard-size say how.": """
