@@ -133,7 +133,7 @@ def _block_share(
 
 
 def _fp8_bytes(weight: int, tokens_per_channel: float, compute: ComputeConfig) -> float:
-    """Returns what the casts of a layer's largest matmul hold: of its weight, and of the activations of its wide side."""
+    """Returns what the casts of a layer's largest matmul hold: its weight, and the activations of its wide side."""
     wide = weight * tokens_per_channel
     uncompiled = 0 if compute.compile else 8 * max(weight, wide)  # a copy in fp32, and its quotient
     for_wgrad = wide + 4 * weight if compute.has_fp8_wgrad else 0  # a transposed copy, and the fp32 product

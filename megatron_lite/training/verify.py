@@ -27,15 +27,15 @@ from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.sharding.parameters import FROZEN, GRADIENT, WEIGHT, Slice
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
-from megatron_lite.training.fp8 import check_fp8_model
+from megatron_lite.training.fp8 import check_fp8_model, fp8_layers
 from megatron_lite.training.job import require_installed, require_valid_terms
 from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
 _TOLERANCES = {"fp32": 1e-4, "bf16": 1e-1, "fp16": 2e-2}
-# Noise moves a value across a rounding boundary, and what follows from it is then rounded quite differently.
-_FP8_TOLERANCE = 0.5
+# Noise moves values across FP8's rounding boundaries. Two independent roundings differ by 1.4 times the error of one.
+_FP8_ROUNDINGS = 1.5
 _STEPS, _LR = 3, 1e-3
 _LOSS_SCALE = 256.0  # for fp16; a power of two changes nothing in the other precisions
 
@@ -97,8 +97,9 @@ class Verification:
                 report(f"Rounding to {precision} flips a router's choices, so here each token takes every expert.")
             self._judge(precision, self.differences(precision, world), _TOLERANCES[precision], report)
         if compute.fp8_format:
-            report("In FP8, against one process with the same recipe. Only a gross fault shows beside its rounding:")
-            self._judge("FP8", self.differences(str(compute.precision), world, in_fp8=True), _FP8_TOLERANCE, report)
+            differences, rounding = self.fp8_differences(world)
+            report(f"FP8's own rounding moves the worst gradient by {rounding:.1e}. Against one process in FP8:")
+            self._judge("FP8", differences, _FP8_ROUNDINGS * rounding + _TOLERANCES[str(compute.precision)], report)
         exception = " That of --fp8-recipe tensorwise follows the layout." if compute.fp8_follows_layout else ""
         report(f"This layout equals one process, up to rounding.{exception}")
 
@@ -109,30 +110,37 @@ class Verification:
         largest = max(each.largest for each in differences)
         require(
             largest <= allowed,
-            f"In {name} this layout is off by {largest:.1e}, and {allowed:.0e} is allowed."
+            f"In {name} this layout is off by {largest:.1e}, and {allowed:.1e} is allowed."
             + (" If two experts' scores tied, another --seed will pass." if self.model.has_experts else ""),
         )
 
-    def differences(self, precision: str, world: World, in_fp8: bool = False) -> list[Difference]:
-        settings = self.settings
-        model = self.model if precision == "fp32" and not in_fp8 else self.model.without_choices()
-        ours = replace(
-            settings.compute, precision=precision, fp8_format=settings.compute.fp8_format if in_fp8 else None
+    def differences(self, precision: str, world: World) -> list[Difference]:
+        settings, model = self.settings, self.model if precision == "fp32" else self.model.without_choices()
+        alone, plain = self._one_process(world)
+        ours = self._engine(
+            model, world, settings.layout, replace(settings.compute, precision=precision, fp8_format=None)
         )
+        return self._compare((ours, self._engine(model, alone, LayoutConfig(), plain)), world.group)
+
+    def fp8_differences(self, world: World) -> tuple[list[Difference], float]:
+        """Returns the differences from one process with the same recipe, and how far that one is from fp32."""
+        settings, model = self.settings, self.model.without_choices()
+        alone, plain = self._one_process(world)
+        recipe = {name: getattr(settings.compute, name) for name in FP8_OPTIONS}
+        in_fp8 = replace(plain, precision="fp32" if alone.device.type == "cpu" else "bf16", **recipe)
+        reference = partial(self._engine, model, alone, LayoutConfig())
+        rounding = max(each.largest for each in self._compare((reference(in_fp8), reference(plain)), alone.group))
+        ours = self._engine(model, world, settings.layout, settings.compute)
+        return self._compare((ours, reference(in_fp8)), world.group), max(world.group.gather_objects(rounding))
+
+    def _one_process(self, world: World) -> tuple[World, ComputeConfig]:
         # On the CPU, the reference cannot share a fault of a GPU's kernels. A user's own layers may need a GPU.
-        alone = World(torch.device("cpu") if isinstance(model, Transformer) else world.device)
-        needs_bf16 = in_fp8 and alone.device.type != "cpu"
-        plain = ComputeConfig(
-            device=alone.device.type,
-            precision="bf16" if needs_bf16 else "fp32",
-            compile=False,
-            **{name: getattr(ours, name) for name in FP8_OPTIONS},
-        )
-        engines = (
-            self._engine(model, world, settings.layout, ours),
-            self._engine(model, alone, LayoutConfig(), plain),
-        )
-        sizes = (settings.run.micro_batch_size, min(self.global_batch, 32))
+        alone = World(torch.device("cpu") if isinstance(self.model, Transformer) else world.device)
+        return alone, ComputeConfig(device=alone.device.type, precision="fp32", compile=False)
+
+    def _compare(self, engines: tuple[TrainEngine, TrainEngine], group: Group) -> list[Difference]:
+        """`group` has the ranks of the first engine, and the second is the reference."""
+        sizes = (self.settings.run.micro_batch_size, min(self.global_batch, 32))
         differences = []
         for step in range(_STEPS):
             indices = range(step * self.global_batch, (step + 1) * self.global_batch)
@@ -142,7 +150,7 @@ class Verification:
                 if step == 0:
                     engine.measure_first_load(batches)
                 results.append(engine.compute_gradients(batches, loss_scale=_LOSS_SCALE))
-            differences.append(_difference(engines, results, world.group))
+            differences.append(_difference(engines, results, group))
             for engine, result in zip(engines, results, strict=True):
                 engine.update(result, _LR)
         engines[0].zero.wait()
@@ -170,6 +178,8 @@ def verification_task(
     partition_model(model, settings.layout)
     # The model may be a smaller form of the job's, without some of the layers that --freeze names.
     present = [pattern for pattern in settings.optimizer.freeze if fnmatch.filter(model.logical_tensors(), pattern)]
+    if not fp8_layers(model.blocks(), settings.compute):  # a scaled-down model may have only first and last layers
+        settings = replace(settings, compute=replace(settings.compute, first_last_layers_bf16=False))
     settings = replace(settings, notices=(*settings.notices, *check_fp8_model(model, settings.compute)))
     verification = Verification(
         model=model,
