@@ -16,6 +16,8 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, *, accumulate
         out = left.new_empty(left.shape[0], right.shape[1])
     if accumulate:
         return _multiply_add(left, right, out)
+    if left.is_cpu and out.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return out.copy_(matmul(left.float(), right.float()))  # the same sums, some ten times as fast as torch's
     if out.dtype != left.dtype:
         if not left.is_cpu:
             return torch.mm(left, right, out_dtype=out.dtype, out=out)
