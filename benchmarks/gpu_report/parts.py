@@ -22,6 +22,8 @@ BUILD = Check("Build the C++ extension", "setup.py build_ext --inplace")
 _GPU_JOB = "--model qwen2.5-1.5b --seq-length 1024 --micro-batch-size 8"
 _CPU_JOB = "--model tiny --seq-length 32 --micro-batch-size 2"
 _CPU_BENCHMARK = "--model tiny --seq-length 32 --micro-batch 2 --global-batch 4"
+# One card holds the state of eight of its 32 layers. A quarter of the vocabulary keeps the head's share of the time.
+_EIGHT_B = "--model 'llama3-8b --num-layers 8 --vocab-size 32064' --seq-length 8192 --micro-batch 1 --global-batch 16"
 _FIXED_SEGMENTS = "PYTORCH_ALLOC_CONF=expandable_segments:False"
 # Otherwise one layout that hangs would use up the time of the others.
 _NO_LONG_WAIT = "--no-compile --distributed-timeout-minutes 1.5"
@@ -36,8 +38,8 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
         sharing = " --share-gpus" if on_gpu and ranks > cards else ""
         return Check(title, f"-m megatron_lite verify {job} {flags}{sharing}", r"^This layout .*")
 
-    def benchmark(title: str, *contenders: str, ranks: int = 1) -> Check:
-        sizes = f"--global-batch {128 * ranks}" if on_gpu else _CPU_BENCHMARK
+    def benchmark(title: str, *contenders: str, ranks: int = 1, sizes: str = "") -> Check:
+        sizes = sizes or (f"--global-batch {128 * ranks}" if on_gpu else _CPU_BENCHMARK)
         options = f"--device {device} --ranks {ranks} --rounds 1 {sizes}"
         return Check(title, f"-m benchmarks.train {options} -- {shlex.join(contenders)}", r"^round \d+: (.*)")
 
@@ -93,6 +95,13 @@ def plan_parts(device: str, cards: int) -> dict[str, list[Check]]:
     parts["settings"] = [
         benchmark("Defaults, and each turned off", "--dp 1", "--no-compile", f"{_FIXED_SEGMENTS} --dp 1")
     ]
+    rowwise, tensorwise = (f"--fp8-format hybrid --fp8-recipe {recipe}" for recipe in ("rowwise", "tensorwise"))
+    parts["fp8"] = [
+        verify("Rowwise FP8, one rank", f"--dp 1 {rowwise}", ranks=1),
+        verify("Tensorwise FP8, TP 2", f"--tp 2 {tensorwise} {_NO_LONG_WAIT}"),
+    ]
+    parts["fp8-speed"] = [benchmark("Qwen2.5-1.5B in bf16 and FP8", "--dp 1", rowwise, tensorwise)]
+    parts["fp8-8b"] = [benchmark("An 8B model's width in bf16 and FP8", "--dp 1", rowwise, tensorwise, sizes=_EIGHT_B)]
     if cards > 1:
         parts["dp"] = [benchmark(f"DP {cards}", f"--dp {cards}", "ddp", "fsdp2", ranks=cards)]
         parts["tp"] = [benchmark("TP 2, pipelined and not", "--tp 2", "--tp 2 --no-tp-comm-overlap", ranks=2)]

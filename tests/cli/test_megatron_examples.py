@@ -37,7 +37,7 @@ def exported(folder):
 def test_llama_3(tmp_path):
     sizes = "--ffn-hidden-size 24 --num-query-groups 2 --kv-channels 4 --vocab-size 64 --dp 2"
     sizes += " --train-samples 24 --lr-decay-samples 20 --lr-warmup-samples 4"
-    rows = example(f"{LLAMA_3} {LLAMA_3_MOCK} --data-cache-path {tmp_path}/cache", tmp_path, sizes)
+    rows = example(f"{LLAMA_3} {LLAMA_3_FP8} {LLAMA_3_MOCK} --data-cache-path {tmp_path}/cache", tmp_path, sizes)
     assert column(rows, "lr")[::2] == pytest.approx([0, 1e-5 + 7e-5 * (1 + 0.5**0.5), 1e-5 + 7e-5 * (1 - 0.5**0.5)])
     stored = open_model(f"{tmp_path}/run")
     assert stored.state["schedule"]["embedding_peak"] == 5e-4 and stored.record.dtype == "bf16"
@@ -90,7 +90,7 @@ def test_megatron_deepspeeds_llama_2(corpus, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "parameters"),
     [
-        (f"{LLAMA_3} {LLAMA_3_MOCK}", 8_030_261_248),
+        (f"{LLAMA_3} {LLAMA_3_FP8} {LLAMA_3_MOCK}", 8_030_261_248),
         (f"{GPT_3} --vocab-size 50257", 96 * (12 * 12288**2 + 13 * 12288) + (50257 + 2048 + 2) * 12288),
         (MIXTRAL.replace("Llama2Tokenizer", "NullTokenizer --vocab-size 32000"), 46_702_792_704),
     ],
@@ -112,11 +112,6 @@ def test_the_planner_passes_megatrons_flags_on(capsys):
 def test_a_run_notes_the_flags_without_effect(capsys):
     pretrain(f"{SMALL} --mock-data --vocab-size 50 --train-iters 1 --overlap-grad-reduce --ddp-bucket-size 9")
     assert "--overlap-grad-reduce, --ddp-bucket-size have no effect. Transfers" in capsys.readouterr().out
-
-
-def test_fp8_is_refused_with_the_reason():
-    message = refusal("pretrain-gpt", f"{LLAMA_3} {LLAMA_3_MOCK} {LLAMA_3_FP8}")
-    assert all(flag in message for flag in LLAMA_3_FP8.split()[::2]) and "Use --bf16" in message
 
 
 def test_a_preset_or_a_stored_model_keeps_its_architecture(tmp_path):

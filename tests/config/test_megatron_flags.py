@@ -119,7 +119,7 @@ def test_a_file_and_a_programs_keywords_take_them(tmp_path):
 @pytest.mark.quick
 def test_all_that_cannot_be_used_comes_in_one_message():
     faults = {
-        "--fp8-format hybrid --no-fp8-wgrad": "--fp8-format, --no-fp8-wgrad are refused. FP8",
+        "--fp4-format e2m1 --fp4-param-gather": "--fp4-format, --fp4-param-gather are refused. Only",
         "--dataloader-type cyclic": "Only single is accepted",
         "--moe-expert-capacity-factor 1": "dropping tokens",
         "--tokenizer-type TikTokenizer": "--tokenizer-type is TikTokenizer",
@@ -199,5 +199,5 @@ def test_no_position_embedding_leaves_only_rotary_ones():
 
 
 def test_a_refused_switch_may_be_off_in_a_file(tmp_path):
-    (tmp_path / "flags.yaml").write_text("fp8-param-gather: false")
+    (tmp_path / "flags.yaml").write_text("fp4-param-gather: false")
     assert resolved(f"--config {tmp_path}/flags.yaml").notices == ()
