@@ -150,6 +150,20 @@ def test_the_long_context_example(folder):
     example("long_context.sh", flags, DATA="my.jsonl", TOKENIZER="google-t5/t5-small")
 
 
+def test_the_pretraining_recipe_example(folder):
+    write(Path("held out.jsonl"), [{"text": words(50, 60)}])
+    variables = {"WEB": "my.jsonl", "CURATED": "corpus.jsonl", "HELD_OUT": "held out.jsonl", "OUT": "out", "STEPS": "15"}
+    variables |= {"TOKENIZER": "HuggingFaceTB/SmolLM2-135M", "HF_DATASETS_CACHE": str(folder / "datasets")}
+    flags = f"{SIZES} --seq-length 16 --global-batch-size 4 --log-interval 1".split()
+    subprocess.run(["bash", "examples/pretrain_recipe.sh", *flags], env=os.environ | variables, check=True)
+    rows = read_metrics(Path("out/metrics.jsonl"), "loss")
+    assert rows[11]["lr"] == 1e-2 > rows[-1]["lr"] and saved_steps(Path("out/checkpoints")) == [13, 14, 15]
+    stable, whole = (rows[step - 1]["consumed_tokens/curated"] / 16 for step in (12, 15))
+    assert (stable, whole - stable) == pytest.approx((0.1 * 48, 0.7 * 12), abs=1)
+    scores = json.loads(Path("out/scores.json").read_text())["results"]["held_out"]
+    assert 0 < scores["bits_per_byte,none"] < 8
+
+
 def test_the_smollm2_example(folder):
     Path("my.txt").write_text("\n\n".join(words(number, 60) for number in range(40)))
     flags = ["--train-iters", "2", "--seq-length", "16", "--device", "cpu"]
