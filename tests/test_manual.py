@@ -152,7 +152,13 @@ def test_the_long_context_example(folder):
 
 def test_the_pretraining_recipe_example(folder):
     write(Path("held out.jsonl"), [{"text": words(50, 60)}])
-    variables = {"WEB": "my.jsonl", "CURATED": "corpus.jsonl", "HELD_OUT": "held out.jsonl", "OUT": "out", "STEPS": "15"}
+    variables = {
+        "WEB": "my.jsonl",
+        "CURATED": "corpus.jsonl",
+        "HELD_OUT": "held out.jsonl",
+        "OUT": "out",
+        "STEPS": "15",
+    }
     variables |= {"TOKENIZER": "HuggingFaceTB/SmolLM2-135M", "HF_DATASETS_CACHE": str(folder / "datasets")}
     flags = f"{SIZES} --seq-length 16 --global-batch-size 4 --log-interval 1".split()
     subprocess.run(["bash", "examples/pretrain_recipe.sh", *flags], env=os.environ | variables, check=True)
