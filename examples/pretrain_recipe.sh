@@ -6,7 +6,7 @@
 #
 # Each file has a record with `text` on each line. The model is small enough for a CPU; MODEL names a preset instead.
 # STEPS is the run's length, and TASKS='hellaswag piqa' adds tasks of the harness. It needs the lm-eval extra.
-# Run it again to resume after an interruption.
+# SCORE_FLAGS='--tp 2' gives the scoring a layout. Run it again to resume after an interruption.
 set -euo pipefail
 : "${WEB:?}" "${CURATED:?}" "${HELD_OUT:?}" "${TOKENIZER:?}" "${OUT:?}"
 steps=${STEPS:-200}
@@ -37,7 +37,8 @@ python -m megatron_lite pretrain-llama "${job[@]}" --tokenizer "$TOKENIZER" --tr
 
 # An interrupted run saves and exits with 0 too.
 [[ -d $OUT/checkpoints/$(printf 'step-%08d' "$steps") ]] || exit 0
-[[ -d $OUT/average ]] || python -m megatron_lite convert --average "$OUT"/checkpoints/step-* --save "$OUT/average" --to native
+average=$OUT/average-$steps
+[[ -d $average ]] || python -m megatron_lite convert --average "$OUT"/checkpoints/step-* --save "$average" --to native
 
 mkdir -p "$OUT/tasks"
 cp "$HELD_OUT" "$OUT/tasks/held_out.jsonl"
@@ -54,5 +55,5 @@ doc_to_text: ""
 doc_to_target: text
 metric_list: [{metric: bits_per_byte}]
 TASK
-read -ra tasks <<< "held_out ${TASKS:-}"
-python -m megatron_lite score --load "$OUT/average" --tasks "${tasks[@]}" --include-path "$OUT/tasks" --output "$OUT/scores.json"
+read -ra scoring <<< "--tasks held_out ${TASKS:-} ${SCORE_FLAGS:-}"
+python -m megatron_lite score --load "$average" "${scoring[@]}" --include-path "$OUT/tasks" --output "$OUT/scores.json"

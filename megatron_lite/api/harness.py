@@ -34,6 +34,7 @@ from megatron_lite.generation.stop_texts import StopTexts
 from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.training.decoder_notices import length_notices
+from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.inference import TRAINING_OPTIONS, inference_source
 from megatron_lite.utils.errors import UserError, require
 
@@ -77,6 +78,7 @@ class MegatronLiteLM(TemplateLM):
         stored.weights.require_match(model.logical_tensors())
         rules = UnusedFlagRule(True, TRAINING_OPTIONS, "on scoring"), *settings.layout.unused_flag_rules()
         notices = [*source.notices, *settings.notices, *settings.unused_flag_notices(*rules)]
+        notices += check_fp8_model(model, settings.compute)
         if self.max_length > (self._config.context_length or self.max_length):
             notices.append(f"--max-length is more than the model's context of {self._config.context_length:,}.")
         _note(*notices)

@@ -33,6 +33,7 @@ from megatron_lite.generation.generator import Generator
 from megatron_lite.generation.scorer import answer_text
 from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
+from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.inference import TRAINING_OPTIONS, frozen_engine, inference_source
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
@@ -90,6 +91,7 @@ def _task(settings: GenerateSettings, environment: Environment) -> Task:
     model = source.for_examples(stored, architecture, prompts, decoding.max_target_length)
     partition_model(model, settings.layout)
     stored.weights.require_match(model.logical_tensors())
+    notices += check_fp8_model(model, settings.compute)
     if is_first_rank():
         sys.stderr.writelines(f"note: {notice}\n" for notice in notices)
         if config.output:

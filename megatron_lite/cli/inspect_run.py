@@ -7,12 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import saved_steps, step_folder
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.config.commands import SCORE_STEP
-from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.resolve import Environment
 from megatron_lite.config.settings import InspectDataSettings
 from megatron_lite.data.indexed.inspection import recorded_tokenizer
@@ -27,9 +24,7 @@ from megatron_lite.distributed.rank_info import is_first_rank
 from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.planning.auto_layout import settle_layout
-from megatron_lite.sharding.freezing import freeze
-from megatron_lite.sharding.parameters import FROZEN
-from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.inference import frozen_engine, inference_source
 from megatron_lite.training.job import Job
 from megatron_lite.training.label_losses import LabelLosses
 from megatron_lite.training.model_source import ModelSource
@@ -62,7 +57,7 @@ def _task(number: int, settings: InspectDataSettings, scratch: Path, environment
     # The samples were found as in a dry run, but the loss needs this machine's devices.
     words = [word for option, given in settings.as_typed.items() if option != "dry_run" for word in given]
     real = SCORE_STEP.resolve(words, environment)
-    source = ModelSource(replace(real, architecture={**real.architecture, "attention_dropout": 0.0}))
+    source = inference_source(real)
     stored = source.open(name, "--loss-checkpoint")
     model = source.for_pretraining(stored, step.job.model.seq_length, real.spans)
     stored.weights.require_match(model.logical_tensors())
@@ -139,10 +134,7 @@ def _score(
 ) -> list[str]:
     model.objective = objective = LabelLosses()
     compute = replace(settings.compute, compile=False)  # one pass would not repay it
-    engine = TrainEngine(model, world, settings.layout, compute, OptimizerConfig(), adapt=freeze)
-    require_intact(stored, world.group)
-    with keeping_files_open():
-        engine.zero.load(FROZEN, stored.weights)
+    engine = frozen_engine(model, stored, replace(settings, compute=compute), world)
     data, run = step.job.open_data(), settings.run
     losses = objective.measure(engine, data.train, step.indices, run.eval_micro_batch_size or run.micro_batch_size)
     engine.zero.wait()

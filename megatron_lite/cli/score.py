@@ -21,6 +21,7 @@ def main(argv: Sequence[str]) -> None:
     settings = SCORE.resolve(argv, current_environment())
     config = settings.tasks
     require_extra("lm-eval", "lm_eval", "Scoring")
+    from datasets.exceptions import DatasetsError
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable, make_table
 
@@ -33,7 +34,10 @@ def main(argv: Sequence[str]) -> None:
     manager, tasks = _find_tasks(config)
     output = Path(config.output).expanduser() if config.output and is_first_rank() else None
     if output:
+        is_new = not output.exists()
         write_lines(output, (), append=True)  # a bad path shows before the work
+        if is_new:
+            output.unlink()
     try:
         results = simple_evaluate(
             model,
@@ -49,8 +53,10 @@ def main(argv: Sequence[str]) -> None:
             gen_kwargs=config.gen_kwargs,
             confirm_run_unsafe_code=config.confirm_run_unsafe_code,
         )
-    except (OSError, ValueError, TemplateError) as error:  # data that is missing or malformed, or lacks a field
-        raise UserError(f"The harness cannot run these tasks. {type(error).__name__}: {error}") from None
+    except (OSError, ValueError, KeyError, TemplateError, DatasetsError) as error:
+        # A task's data is missing or malformed, or lacks a split or a field.
+        cause = error.__cause__ if isinstance(error, DatasetsError) and error.__cause__ else error
+        raise UserError(f"The harness cannot run these tasks. {type(cause).__name__}: {cause}") from None
     if not is_first_rank():
         return
     if output:

@@ -11,7 +11,9 @@ from megatron_lite.distributed.launch import launch
 from megatron_lite.distributed.rank import Task
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.planning.auto_layout import settle_layout
+from megatron_lite.sharding.freezing import frozen_tensors
 from megatron_lite.training.model_source import named_model
+from megatron_lite.training.optimizer_checks import trained_tensors
 from megatron_lite.training.verify import verification_task
 from megatron_lite.utils.errors import require
 
@@ -26,6 +28,8 @@ def _task(settings: PretrainSettings) -> Task:
     full_size = named_model(settings)
     settings, _ = settle_layout(full_size, settings)
     partition_model(full_size, settings.layout)
+    # Patterns are checked here, as they may name layers that the scaled-down model lacks.
+    trained_tensors(full_size, None, frozen_tensors(full_size.unsplit(), settings.optimizer.freeze), settings.optimizer)
     model = full_size.scaled_down(settings.layout)
     samples = model.mock_samples(settings.run.seed)
     if settings.data.eod_flags:  # they choose other attention kernels, which must be checked too

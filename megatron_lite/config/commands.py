@@ -11,6 +11,7 @@ from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
@@ -101,7 +102,8 @@ def _with_finetuning_defaults(values: Values) -> Values:
 
 
 def _without_weights_or_gpus(values: Values) -> Values:
-    return values | {"dry_run": True}
+    """FP8 has no bearing on the samples, and a dry run would hold it to a GPU's rules."""
+    return {name: value for name, value in values.items() if name not in FP8_OPTIONS} | {"dry_run": True}
 
 
 PRETRAIN_LLAMA = Command(

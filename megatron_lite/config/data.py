@@ -3,7 +3,8 @@
 import math
 import re
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from megatron_lite.config.fields import FieldsConfig
 from megatron_lite.config.options import OptionGroup, flag_name, option
@@ -123,13 +124,19 @@ class DataConfig(TokenizerConfig):
 
     def sources(self, name: str = "data_path") -> list[tuple[float | None, str]]:
         """The weight and the prefix of each corpus of one option. Either all have a weight or none has."""
-        words = list(getattr(self, name))
-        if len(words) == 1 and _is_number(words[0].partition(" ")[0]):
-            words = words[0].split()  # a whole blend in quotes, or on one line of a YAML file
-        return _weighted(words, flag_name(name))
+        return _weighted(list(getattr(self, name)), flag_name(name))
 
     def scheduled_mixes(self) -> dict[int, list[tuple[float | None, str]]]:
         """The sources of each mix of --data-schedule, by the step that it follows, in order."""
+        return {step: _weighted(words, f"--data-schedule at {step}") for step, words in self._scheduled_words().items()}
+
+    def with_mix_of(self, step: int) -> Self:
+        """Returns these settings without a schedule, and with the mix that it gives that step."""
+        begun = [words for after, words in self._scheduled_words().items() if after < step]
+        mix: dict[str, Any] = {"data_path" if self.data_path else "train_data_path": tuple(begun[-1])} if begun else {}
+        return replace(self, data_schedule=(), **mix)
+
+    def _scheduled_words(self) -> dict[int, list[str]]:
         words_by_step: dict[int, list[str]] = {}
         step = 0
         for text in self.data_schedule:
@@ -148,7 +155,7 @@ class DataConfig(TokenizerConfig):
                     words_by_step[step].append(word)
         for step, words in words_by_step.items():
             require(words, f"--data-schedule has no source after '{step}:'. Give what --data-path would take.")
-        return {step: _weighted(words, f"--data-schedule at {step}") for step, words in words_by_step.items()}
+        return words_by_step
 
     def split_shares(self) -> list[float]:
         """The shares of training, validation and test, which add up to 1."""
@@ -175,6 +182,8 @@ class TextDataConfig(FieldsConfig, ReadingConfig):
 
 
 def _weighted(words: list[str], flag: str) -> list[tuple[float | None, str]]:
+    if len(words) == 1 and _is_number(words[0].partition(" ")[0]):
+        words = words[0].split()  # a whole blend in quotes, or on one line of a YAML file
     if len(words) == 1 or not any(map(_is_number, words)):
         return [(None, prefix) for prefix in words]
     weights, prefixes = words[::2], words[1::2]

@@ -145,6 +145,10 @@ class _Parser(argparse.ArgumentParser):
             require(flag != "--config", "a configuration file cannot name another one.")
             values = value if isinstance(value, list) else [value]
             require(
+                not any(isinstance(item, dict) for item in values),
+                f"{key} needs a value or a list of them. Put text with a colon in quotes, or below '{key}: |'.",
+            )
+            require(
                 all(isinstance(item, str) for item in values),
                 f"{key} needs a value or a list of them. For its default, leave it out.",
             )

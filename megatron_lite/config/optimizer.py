@@ -26,7 +26,7 @@ class OptimizerConfig(OptionGroup):
     z_loss_coeff: float = option(0.0, "Weight of the labelled tokens' mean logsumexp(logits)^2.", at_least=0)
     sgd_momentum: float = option(0.9, "The momentum of --optimizer sgd.", at_least=0, below=1)
     muon_momentum: float = option(0.95, "The momentum of --optimizer muon.", at_least=0, below=1)
-    muon_use_nesterov: bool = option(True, "Use Nesterov's momentum in Muon.")
+    muon_use_nesterov: bool = option(True, "Use Nesterov's momentum in Muon.", aliases=("muon_nesterov",))
     muon_num_ns_steps: int = option(5, "Newton-Schulz iterations that orthogonalise an update.", at_least=1)
     muon_scale_mode: str = option(
         "spectral",

@@ -13,7 +13,7 @@ from megatron_lite.config.fp8 import review_fp8
 from megatron_lite.config.given import Given, has_unusable_flags, review_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.config.megatron.defaults import default_architecture, with_gpt_defaults
+from megatron_lite.config.megatron.defaults import default_architecture, gpt_notices, with_gpt_defaults
 from megatron_lite.config.options import OptionGroup, flag_name
 from megatron_lite.config.settings import ModelSettings, PlanSettings, RankSettings, Settings, TrainingSettings
 from megatron_lite.config.t5 import T5Config
@@ -70,6 +70,7 @@ class Command(Generic[AnySettings]):
         named = set(values)
         is_gpt = self._is_gpt(values)
         values = self.with_defaults(with_gpt_defaults(values) if is_gpt else values)
+        notices += gpt_notices(values, given.as_typed) if is_gpt else []
         hints = typing.get_type_hints(self.settings)
         fields: Values = {"explicit": frozenset(named & set(values))}
         if self._leaves_layout_open(values):

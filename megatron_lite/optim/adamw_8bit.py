@@ -14,7 +14,7 @@ _BLOCK = 256  # elements that share a scale; the kernel fixes this
 
 
 class AdamW8Bit(AdamW):
-    """Quantises the moments of matrices. Embeddings keep fp32 ones, as their rare rows' would round to zero."""
+    """Quantises the moments of matrices. Tables keep fp32 ones, as their rare rows' would round to zero."""
 
     depends_on_layout = True  # the shards decide which elements share a scale
 
@@ -37,27 +37,27 @@ class AdamW8Bit(AdamW):
         return 2 * (1 + 4 / _BLOCK) if role == "matrix" else super().state_bytes(role)
 
     def new_state(self, group: ParamGroup) -> dict[str, Tensor]:
-        if group.role != "matrix":
+        if not _is_quantised(group):
             return super().new_state(group)
         moments = {name: torch.zeros_like(group.main, dtype=torch.uint8) for name in self.state_names}
         return moments | {f"{name}_scales": group.main.new_zeros(-(-len(group.main) // _BLOCK)) for name in moments}
 
     def read_state(self, group: ParamGroup, name: str) -> Tensor:
         """Dequantises onto the host, or a save would need all the device memory that quantising has freed."""
-        if group.role != "matrix":
+        if not _is_quantised(group):
             return super().read_state(group, name)
         moment, scales = group.state[name], group.state[f"{name}_scales"]
         return self._kernels.dequantize_blockwise(moment, absmax=scales, code=self._codes[name], blocksize=_BLOCK).cpu()
 
     def write_state(self, group: ParamGroup, name: str, values: Tensor) -> None:
-        if group.role == "matrix":
+        if _is_quantised(group):
             code = self._codes[name]
             values, details = self._kernels.quantize_blockwise(values.to(code.device), code=code, blocksize=_BLOCK)
             group.state[f"{name}_scales"] = details.absmax
         super().write_state(group, name, values)
 
     def update(self, group: ParamGroup, grad: Tensor, lr: float, grad_scale: float) -> None:
-        if group.role != "matrix":
+        if not _is_quantised(group):
             super().update(group, grad, lr, grad_scale)
             return
         self._kernels.optimizer_update_8bit_blockwise(
@@ -81,3 +81,7 @@ class AdamW8Bit(AdamW):
             gnorm_scale=grad_scale,
         )
         group.sync_weights()
+
+
+def _is_quantised(group: ParamGroup) -> bool:
+    return group.role == "matrix" and not group.is_table

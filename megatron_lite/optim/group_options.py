@@ -18,6 +18,7 @@ class GroupOptions(NamedTuple):
     lr_mult: float
     weight_decay_mult: float | None
     is_whole_matrix: bool
+    is_table: bool
 
 
 def group_options(
@@ -40,6 +41,7 @@ def group_options(
             lr_mult=1.0 if lr_mult is None else lr_mult,
             weight_decay_mult=_last_match(tensor.name, weight_decay_mults),
             is_whole_matrix=issubclass(optimizer, MatrixOptimizer) and is_projection and not is_excluded,
+            is_table=tables != {None},
         )
     return options
 

@@ -27,6 +27,7 @@ class ParamGroup:
     lr_mult: float = 1.0  # it is already in the rate that the optimizer is given
     weight_decay_mult: float | None = None  # it is already in `weight_decay`. None decays all but vectors.
     is_whole_matrix: bool = False  # whether a `MatrixOptimizer` transforms these tensors whole
+    is_table: bool = False  # of tokens or of positions, in which a step may use few rows
 
     def sync_weights(self) -> None:
         if self.weights is not None:

@@ -74,6 +74,13 @@ def block_shares(model: Model, split: BlockSplit, compute: ComputeConfig, mode: 
     return tuple(_block_share(model, index, kinds.blocks[index], split, compute, mode) for index in kinds.examples)
 
 
+def largest_layer_matrix(model: Model) -> int:
+    """Returns the elements of the largest logical tensor in any layer."""
+    kinds = block_kinds(model)
+    layers = [index for index in kinds.examples if kinds.blocks[index].is_layer] or kinds.examples
+    return max(_parameters(model, index, 1).largest_tensor for index in layers)
+
+
 def element_bytes(compute: ComputeConfig) -> int:
     return DTYPES[compute.precision or "fp32"].itemsize
 
@@ -156,6 +163,7 @@ class _Parameters(NamedTuple):
     dense: dict[str, int]  # of each parameter
     for_all_tokens: int  # of those together, without the matrices that a rank applies only to its local tokens
     experts: int
+    largest_tensor: int  # a logical one, whole
 
 
 @lru_cache(maxsize=1024)
@@ -167,4 +175,5 @@ def _parameters(model: Model, index: int, ranks: int) -> _Parameters:
     dense = {sharding.name: sharding.numel for _, sharding in declared if not sharding.experts}
     local = sum(sharding.numel for module, sharding in declared if isinstance(module, LocalLinear))
     experts = sum(sharding.numel for _, sharding in declared if sharding.experts)
-    return _Parameters(dense, sum(dense.values()) - local, experts)
+    sizes = [math.prod(part.tensor.shape) for _, sharding in declared for part in sharding.slices]
+    return _Parameters(dense, sum(dense.values()) - local, experts, max(sizes, default=0))

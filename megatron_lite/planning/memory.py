@@ -6,11 +6,13 @@ from functools import lru_cache
 import numpy as np
 
 from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.optim.optimizer import MatrixOptimizer
 from megatron_lite.pipeline.schedules import training_schedule
 from megatron_lite.pipeline.simulator import pass_order, peak_activations
-from megatron_lite.planning.blocks import BlockShare, element_bytes
+from megatron_lite.planning.blocks import BlockShare, element_bytes, largest_layer_matrix
 from megatron_lite.planning.candidate import Candidate, RankParameters
 from megatron_lite.planning.stages import Stages
+from megatron_lite.zero.matrix_owners import ROUND_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Memory:
     gradients: float
     optimizer: float  # the moments, and the masters if the weights are not fp32
     activations: float
-    working: float  # what lives only within one block
+    working: float  # what lives only within one block, or what an update needs beyond the activations' room
 
     @property
     def total(self) -> float:
@@ -33,7 +35,8 @@ def peak_memory(candidate: Candidate) -> Memory:
     activations, in_blocks = _activations(
         candidate.stages, candidate.blocks, candidate.layout.schedule, candidate.enough_micro_batches
     )
-    by_rank = np.array([*_model_state(candidate), activations, _working(candidate, in_blocks)])
+    working = np.maximum(_working(candidate, in_blocks), _whole_matrices(candidate) - activations)
+    by_rank = np.array([*_model_state(candidate), activations, working])
     return Memory(*by_rank[:, by_rank.sum(axis=0).argmax()].tolist())
 
 
@@ -90,3 +93,20 @@ def _working(candidate: Candidate, in_blocks: np.ndarray) -> np.ndarray:
     # One block's gradients are whole while others are being reduced. Weights are prefetched up to twice the largest.
     prefetched = 2 * element_bytes(candidate.compute) * counts.largest_block if layout.zero_stage == 3 else 0
     return in_blocks + gradient_bytes * counts.three_largest_blocks + prefetched + receiving
+
+
+def _whole_matrices(candidate: Candidate) -> np.ndarray | float:
+    """Returns the buffers of a matrix optimizer's update, which TP and ZeRO cannot make smaller than one matrix."""
+    if not issubclass(candidate.optimizer, MatrixOptimizer):
+        return 0.0
+    layout, counts, trained = candidate.layout, candidate.parameters, candidate.trained_share
+    in_shards = trained * (counts.layers / layout.dp_shard + counts.experts / layout.edp_shard)
+    stage_ranks = layout.world_size // layout.pp
+    mean_owned = trained * (counts.layers * layout.tp + counts.experts * layout.ep) / stage_ranks
+    rounds = np.maximum(np.ceil(mean_owned / ROUND_ELEMENTS), 1)
+    largest = trained * largest_layer_matrix(candidate.model)
+    owned = mean_owned / rounds + largest
+    # A round's matrices are there as a message, a stack, two iterates and Gram matrices, beside the next round's
+    # message. The shards of up to three rounds are on their way.
+    owned_copies = np.where(rounds > 1, 6, 5)
+    return element_bytes(candidate.compute) * (owned_copies * owned + np.minimum(rounds, 3) * in_shards / rounds)

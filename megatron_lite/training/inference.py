@@ -18,7 +18,7 @@ from megatron_lite.training.model_source import ModelSource
 TRAINING_OPTIONS = (
     *("recompute_granularity", "recompute_num_layers", "recompute_method", "checkpoint_activations"),
     *("deepspeed", "deepspeed_config", "grad_reduce_in_bf16", "hidden_dropout", "attention_dropout"),
-    "use_cpu_initialization",
+    *("use_cpu_initialization", "fp8_wgrad"),
 )
 
 

@@ -72,6 +72,7 @@ class Job:
     scorer: Scorer | None
     callbacks: Sequence[Callback] = ()  # the user's
     mix_history: MixHistory | None = None  # of token files in our own order
+    evaluation_fingerprint: str = ""  # of what a change of mix leaves alone
 
     @property
     def noted_settings(self) -> dict[str, Any]:
@@ -154,6 +155,8 @@ class Job:
             f"The run in {plan.stored.folder} has ended without learning anything. Start again with a new --save.",
         )
         hints = ["Raise its length to go on." if plan.from_save_dir else "Raise its length, or add --finetune."]
+        if self.mix_history and len(self.mix_history.mixes) > 1 and self.settings.run.train_iters is None:
+            hints.append("An epoch, which is the default length, stays that of the run's first mix.")
         if self.scorer:
             hints.append("--train-iters 0 evaluates it again.")
         where = f"{plan.stored.folder} is at step {plan.train_state.step}, and the flags ask for {self.steps}"
@@ -248,6 +251,7 @@ def plan_job(
         notices=notices,
         scorer=scorer,
         mix_history=data.resumable_history,
+        evaluation_fingerprint=data.evaluation_fingerprint,
     )
     if not (load_plan.stored and load_plan.state and state.step < steps):
         return job
@@ -305,6 +309,8 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
     noted = ["data"] if job.mix_history and job.load_plan.mix_history else []  # by the change of mix
     if changed := [key for key, now in job.data_identity.items() if state["data"].get(key) != now and key not in noted]:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
+    if noted and state.get("evaluation_data") != job.evaluation_fingerprint:
+        notices.append("The checkpoint had other validation or test data, so their scores cannot be compared.")
     for name, before in state.get("settings", {}).items():
         if (now := job.noted_settings.get(name, before)) != before:
             notices.append(f"{flag_name(name)} was {before} in the checkpoint, and is {now} from here on.")
@@ -341,5 +347,10 @@ def _check_evaluation(settings: TrainingSettings, data: Datasets, scorer: Scorer
         notices.append(f"{given} has no effect without --save-total-limit, as all checkpoints are kept.")
     if checkpoint.best_metric != "train_loss":
         require(output.eval_iters and data.valid, f"{given} needs evaluation: see --split and --eval-iters.")
+        if data.has_changing_validation:
+            notices.append(
+                f"Validation follows the mix, so {given} compares losses on different data, and can delete the better "
+                "checkpoint. --train-data-path with --valid-data-path keeps it fixed."
+            )
         if (checkpoint.save_interval or 0) % output.eval_interval:
             notices.append("--save-interval is no multiple of --eval-interval. Checkpoints without a score rank last.")

@@ -39,6 +39,8 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
     settings = as_eval_only(_with_sample(settings, scratch) if is_demo else settings)
     source = ModelSource(settings, is_encoder_decoder)
     plan = source.load_plan()
+    if settings.run.train_iters == 0 and plan.stored and plan.stored.state:  # it is evaluated as its run would
+        settings = replace(settings, data=settings.data.with_mix_of(plan.stored.state["progress"]["step"]))
     notices = source.notices
     if is_demo and plan.state:  # only the demo itself resumes on the sample
         sample = open_datasets(settings.data, 1, SAMPLE_VOCAB_SIZE, 0).fingerprint
@@ -71,8 +73,13 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
 
 
 def _on_unrecorded_mix(job: Job) -> list[str]:
-    """A checkpoint of release 0.1.0 has only a fingerprint of its mix, which tells no source's position."""
+    """Release 0.1.0, mock data and Megatron's order store only a fingerprint, which tells no source's position."""
     plan = job.load_plan
+    if plan.mix_history and plan.train_state.step and not job.mix_history:
+        return [
+            "With this data or order, checkpoints no longer record where each source stood. To go back to the run's "
+            f"sources without repeating or skipping samples, resume from step {plan.train_state.step}."
+        ]
     if not (plan.state and plan.train_state.step and job.mix_history) or "mixes" in plan.state:
         return []
     if plan.state["data"]["data"] in ("mock", job.data_identity["data"]):

@@ -29,6 +29,7 @@ from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.fp8 import check_fp8_model, fp8_layers
 from megatron_lite.training.job import require_installed, require_valid_terms
+from megatron_lite.training.optimizer_checks import optimizer_notices
 from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
@@ -180,7 +181,8 @@ def verification_task(
     present = [pattern for pattern in settings.optimizer.freeze if fnmatch.filter(model.logical_tensors(), pattern)]
     if not fp8_layers(model.blocks(), settings.compute):  # a scaled-down model may have only first and last layers
         settings = replace(settings, compute=replace(settings.compute, first_last_layers_bf16=False))
-    settings = replace(settings, notices=(*settings.notices, *check_fp8_model(model, settings.compute)))
+    notices = (*settings.notices, *optimizer_notices(settings), *check_fp8_model(model, settings.compute))
+    settings = replace(settings, notices=notices)
     verification = Verification(
         model=model,
         samples=samples,

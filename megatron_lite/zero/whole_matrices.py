@@ -154,6 +154,9 @@ def _one_ahead(items: Iterable[Item]) -> Iterator[Item]:
 
 
 def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """Copies with few launches. A copy to an offloaded shard blocks the host, which reads it next."""
-    if targets:
+    """Copies with few launches. A copy to or from an offloaded shard blocks the host, which uses that shard next."""
+    if targets and targets[0].device == sources[0].device:
         torch._foreach_copy_(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)

@@ -225,6 +225,17 @@ def test_mistakes_are_named(models, tasks, tmp_path, monkeypatch):
     assert "Cannot write" in refusal("score", f"{flags} --include-path {tasks} --output {tasks}")
     (tmp_path / "choice.yaml").write_text((tasks / "choice.yaml").read_text().replace("{{text}}", "{{txet}}"))
     assert "'txet' is undefined" in refusal("score", f"{flags} --include-path {tmp_path}")
+    task = yaml.safe_load((tasks / "choice.yaml").read_text())
+    (tmp_path / "cut.jsonl").write_text('{"text": "w1"}\n{"text": ')
+    cut_file = {**task["dataset_kwargs"], "data_files": {"test": str(tmp_path / "cut.jsonl")}}
+    for change in ({"test_split": "tset"}, {"dataset_kwargs": cut_file}):
+        (tmp_path / "choice.yaml").write_text(yaml.safe_dump(task | change))
+        assert "cannot run these" in refusal("score", f"{flags} --include-path {tmp_path} --output {tmp_path}/scores")
+    assert not (tmp_path / "scores").exists()
+    with pytest.raises(UserError, match="leaves no layer"):
+        MegatronLiteLM(
+            native, device="cpu", fp8_format="e4m3", first_last_layers_bf16=True, num_layers_at_end_in_bf16=9
+        )
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "megatron_lite[lm-eval]" in refusal("score", flags)
 

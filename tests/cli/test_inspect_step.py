@@ -45,6 +45,11 @@ def changed_run(tmp_path_factory):
     return flags, folder
 
 
+def test_it_takes_the_flags_of_a_cpu_run_in_fp8(changed_run, capfd):
+    plain, in_fp8 = (inspect(f"{changed_run[0]} --step 4 --fp32 {fp8}", capfd) for fp8 in ("", "--fp8-format hybrid"))
+    assert 0 < abs(step_loss(in_fp8) - step_loss(plain)) < 0.05
+
+
 def test_a_planted_document_is_found_from_the_spike_alone(tmp_path, capfd):
     rng = np.random.default_rng(0)
     for name, first in (("web", 0), ("code", 8)):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from megatron_lite.config.commands import PRETRAIN_LLAMA
-from megatron_lite.config.data import DataConfig
+from megatron_lite.config.data import MASK_SUFFIX, DataConfig
 from megatron_lite.config.run import BatchSizes
 from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.data.pretrain.mixing import RunStart
@@ -178,10 +178,14 @@ def test_a_schedule_reads_alike_from_words_quotes_and_yaml(tmp_path):
     (tmp_path / "block.yaml").write_text("data-schedule: |\n  5: 1 a 4 b\n  9: c\n")
     (tmp_path / "list.yaml").write_text('data-schedule:\n  - "5: 1 a 4 b"\n  - "9: c"\n')
     files = [["--config", str(path)] for path in tmp_path.iterdir()]
-    typed = map(shlex.split, ["--data-schedule 5: 1 a 4 b 9: c", "--data-schedule '5: 1 a 4 b' '9: c'"])
+    spellings = ["5: 1 a 4 b 9: c", "'5: 1 a 4 b' '9: c'", "5: '1 a 4 b' 9: c"]
+    typed = [shlex.split(f"--data-schedule {each}") for each in spellings]
     for words in (*typed, *files):
         data = PRETRAIN_LLAMA.resolve(["--data-path", "a", *words]).data
         assert data.scheduled_mixes() == {5: [(1.0, "a"), (4.0, "b")], 9: [(None, "c")]}
+    (tmp_path / "mapping.yaml").write_text("data-schedule:\n  5: 1 a 4 b\n")
+    with pytest.raises(UserError, match="Put text with a colon in quotes"):
+        PRETRAIN_LLAMA.resolve(["--data-path", "a", "--config", str(tmp_path / "mapping.yaml")])
 
 
 @pytest.mark.parametrize(
@@ -210,3 +214,43 @@ def test_a_schedule_leaves_named_validation_data_alone(prefixes):
     assert len(by_source(data.train.batch(range(9))["labels"].tolist())["math"]) == 7
     assert np.array_equal(data.evaluated_at(3).valid.batch(range(8))["labels"], data.valid.batch(range(8))["labels"])
     assert data.notices == ["The mix after step 50 of --data-schedule has no effect, as the run ends before it."]
+
+
+def test_validation_has_the_runs_name_for_each_source(prefixes, tmp_path):
+    web, other_web = prefixes["web"], write_corpus(tmp_path / "web", numbered_documents([9] * 4, 0))
+    data = Run().launch([web], 4, split="1,1", data_schedule=("1:", other_web, "2:", web, other_web))
+    names = [list(data.evaluated_at(step).valid_sources) for step in (1, 2, 3)]
+    assert names == [["web"], ["web#2"], ["web", "web#2"]]
+    assert {key for key in data.usage(16) if "epochs" in key} == {"epochs/web", "epochs/web#2"}
+
+
+def test_a_mix_without_a_test_sample_keeps_its_own_validation(prefixes):
+    data = Run().launch([prefixes["web"]], 2, split="2,2,1", data_schedule=("1:", prefixes["books"]))
+    assert list(data.evaluated_at(2).valid_sources) == ["books"] and data.evaluated_at(2).test is data.test
+    assert data.notices == ["The mix after step 1 is too small for a test sample, so the last is kept."]
+
+
+def test_a_change_to_a_mix_that_is_over_is_noted(prefixes):
+    run, schedule = Run(), {"data_schedule": ("1:", prefixes["code"])}
+    run.launch([prefixes["web"]], 2, **schedule)
+    assert run.launch([prefixes["web"]], 1, **schedule).notices == []
+    (notice,) = run.launch([prefixes["books"]], 1, **schedule).notices
+    assert "has no effect" in notice and "add an entry '3:'" in notice
+
+
+def test_a_new_loss_mask_is_noted_once(prefixes):
+    run, web = Run(), prefixes["web"]
+    run.launch([web], 2)
+    write_corpus(web + MASK_SUFFIX, [[1] * len(document) for document in read_corpus(web)])
+    assert run.launch([web], 1).notices == ["The loss mask is not the one that the run had so far, for web."]
+    assert run.launch([web], 1).notices == []
+
+
+def test_of_very_many_sources_the_largest_are_logged(prefixes, monkeypatch):
+    monkeypatch.setattr("megatron_lite.data.pretrain.splits._LOGGED_SOURCES", 1)
+    data = Run().launch(["1", prefixes["web"], "2", prefixes["code"], "1", prefixes["math"]], 0)
+    assert data.usage(8) == {
+        "consumed_tokens/code": 4 * SEQ_LENGTH,
+        "epochs/code": 4 / per_epoch("code"),
+        "consumed_tokens_of_other_sources": 4 * SEQ_LENGTH,
+    }

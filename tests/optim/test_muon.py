@@ -8,6 +8,7 @@ import torch
 
 import megatron_lite as ml
 from examples.own_model import Counting
+from megatron_lite.config.commands import PRETRAIN_GPT
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.optim.muon import Muon
 from megatron_lite.optim.optimizer import ParamGroup
@@ -20,6 +21,7 @@ from tests.optim.steps import SharedLayers, count_transformed, use_small_rounds
 from tests.ranks import on_layout, train_on_ranks
 from tests.rehearsal.nccl_rules import train_under_nccl_rules
 from tests.rehearsal.rehearsing import rehearse
+from tests.rehearsal.test_dry_run import planned_gib, rows_of
 
 MUON = "--optimizer muon --micro-batch-size 3"
 # The iteration multiplies a gradient's smallest singular values, and so its rounding errors, by up to 3.4445^5 = 485.
@@ -141,6 +143,23 @@ def test_on_a_gpu_muon_adds_no_wait(layout):
     adamw, muon = (rehearse(f"{flags} --optimizer {name}")[-1].counts for name in ("adam", "muon"))
     assert muon.waits == adamw.waits
     assert muon.flops > adamw.flops and muon.sent["dp"] > adamw.sent["dp"]
+
+
+@pytest.mark.parametrize("layout", ["--tp 8 --dp 8", "--dp 16 --zero-shard-size 2", "--dp 2 --zero-stage 3 --offload"])
+def test_the_planner_counts_the_buffers_that_a_dry_run_finds(layout, capsys):
+    job = "--model llama3-8b --num-layers 2 --seq-length 256 --vocab-size 1024 --mock-data --train-iters 1"
+    pretrain(f"{job} --dry-run --no-compile --optimizer muon {layout}")
+    report = capsys.readouterr().out
+    assert rows_of(report)[0][0] <= planned_gib(report) <= 1.25 * rows_of(report)[0][0]
+
+
+def test_megatrons_other_coefficients_are_noted():
+    def resolved(flags):
+        return PRETRAIN_GPT.resolve(f"--optimizer muon {flags}".split())
+
+    assert "in place of its default, quintic" in " ".join(resolved("").notices)
+    named = resolved("--muon-coefficient-type simple --muon-nesterov")
+    assert "quintic" not in " ".join(named.notices) and named.optimizer.muon_use_nesterov
 
 
 @pytest.mark.gpu

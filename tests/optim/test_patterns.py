@@ -3,6 +3,12 @@
 import pytest
 import torch
 
+from megatron_lite.config.commands import VERIFY
+from megatron_lite.config.optimizer import OptimizerConfig
+from megatron_lite.optim.adamw_8bit import AdamW8Bit
+from megatron_lite.optim.group_options import group_options
+from megatron_lite.optim.optimizer import ParamGroup
+from megatron_lite.training.model_source import named_model
 from tests.commands import SMALL, pretrain, refusal, stored_state
 from tests.optim.references import Recipe
 from tests.ranks import train_on_ranks
@@ -50,3 +56,17 @@ def test_frozen_tensors_stay_and_the_run_resumes(tmp_path, capfd):
 )
 def test_a_mistake_is_named(flags, message):
     assert message in refusal("pretrain-llama", f"{RUN} {flags}")
+
+
+@pytest.mark.parametrize("flags", ["--freeze 'nope*'", "--lr-mult 'nope*=2'"])
+def test_verify_refuses_a_pattern_that_matches_nothing(flags):
+    assert "'nope*', which matches no" in refusal("verify", f"--model tiny --device cpu {flags}")
+
+
+def test_8_bit_adam_keeps_fp32_moments_for_learned_positions():
+    model = named_model(VERIFY.resolve(["--model", "gpt2", "--num-layers", "1"]))
+    options = group_options(model.unsplit(), OptimizerConfig(), AdamW8Bit)
+    groups = [ParamGroup(torch.zeros(256), names=(name,), **each._asdict()) for name, each in options.items()]
+    AdamW8Bit(groups, OptimizerConfig())
+    quantised = [group.names[0] for group in groups if group.state["exp_avg"].dtype == torch.uint8]
+    assert quantised == [name for name in options if ".layers." in name and name.endswith("_proj.weight")]

@@ -75,6 +75,31 @@ def test_a_run_keeps_its_length_and_rehearses_without_a_dropped_source(tmp_path,
     assert column(pretrain(f"{flags} --data-path {code}", tmp_path / "metrics"), "step") == [3, 4, 5, 6]
 
 
+def test_a_stored_run_is_evaluated_on_the_mix_of_its_step(tmp_path):
+    web, code, _, _ = write_sources(tmp_path).values()
+    flags = f"{LLAMA} --split 1,1 --eval-iters 1 --data-path {web} --data-schedule 1: {code} --save {tmp_path}/run"
+    pretrain(f"{flags} --train-iters 2", tmp_path / "first")
+    pretrain(f"{flags} --train-iters 0", tmp_path / "again")
+    (first,), (again,) = (read_metrics(tmp_path / name, "valid_loss") for name in ("first", "again"))
+    assert again["valid_loss"] == first["valid_loss"] == first["valid_loss/code"]
+
+
+def test_a_resume_says_what_it_loses_or_cannot_compare(tmp_path):
+    web, code, math, _ = write_sources(tmp_path).values()
+    flags = f"{LLAMA} --train-iters 4 --eval-iters 1 --save {tmp_path}/run"
+    pretrain(f"{flags} --train-data-path {web} --valid-data-path {code} --exit-interval 2")
+
+    def said(data):
+        return " ".join(plan(shlex.split(f"{flags} {data}"), None, Environment()).notices)
+
+    best = "--metric-for-best-model valid_loss --save-total-limit 1"
+    other_mix = said(f"--train-data-path {math} --valid-data-path {code} {best}")
+    assert "other validation" not in other_mix and "follows the mix" not in other_mix
+    assert "other validation" in said(f"--train-data-path {web} --valid-data-path {math}")
+    assert "Validation follows the mix" in said(f"--data-path {math} --split 1,1 {best}")
+    assert "resume from step 2" in said("--mock-data")
+
+
 def test_machines_that_plan_other_mixes_disagree(tmp_path):
     here, there = write_sources(tmp_path / "here"), write_sources(tmp_path / "there")
     flags = [

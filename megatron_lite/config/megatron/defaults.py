@@ -55,3 +55,10 @@ def with_gpt_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     if "hidden_dropout" in values:
         defaults["embedding_dropout"] = values["hidden_dropout"]
     return defaults | dict(values)
+
+
+def gpt_notices(values: Mapping[str, Any], flags: Collection[str]) -> list[str]:
+    """Says where a default of Megatron's that changes the result is not taken."""
+    if values.get("optimizer") != "muon" or "--muon-coefficient-type" in flags:
+        return []
+    return ["Muon iterates as under Megatron's --muon-coefficient-type simple, in place of its default, quintic."]

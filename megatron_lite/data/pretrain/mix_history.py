@@ -25,8 +25,9 @@ class SourceRecord(StoredRecord):
     tokens: int  # in those
     seq_length: int
     seed: int  # the run's
+    mask: str | None = field(default=None, compare=False)  # a digest of the loss mask that it last had
 
-    stored_keys = ("name", "prefix", "digest", "documents", "tokens", "seq_length", "seed")
+    stored_keys = ("name", "prefix", "digest", "documents", "tokens", "seq_length", "seed", "mask")
 
     @property
     def per_epoch(self) -> int:

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from megatron_lite.config.run import BatchSizes
 from megatron_lite.data.indexed.dataset import IndexedDataset
@@ -56,8 +57,14 @@ class SourceSamples(dict[int, PackedSamples]):
         return PackedSamples(corpus, range(record.documents), record.seq_length, self._vocab_size, seed, mask)
 
 
-def plan_mixes(listed: Mapping[int, Sequence[Source]], seed: int, start: RunStart) -> tuple[MixHistory, SourceSamples]:
-    """Returns the whole run's history and its sources' samples. `listed` has the flags' mixes, by the step they follow.
+class MixPlan(NamedTuple):
+    history: MixHistory  # of the whole run
+    samples: SourceSamples
+    names: dict[int, list[str]]  # the run's names for the sources of each listed mix that is in the history
+
+
+def plan_mixes(listed: Mapping[int, Sequence[Source]], seed: int, start: RunStart) -> MixPlan:
+    """Continues the run's history with `listed`, which has the flags' mixes by the step that they follow.
 
     What the run has read stands. From there on the flags decide, beginning with their mix for the current step.
     """
@@ -76,20 +83,30 @@ def plan_mixes(listed: Mapping[int, Sequence[Source]], seed: int, start: RunStar
                 numbers[place] = len(records)
                 is_name_free = digests.get(record.name, record.digest) == record.digest
                 records.append(record if is_name_free else replace(record, name=f"{record.name}#{len(records) + 1}"))
-        weights = [source.weight_in(TRAIN) for source in listed[entry]]
-        mix = Mix(step, sample, [numbers[place] for place in range(len(weights))], weights)
+        mix = _mix_of(listed[entry], numbers, step, sample)
         if not mixes or mix.shares != mixes[-1].shares:  # the order of the list and the weights' scale are no change
             mixes.append(mix)
-    named = {}
+    named, names, used_shares = {}, {}, [mix.shares for mix in mixes]
     for step, sources in listed.items():
-        for place, number in _match(found[step], records).items():
+        numbers = _match(found[step], records)
+        for place, number in numbers.items():
             named[number] = sources[place].splits[TRAIN]
-            records[number] = replace(records[number], prefix=found[step][place].prefix)
-    return MixHistory(tuple(records), tuple(mixes)), SourceSamples(records, named, listed[0][0].corpus.cache)
+            records[number] = replace(found[step][place], name=records[number].name)
+        if len(numbers) == len(sources) and _mix_of(sources, numbers).shares in used_shares:
+            names[step] = [records[numbers[place]].name for place in range(len(sources))]
+    samples = SourceSamples(records, named, listed[0][0].corpus.cache)
+    return MixPlan(MixHistory(tuple(records), tuple(mixes)), samples, names)
 
 
 def change_notices(history: MixHistory, start: RunStart) -> list[str]:
-    """Says how the mix differs from the one that the run had until it stopped."""
+    """Says how the mix and its loss masks differ from those that the run had until it stopped."""
+    earlier = (start.history or MixHistory()).before(start.sample).sources
+    masked = [now.name for before, now in zip(earlier, history.sources, strict=False) if before.mask != now.mask]
+    on_masks = [f"The loss mask is not the one that the run had so far, for {listing(masked)}."] if masked else []
+    return [*_share_notices(history, start), *on_masks]
+
+
+def _share_notices(history: MixHistory, start: RunStart) -> list[str]:
     past, now = history.before(start.sample), history.before(start.sample + 1)
     if not past.mixes or len(now.mixes) == len(past.mixes):
         return []
@@ -119,13 +136,21 @@ def listing(items: Sequence[str]) -> str:
     return "; ".join(items[:_LISTED_SOURCES]) + (f"; and {more:,} more" if more > 0 else "")
 
 
+def _mix_of(sources: Sequence[Source], numbers: Mapping[int, int], step: int = 0, sample: int = 0) -> Mix:
+    weights = [source.weight_in(TRAIN) for source in sources]
+    return Mix(step, sample, [numbers[place] for place in range(len(sources))], weights)
+
+
 def _records_of(sources: Sequence[Source], seed: int) -> list[SourceRecord]:
     parts = [source.splits[TRAIN] for source in sources]
     prefixes = [os.path.abspath(part.corpus.prefix) for part in parts]
-    return [
-        SourceRecord(name, prefix, _digest(part.corpus), len(part.documents), part.token_count, part.seq_length, seed)
-        for name, prefix, part in zip(short_names(prefixes), prefixes, parts, strict=True)
-    ]
+    records = []
+    for name, prefix, part in zip(short_names(prefixes), prefixes, parts, strict=True):
+        digest, mask = _digest(part.corpus), None if part.mask is None else _digest(part.mask)
+        records.append(
+            SourceRecord(name, prefix, digest, len(part.documents), part.token_count, part.seq_length, seed, mask)
+        )
+    return records
 
 
 def _digest(corpus: IndexedDataset) -> str:

@@ -27,7 +27,7 @@ from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.seeds import derive_seed
 
-_DESCRIBED_SOURCES = 12
+_DESCRIBED_SOURCES, _LOGGED_SOURCES = 12, 100
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,13 @@ class Datasets:
     test: Samples | None
     why_no_valid: str | None  # set when --split asks for validation that the corpus is too small to give
     fingerprint: str  # of the tokens, the weights, the split and the order, wherever the files are
-    valid_sources: dict[str, Samples] = field(default_factory=dict)  # by short name, if there are several
+    valid_sources: dict[str, Samples] = field(default_factory=dict)  # by name, if there are several or they change
     locate_valid: Callable[[int], tuple[int, int]] | None = None  # which of those serves a position, and from where
     notices: list[str] = field(default_factory=list)
     sources: Sequence[Source] = ()
     summary: Sequence[str] = ("mock data: random tokens from the whole vocabulary",)  # of data that has no `sources`
     objective: str = ""  # whatever else decides the samples
+    evaluation_fingerprint: str = ""  # of the split and of the files that only evaluate, whatever the mix
     history: MixHistory = field(default_factory=MixHistory)  # it is empty unless there are `sources`
     blend: BlendedSamples | None = None  # `train` before any objective, with the sources that `history` numbers
     # The validation and test data of each scheduled mix, by the step that the mix follows.
@@ -63,15 +64,28 @@ class Datasets:
         """Returns the history if it decides the order, which under --data-order megatron it does not."""
         return self.history if self.blend and self.blend.order is self.history else None
 
+    @property
+    def has_changing_validation(self) -> bool:
+        """Returns whether validation is split off the training mix, and that mix changes."""
+        return len(self.history.mixes) > 1 and bool(serving(serving(self.sources, TRAIN), VALID))
+
     def usage(self, samples: int) -> dict[str, float]:
-        """Returns the metrics of each source's tokens and epochs in the run's first `samples`."""
+        """Returns the metrics of each source's tokens and epochs in the run's first `samples`.
+
+        Of very many sources, it has those that served the most, and the sum of the others' tokens.
+        """
         if self.blend is None:
             return {}
+        counts = self.blend.order.counts(samples)
+        served = [(record, count) for record, count in zip(self.history.sources, counts, strict=True) if count]
+        if len(served) > _LOGGED_SOURCES:
+            served.sort(key=lambda pair: -pair[1])
         row: dict[str, float] = defaultdict(int)
-        for record, count in zip(self.history.sources, self.blend.order.counts(samples), strict=True):
-            if count:
-                row[f"consumed_tokens/{record.name}"] += count * record.seq_length
-                row[f"epochs/{record.name}"] += count / record.per_epoch
+        for record, count in served[:_LOGGED_SOURCES]:
+            row[f"consumed_tokens/{record.name}"] += count * record.seq_length
+            row[f"epochs/{record.name}"] += count / record.per_epoch
+        for record, count in served[_LOGGED_SOURCES:]:
+            row["consumed_tokens_of_other_sources"] += count * record.seq_length
         return dict(row)
 
     def describe(self, train_samples: int) -> list[str]:
@@ -160,29 +174,43 @@ def _mixed_datasets(
     """`mixes` has the sources that the flags name, by the step that their mix follows."""
     is_native = config.data_order == "native"
     start = start if is_native else RunStart()
-    history, samples = plan_mixes({step: serving(sources, TRAIN) for step, sources in mixes.items()}, seed, start)
+    listed = {step: serving(sources, TRAIN) for step, sources in mixes.items()}
+    history, samples, names = plan_mixes(listed, seed, start)
     # The first mix defines an epoch, so that a run keeps its length when the mix changes.
     train = BlendedSamples(samples, history, sum(history.sources[each].per_epoch for each in history.mixes[0].sources))
     notices = change_notices(history, start)
     order_signature = []
     if not is_native:
         length = train.per_epoch if train_samples is None else train_samples
-        train = _reorder(config, serving(mixes[0], TRAIN), seed, length, notices)
+        train = _reorder(config, listed[0], seed, length, notices)
         order_signature = [config.data_order, length]
-    first = _with_evaluation(config, train, mixes[0])
+    if passed_over := [step for step in mixes if step not in names]:
+        given = f"mix after step {passed_over[0]:,} of --data-schedule" if passed_over[0] else "first mix"
+        notices.append(
+            f"The {given} is not what the run has read, and has no effect, as a later one has begun. To change the "
+            f"mix now, add an entry '{start.step}:' to --data-schedule."
+        )
+    evaluations = {
+        step: _with_evaluation(config, train, sources, names.get(step), len(history.mixes) > 1)
+        for step, sources in mixes.items()
+    }
+    first = latest = evaluations.pop(0)
     notices += first.notices
     scheduled = {}
-    for step in config.scheduled_mixes():
-        later = _with_evaluation(config, train, mixes[step])
+    for step, later in evaluations.items():
         if train_samples is not None and step >= start.step and start.sample_after(step) >= train_samples:
             notices.append(f"The mix after step {step:,} of --data-schedule has no effect, as the run ends before it.")
-        elif (first.valid and not later.valid) or (first.test and not later.test):
-            notices.append(f"The mix after step {step:,} is too small to evaluate on, so the one before it is used.")
-        else:
-            scheduled[step] = later
+            continue
+        notices += [notice for notice in later.notices if notice not in notices]
+        for split, before, now in (("validation", latest.valid, later.valid), ("test", latest.test, later.test)):
+            if before and not now:
+                notices.append(f"The mix after step {step:,} is too small for a {split} sample, so the last is kept.")
+        scheduled[step] = latest = replace(later if later.valid else latest, test=later.test or latest.test)
+    only_evaluating = [source for source in mixes[0] if not source.splits[TRAIN].per_epoch]
     return replace(
         first,
         fingerprint=fingerprint(mixes[0], *order_signature),
+        evaluation_fingerprint=fingerprint(only_evaluating, config.split_shares()),
         notices=notices,
         sources=[source for sources in mixes.values() for source in sources],
         history=history,
@@ -191,8 +219,13 @@ def _mixed_datasets(
     )
 
 
-def _with_evaluation(config: DataConfig, train: Samples, sources: Sequence[Source]) -> Datasets:
-    """Returns `train` with the validation and test samples of one mix."""
+def _with_evaluation(
+    config: DataConfig, train: Samples, sources: Sequence[Source], run_names: Sequence[str] | None, mix_changes: bool
+) -> Datasets:
+    """Returns `train` with the validation and test samples of one mix.
+
+    `run_names` are those of its training sources. If the run's mix changes, even a lone one gets a loss by name.
+    """
     valid, test = (_blend(serving(sources, split), split) for split in (VALID, TEST))
     notices = []
     validating = serving(sources, VALID)
@@ -203,7 +236,10 @@ def _with_evaluation(config: DataConfig, train: Samples, sources: Sequence[Sourc
             f"Validation leaves out {len(left_out):,} of the {len(sources):,} sources, such as {left_out[0]}: "
             f"--split {config.split} gives it less than one sample of them."
         )
-    names = short_names([source.corpus.prefix for source in validating])
+    if splits_off_valid and run_names:
+        names = [name for name, source in zip(run_names, sources, strict=True) if source.splits[VALID].per_epoch]
+    else:
+        names = short_names([source.corpus.prefix for source in validating])
     by_name: dict[str, Samples] = {name: source.splits[VALID] for name, source in zip(names, validating, strict=True)}
     return Datasets(
         train,
@@ -211,7 +247,7 @@ def _with_evaluation(config: DataConfig, train: Samples, sources: Sequence[Sourc
         test,
         why_no_valid=why_empty(sources, VALID, config.split) if splits_off_valid and valid is None else None,
         fingerprint="",
-        valid_sources=by_name if len(by_name) > 1 else {},
+        valid_sources=by_name if len(by_name) > 1 or (splits_off_valid and mix_changes) else {},
         locate_valid=valid.order.locate if isinstance(valid, BlendedSamples) else None,
         notices=notices,
     )

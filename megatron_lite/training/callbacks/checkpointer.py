@@ -103,6 +103,7 @@ class Checkpointer(Callback):
                 "settings": job.noted_settings,
                 "data": job.data_identity,
                 "mixes": job.mix_history.to_stored() if job.mix_history else None,
+                "evaluation_data": job.evaluation_fingerprint,
                 "batch_sizes": [stage.to_stored() for stage in job.load_plan.batch_stages(job.batch_sizes)],
                 "scores": dict(trainer.scores),
                 "due_splits": trainer.evaluator.due_splits(step),

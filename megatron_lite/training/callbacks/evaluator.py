@@ -97,7 +97,9 @@ class Evaluator(Callback):
 
     def _totals_by_source(self, blend: Samples, indices: range) -> tuple[Totals, dict[str, float]]:
         """Returns the blend's totals, and each source's loss on its part of them. A source with none reads a batch."""
-        assert self._data.locate_valid
+        if self._data.locate_valid is None:  # there is one source
+            totals = self._totals(blend, indices)
+            return totals, dict.fromkeys(self._data.valid_sources, totals.means()[LOSS])
         by_source = group_positions([self._data.locate_valid(index) for index in indices])
         parts, losses = [], {}
         for number, (name, samples) in enumerate(self._data.valid_sources.items()):
