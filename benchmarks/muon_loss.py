@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("train", type=Path, help="JSON Lines with the key text.")
     parser.add_argument("valid", type=Path)
     parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--rates", type=float, nargs="+", default=(3e-3, 1e-2, 3e-2))
+    parser.add_argument("--rates", type=float, nargs="+", default=(1e-3, 3e-3, 1e-2))
     given = parser.parse_args()
     best: dict[str, dict[int, float]] = {}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as pool:

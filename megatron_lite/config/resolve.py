@@ -70,7 +70,7 @@ class Command(Generic[AnySettings]):
         named = set(values)
         is_gpt = self._is_gpt(values)
         values = self.with_defaults(with_gpt_defaults(values) if is_gpt else values)
-        notices += gpt_notices(values, given.as_typed) if is_gpt else []
+        notices += gpt_notices(values) if is_gpt else []
         hints = typing.get_type_hints(self.settings)
         fields: Values = {"explicit": frozenset(named & set(values))}
         if self._leaves_layout_open(values):

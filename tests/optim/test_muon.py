@@ -158,8 +158,7 @@ def test_megatrons_other_coefficients_are_noted():
         return PRETRAIN_GPT.resolve(f"--optimizer muon {flags}".split())
 
     assert "in place of its default, quintic" in " ".join(resolved("").notices)
-    named = resolved("--muon-coefficient-type simple --muon-nesterov")
-    assert "quintic" not in " ".join(named.notices) and named.optimizer.muon_use_nesterov
+    assert resolved("--muon-coefficient-type simple --muon-nesterov").optimizer.muon_use_nesterov
 
 
 @pytest.mark.gpu

@@ -64,7 +64,7 @@ def test_verify_refuses_a_pattern_that_matches_nothing(flags):
 
 
 def test_8_bit_adam_keeps_fp32_moments_for_learned_positions():
-    model = named_model(VERIFY.resolve(["--model", "gpt2", "--num-layers", "1"]))
+    model = named_model(VERIFY.resolve(["--model", "gpt2-124m", "--num-layers", "1"]))
     options = group_options(model.unsplit(), OptimizerConfig(), AdamW8Bit)
     groups = [ParamGroup(torch.zeros(256), names=(name,), **each._asdict()) for name, each in options.items()]
     AdamW8Bit(groups, OptimizerConfig())

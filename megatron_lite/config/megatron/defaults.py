@@ -57,8 +57,8 @@ def with_gpt_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | dict(values)
 
 
-def gpt_notices(values: Mapping[str, Any], flags: Collection[str]) -> list[str]:
+def gpt_notices(values: Mapping[str, Any]) -> list[str]:
     """Says where a default of Megatron's that changes the result is not taken."""
-    if values.get("optimizer") != "muon" or "--muon-coefficient-type" in flags:
+    if values.get("optimizer") != "muon":
         return []
     return ["Muon iterates as under Megatron's --muon-coefficient-type simple, in place of its default, quintic."]
