@@ -2,16 +2,19 @@
 
 import json
 import os
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jinja2 import TemplateError
 
 from megatron_lite.config.commands import SCORE
 from megatron_lite.config.tools import TasksConfig
 from megatron_lite.distributed.launch import current_environment
 from megatron_lite.distributed.rank_info import is_first_rank
+from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
 from megatron_lite.utils.machine import require_extra
@@ -53,15 +56,19 @@ def main(argv: Sequence[str]) -> None:
             gen_kwargs=config.gen_kwargs,
             confirm_run_unsafe_code=config.confirm_run_unsafe_code,
         )
-    except (OSError, ValueError, KeyError, TemplateError, DatasetsError) as error:
-        # A task's data is missing or malformed, or lacks a split or a field.
+    except StopIteration:  # what datasets raises when it finds no record to take the columns from
+        raise UserError("The harness cannot run these tasks. A task's data file is empty.") from None
+    except (OSError, ValueError, KeyError, TypeError, TemplateError, DatasetsError) as error:
+        # A task's data is missing or malformed, lacks a split or a field, or has a field of another type.
         cause = error.__cause__ if isinstance(error, DatasetsError) and error.__cause__ else error
-        raise UserError(f"The harness cannot run these tasks. {type(cause).__name__}: {cause}") from None
+        # For a key that a task lacks, the harness raises a bare error in the method of that name.
+        detail = str(cause) or f"in {traceback.extract_tb(cause.__traceback__)[-1].name}"
+        raise UserError(f"The harness cannot run these tasks. {type(cause).__name__}: {detail}") from None
     if not is_first_rank():
         return
     if output:
         write_lines(output, [json.loads(json.dumps(results, default=handle_non_serializable))])
-    print(*(make_table(results, part) for part in ("results", "groups") if results.get(part)), sep="\n")
+    say("\n".join(make_table(results, part) for part in ("results", "groups") if results.get(part)))
 
 
 def _find_tasks(config: TasksConfig) -> tuple[Any, list[str]]:
@@ -78,6 +85,17 @@ def _find_tasks(config: TasksConfig) -> tuple[Any, list[str]]:
     tasks: list[str] = []
     for name in wanted:
         matches = [name] if os.path.isfile(name) else manager.match_tasks([name])
-        require(matches, f"--tasks {name} is no task. `lm-eval ls tasks` lists them, and --include-path adds your own.")
+        if not matches:
+            _require_readable_task_files(folders)
+            raise UserError(f"--tasks {name} is no task. `lm-eval ls tasks` lists them, and --include-path adds yours.")
         tasks += matches
     return manager, list(dict.fromkeys(tasks))
+
+
+def _require_readable_task_files(folders: Sequence[str]) -> None:
+    """Names a file of the folders that is not valid YAML, which the harness passes over in silence."""
+    for path in (path for folder in folders for path in sorted(Path(folder).rglob("*.yaml"))):
+        try:
+            yaml.compose(path.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read the task file {path}: {error}") from None

@@ -195,6 +195,7 @@ def test_under_a_launcher_one_rank_reports(models, tasks, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
     command, options = [sys.executable, "tools/score.py", *flags.split()], {"stdout": subprocess.PIPE, "text": True}
+    world["PYTHONIOENCODING"] = "ascii"  # as in a batch job's locale; the harness's table has arrows
     ranks = [  # as under srun, rank 0 holds the store, which must serve a launch for each kind of request
         subprocess.Popen(
             command, cwd=ROOT, env=os.environ | world | {"RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}, **options
@@ -232,6 +233,13 @@ def test_mistakes_are_named(models, tasks, tmp_path, monkeypatch):
         (tmp_path / "choice.yaml").write_text(yaml.safe_dump(task | change))
         assert "cannot run these" in refusal("score", f"{flags} --include-path {tmp_path} --output {tmp_path}/scores")
     assert not (tmp_path / "scores").exists()
+    (tmp_path / "choice.yaml").write_text(yaml.safe_dump(task | {"doc_to_text": None}))
+    assert "in doc_to_text" in refusal("score", f"{flags} --include-path {tmp_path}")
+    (tmp_path / "choice.yaml").write_text(yaml.safe_dump(task | {"dataset_kwargs": cut_file}))
+    (tmp_path / "cut.jsonl").write_text("")
+    assert "data file is empty" in refusal("score", f"{flags} --include-path {tmp_path}")
+    (tmp_path / "choice.yaml").write_text("task: choice\n\ttest_split: test")
+    assert f"task file {tmp_path}/choice.yaml" in refusal("score", f"{flags} --include-path {tmp_path}")
     with pytest.raises(UserError, match="leaves no layer"):
         MegatronLiteLM(
             native, device="cpu", fp8_format="e4m3", first_last_layers_bf16=True, num_layers_at_end_in_bf16=9
