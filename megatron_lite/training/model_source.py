@@ -269,7 +269,9 @@ class ModelSource:
 
     def _grown(self, stored: StoredModel) -> StoredModel:
         """Adds rows for a larger --vocab-size, or else for the tokens that --tokenizer adds to the model's own."""
-        rows, tokenizer = stored.record.config["vocab_size"], self.tokenizer
+        rows, tokenizer = stored.record.config.get("vocab_size"), self.tokenizer
+        if rows is None:  # a user's own model
+            return stored
         is_extended = tokenizer and tokenizer.vocab_size > rows and first_added_token(stored, tokenizer)
         size = self._settings.architecture.get("vocab_size", tokenizer.vocab_size if tokenizer and is_extended else 0)
         if size <= rows or not self._may_grow:

@@ -53,6 +53,11 @@ def require_stored_state(stored: StoredModel, trained: Mapping[str, GroupOptions
             f"{stored.folder} has no optimizer state for {name}, as if it was frozen. Keep it so, or {_START_ANEW}",
         )
         require(
+            held in (needed, set(optimizer.state_names_of(not options.is_whole_matrix))),
+            f"{stored.folder} has no optimizer state for {name} that fits --optimizer {config.optimizer}, only "
+            f"{' and '.join(sorted(held))}. Resume from another checkpoint, or {_START_ANEW}",
+        )
+        require(
             held == needed,
             f"{stored.folder} has {' and '.join(sorted(held))} for {name}, which now needs "
             f"{' and '.join(sorted(needed))}. Keep --muon-exclude as it was, or {_START_ANEW}",

@@ -34,6 +34,9 @@ def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
     assert split == pytest.approx(alone, rel=1e-4) and alone[-1] < alone[0] / 2
     ours, theirs = (megatron_lite.read_weights(f"{tmp_path}/{name}") for name in ("run", "one"))
     assert ours.keys() == theirs.keys() and (ours["layers.0.gain"] - theirs["layers.0.gain"]).abs().max() < 1e-4
+    again = f"--device cpu --train-iters 1 --load {tmp_path}/run --finetune --metrics-file {tmp_path}/again"
+    megatron_lite.train(OwnModel(), Counting(), argv=again.split())
+    assert column(read_metrics(tmp_path / "again"), "loss")[0] < alone[0] * 0.75
     assert "Only the program that defines it" in refusal(
         "convert", f"--load {tmp_path}/run --save {tmp_path}/hf --to hf"
     )

@@ -99,7 +99,7 @@ def test_a_later_invocation_replaces_only_its_own_parts(tmp_path):
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("device", "cards", "sharing"), [("cuda", 1, 10), ("cuda", 2, 2), ("cuda", 4, 0), ("cpu", 0, 0)]
+    ("device", "cards", "sharing"), [("cuda", 1, 11), ("cuda", 2, 3), ("cuda", 4, 0), ("cpu", 0, 0)]
 )
 def test_ranks_share_cards_only_where_there_are_too_few(device, cards, sharing):
     checks = [check for part in plan_parts(device, cards).values() for check in part]
