@@ -107,7 +107,7 @@ def measure(contender: str, work: Work, link: Link | None = None) -> Measurement
             rows, sent = _run_ours(contender, work, link)
         else:
             ranks = 1 if contender.partition(":")[0] == "transformers" else work.ranks
-            rows, sent = _in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0], []
+            rows, sent = in_new_processes(Task(partial(_run_peer, contender, work), ranks, work.device))[0], []
     seconds = [row["step_time_s"] for row in rows[work.warm_up :]]
     step_bytes = (sent[-1] - sent[work.warm_up - 1]) / work.steps if sent else None
     return Measurement(work.rate(seconds), rows[-1]["peak_memory_mib"], rows[-1]["loss"], step_bytes)
@@ -115,10 +115,10 @@ def measure(contender: str, work: Work, link: Link | None = None) -> Measurement
 
 def matmul_flops(device: str, ranks: int) -> float:
     """The best rate of a large matmul, summed over ranks that all run at once."""
-    return sum(_in_new_processes(Task(_matmul_rate, ranks, device)))
+    return sum(in_new_processes(Task(_matmul_rate, ranks, device)))
 
 
-def _in_new_processes(task: Task) -> list[Any]:
+def in_new_processes(task: Task) -> list[Any]:
     """Our launcher also gives the peers our allocator setting, without which they lose up to a third of their time."""
     if task.world_size > 1:
         return run_locally(task, [__name__, *_PEERS_MODULES])

@@ -11,8 +11,9 @@ from unittest import mock
 import numpy as np
 import torch
 
+from megatron_lite.api.functions import _History
 from megatron_lite.cli.pretrain_llama import plan
-from megatron_lite.config.commands import PRETRAINING_GROUPS
+from megatron_lite.config.commands import FINETUNE, PRETRAINING_GROUPS
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.resolve import Command, Environment
 from megatron_lite.config.settings import PretrainSettings
@@ -23,6 +24,7 @@ from megatron_lite.layers.lora import add_adapters
 from megatron_lite.sharding.initialization import RandomWeights
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.finetuning import plan_finetuning
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.training.trainer import run_job
 from megatron_lite.zero.replicas import compare_replicas
@@ -212,10 +214,7 @@ class Outcome:
         for ours, theirs in zip(self.metrics, expected.metrics, strict=False):
             assert {name: ours[name] for name in theirs} == _approx(theirs, tolerance)
         for ours, theirs in zip([*self.gradients, self.weights], [*expected.gradients, expected.weights], strict=True):
-            assert ours.keys() == theirs.keys()
-            for name, tensor in theirs.items():
-                error = (ours[name] - tensor).abs().max()
-                assert error <= tolerance * tensor.abs().max() + 1e-7, f"{name} is off by {error:.3g}"
+            assert_same_gradients(ours, theirs, tolerance)
 
 
 def _approx(expected, tolerance):
@@ -242,3 +241,36 @@ def joined(ranks):
         valid_loss=valid_losses[0],
         metrics=[step[3] for step in histories[0]],
     )
+
+
+def _steps_of_job(command, flags, world):
+    """Runs a command's job, and returns each update's metrics and gradients, and the rows that it logged."""
+    argv, environment = shlex.split(flags), Environment(world.group.size, torch.cuda.is_available())
+    job = (
+        plan_finetuning(FINETUNE.resolve(argv, environment)) if command == "finetune" else plan(argv, None, environment)
+    )
+    steps, update, history = [], TrainEngine.update, _History()
+
+    def recording(engine, result, *rates):
+        steps.append((result.metrics, own_pieces(engine, "gradient", result.grad_scale)))
+        update(engine, result, *rates)
+
+    with mock.patch.object(TrainEngine, "update", recording):
+        run_job(replace(job, callbacks=[history]), world)
+    return steps, history.rows
+
+
+def steps_of_job(command, flags, ranks=1, device="cpu"):
+    """Each step's metrics and whole gradients, and the rows of evaluations."""
+    flags = f"--device {device} --fp32 --lr {LR} --lr-decay-style constant --adam-eps {EPS} --weight-decay 0 {flags}"
+    by_rank = on_ranks(ranks, _steps_of_job, command, flags, device=device)
+    steps = zip(*(steps for steps, _ in by_rank), strict=True)
+    evaluations = [row for row in by_rank[0][1] if "valid_loss" in row]
+    return [(step[0][0], assemble(pieces for _, pieces in step)) for step in steps], evaluations
+
+
+def assert_same_gradients(ours, theirs, tolerance=1e-4):
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        error = (ours[name] - tensor).abs().max()
+        assert error <= tolerance * tensor.abs().max() + 1e-7, f"{name} is off by {error:.3g}"

@@ -228,3 +228,24 @@ class References:
         if routers:
             return Outcome(losses, norms, gradients, weights | routers.biases(), valid_loss, routers.metrics)
         return Outcome(losses, norms, gradients, weights, valid_loss)
+
+
+def gradients_of(model, loss, name):
+    """The gradients of a loss under our names, for the tiny model `name`, of the parameters that are trained."""
+    trained = {key: parameter for key, parameter in model.named_parameters() if parameter.requires_grad}
+    gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+    named = {
+        key.removeprefix("base_model.model.").replace(".default", ""): g
+        for key, g in zip(trained, gradients, strict=True)
+    }
+    return through_files(model, named) if name in TINY_FAMILIES else by_logical_name(named)
+
+
+def disturbed(source, folder, seed=1):
+    """Saves the model of `source` with other weights."""
+    torch.manual_seed(seed)
+    model = load_model(source)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder

@@ -53,3 +53,11 @@ def finetune(flags, metrics):
     """The training rows and the evaluation rows."""
     run("finetune", f"--device cpu --log-interval 1 --max-target-length 8 --metrics-file {metrics} {flags}")
     return read_metrics(metrics), read_metrics(metrics, "valid_loss")
+
+
+def pairs(count, seed=0):
+    """Preference pairs. The answers begin with a space, so that they can be joined to the prompt."""
+    return [
+        {"prompt": first["source"], "chosen": " " + first["target"], "rejected": f" {second['target']} w1"}
+        for first, second in zip(records(count, seed), records(count, seed + 1000), strict=True)
+    ]

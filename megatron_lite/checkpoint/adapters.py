@@ -57,8 +57,9 @@ class MergedTensors(StoredTensors):
         name = part.tensor.name + TRAINED_ROWS
         if name not in self.adapters.tensors:
             return
-        first = part.tensor.shape[0] - self.adapters.tensors[name].shape[0]
-        if shared := part.box.overlap(part.tensor.slice(0, range(first, part.tensor.shape[0])).box):
+        table = LogicalTensor(name, self.tensors[part.tensor.name].shape)  # a teacher's may be read only in part
+        first = table.shape[0] - self.adapters.tensors[name].shape[0]
+        if shared := part.box.overlap(table.slice(0, range(first, table.shape[0])).box):
             rows = range(shared.starts[0] - first, shared.stops[0] - first)
             out[shared.within(part.box)].copy_(self.adapters.read(name, rows, range(shared.starts[1], shared.stops[1])))
 

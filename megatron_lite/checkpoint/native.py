@@ -42,9 +42,13 @@ def write_index(
     record: ModelRecord,
     tokenizer_files: Mapping[str, bytes],
     state: Mapping[str, Any] | None,
+    state_files: Mapping[str, bytes] | None = None,
 ) -> None:
-    """Completes a checkpoint. `shards` has the file's number and the extent of each writer."""
-    whole_files = {**tokenizer_files, TABLE: table.content}
+    """Completes a checkpoint. `shards` has the file's number and the extent of each writer.
+
+    `state_files` hold what is too large for `state`. Unlike the tokenizer's, they go into no export.
+    """
+    whole_files = {**tokenizer_files, **(state_files or {}), TABLE: table.content}
     files = {name: [write_file(folder / name, [content])] for name, content in whole_files.items()}
     for number, extent in sorted(shards):
         files.setdefault(shard_name(number), []).append(extent)

@@ -48,6 +48,7 @@ class Saver:
     ) -> None:
         assert config.save_folder is not None
         self.run = config.save_folder
+        self.state_files: dict[str, bytes] = {}  # which every checkpoint gets beside its state
         self._config, self._world = config, world
         self._record, self._tokenizer_files = record, tokenizer_files
         self._lock = RunLock(self.run) if world.rank == 0 else None
@@ -161,7 +162,8 @@ class Saver:
         assert self._table is not None
         table = self._table.result()
         self._wait_for_count(partial(self._writers.count_reported, step), f"wrote their share of step {step}")
-        write_index(folder, table, self._writers.extents(step), self._record, self._tokenizer_files, state)
+        extents = self._writers.extents(step)
+        write_index(folder, table, extents, self._record, self._tokenizer_files, state, self.state_files)
         lock.require_held()
         rename_durably(folder, step_folder(self.run, step))
         with suppress(dist.DistError):

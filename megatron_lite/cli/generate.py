@@ -21,8 +21,9 @@ from megatron_lite.config.tools import GenerateConfig
 from megatron_lite.data.readers.files import find_input_files
 from megatron_lite.data.sft.chat.conversation import Conversation
 from megatron_lite.data.sft.chat.template import Chat
-from megatron_lite.data.sft.dataset import SftDataset, SftExample
+from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.encoder import SftEncoder
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.examples import ExampleReader, TextExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.distributed.launch import launch

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.commands import INSPECT_EXAMPLES
-from megatron_lite.data.sft.dataset import SftExample
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.training.finetuning import open_splits
 from megatron_lite.training.model_source import ModelSource
@@ -22,13 +22,17 @@ def main(argv: Sequence[str]) -> None:
     tokenizer = source.required_tokenizer(stored)
     stops = stop_ids(*source.record(stored, config), tokenizer) if config else ()
     splits = open_splits(settings, source, tokenizer, source.family(stored).model.is_encoder_decoder, stops)
-    most = max(len(samples.pairs) for samples in splits.values())
+    most = max(len(samples.examples) for samples in splits.values())
     require(max(numbers) < most, f"--example {max(numbers)} is beyond the {most:,} examples, which count from 0.")
     for split, samples in splits.items():
         say(f"{split}: {samples.describe()}")
         for number in numbers:
-            if number < len(samples.pairs):
-                say("\n".join(_marked(f"{split} example {number}", samples.pairs[number], tokenizer)))
+            if number < len(samples.examples):
+                sequences = samples.examples[number].sequences
+                for sequence, role in zip(
+                    sequences, (", chosen", ", rejected") if samples.holds_pairs else ("",), strict=True
+                ):
+                    say("\n".join(_marked(f"{split} example {number}{role}", sequence, tokenizer)))
     for notice in (*settings.notices, *source.notices):
         say(f"note: {printable(notice)}")
 

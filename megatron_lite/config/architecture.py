@@ -1,6 +1,6 @@
 """The sizes that every family of models has."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -61,6 +61,12 @@ class Architecture(OptionGroup):
     def with_context(self, length: int) -> Self:
         """Returns this architecture with a context of at least that length."""
         return self
+
+    def without_dropout(self, kept: Collection[str] = ()) -> Self:
+        """Returns this architecture with every rate of dropout at 0, but for the `kept` options."""
+        names = [name for name in self.options() if name.endswith("_dropout") and name not in kept]
+        rates: dict[str, Any] = {name: 0.0 for name in names if getattr(self, name)}
+        return replace(self, **rates)
 
     def overridden(self, values: Mapping[str, Any], source: str) -> Self:
         """Returns this stored architecture with the user's flags applied, as far as its weights allow."""

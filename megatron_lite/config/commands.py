@@ -11,6 +11,7 @@ from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.distillation import DistillationConfig
 from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
@@ -19,6 +20,7 @@ from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.megatron.defaults import DefaultsConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import flag_name
+from megatron_lite.config.preferences import PreferenceConfig
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.config.resolve import ARCHITECTURE_GROUPS, Command, Groups, Values
 from megatron_lite.config.run import OutputConfig, RunConfig
@@ -54,12 +56,13 @@ TRAINING_GROUPS: Groups = (
     *(LayoutConfig, ComputeConfig, RunConfig, OptimizerConfig, LearningRateConfig, LossScaleConfig),
     *(CheckpointConfig, ControlConfig, HealthConfig, OutputConfig, LegacyConfig, ClusterConfig),
 )
-_LLAMA: Groups = (ModelChoice, DecoderConfig, DataConfig, TextDataConfig, *TRAINING_GROUPS)
-_T5: Groups = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, *TRAINING_GROUPS)
+_LLAMA: Groups = (ModelChoice, DecoderConfig, DataConfig, TextDataConfig, DistillationConfig, *TRAINING_GROUPS)
+_T5: Groups = (ModelChoice, T5Config, SpanCorruptionConfig, DataConfig, DistillationConfig, *TRAINING_GROUPS)
 PRETRAINING_GROUPS: Groups = tuple(dict.fromkeys((*_LLAMA, *_T5, DefaultsConfig)))
 _TEXT_MODEL: Groups = (TokenizerConfig, ChatConfig, *MODEL_GROUPS)
 _FINETUNING: Groups = (
-    *(SftDataConfig, InstructionConfig, DecodingConfig, ScoringConfig, LoraConfig),
+    *(SftDataConfig, InstructionConfig, PreferenceConfig, DistillationConfig),
+    *(DecodingConfig, ScoringConfig, LoraConfig),
     *_TEXT_MODEL,
     *TRAINING_GROUPS,
 )
@@ -131,7 +134,7 @@ FINETUNE = Command(
     "finetune.py",
     FinetuneSettings,
     _FINETUNING,
-    "Tune a T5 or a Llama on sources and targets, chats or instruction tasks, and score it",
+    "Tune a T5 or a Llama on sources and targets, chats, instruction tasks or preferences, and score it",
     "Without data to train on, or with --train-iters 0, it only evaluates.",
     _with_finetuning_defaults,
 )

@@ -124,11 +124,13 @@ class DataConfig(TokenizerConfig):
 
     def sources(self, name: str = "data_path") -> list[tuple[float | None, str]]:
         """The weight and the prefix of each corpus of one option. Either all have a weight or none has."""
-        return _weighted(list(getattr(self, name)), flag_name(name))
+        return weighted_names(list(getattr(self, name)), flag_name(name))
 
     def scheduled_mixes(self) -> dict[int, list[tuple[float | None, str]]]:
         """The sources of each mix of --data-schedule, by the step that it follows, in order."""
-        return {step: _weighted(words, f"--data-schedule at {step}") for step, words in self._scheduled_words().items()}
+        return {
+            step: weighted_names(words, f"--data-schedule at {step}") for step, words in self._scheduled_words().items()
+        }
 
     def with_mix_of(self, step: int) -> Self:
         """Returns these settings without a schedule, and with the mix that it gives that step."""
@@ -161,7 +163,7 @@ class DataConfig(TokenizerConfig):
         """The shares of training, validation and test, which add up to 1."""
         words = re.findall(r"[^\s,/;:%'\"]+", self.split)  # Megatron's scripts leave quotes in it
         require(
-            1 <= len(words) <= 3 and all(_is_number(word) and 0 <= float(word) < math.inf for word in words),
+            1 <= len(words) <= 3 and all(is_number(word) and 0 <= float(word) < math.inf for word in words),
             f"--split is '{self.split}', but must be one to three numbers, none negative, as in 98,2,0.",
         )
         shares = [float(word) for word in words] + [0.0] * (3 - len(words))
@@ -181,15 +183,16 @@ class TextDataConfig(FieldsConfig, ReadingConfig):
         require("-" not in (*self.train_data, *self.valid_data), "A run cannot resume on standard input. Give files.")
 
 
-def _weighted(words: list[str], flag: str) -> list[tuple[float | None, str]]:
-    if len(words) == 1 and _is_number(words[0].partition(" ")[0]):
+def weighted_names(words: list[str], flag: str) -> list[tuple[float | None, str]]:
+    """Reads NAME ... or WEIGHT NAME WEIGHT NAME ..., and gives None for each weight of the first form."""
+    if len(words) == 1 and is_number(words[0].partition(" ")[0]):
         words = words[0].split()  # a whole blend in quotes, or on one line of a YAML file
-    if len(words) == 1 or not any(map(_is_number, words)):
+    if len(words) == 1 or not any(map(is_number, words)):
         return [(None, prefix) for prefix in words]
     weights, prefixes = words[::2], words[1::2]
     require(
-        len(weights) == len(prefixes) and all(map(_is_number, weights)),
-        f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every prefix, as in "
+        len(weights) == len(prefixes) and all(map(is_number, weights)),
+        f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every name, as in "
         "0.7 web 0.3 code, or none.",
     )
     for weight, prefix in zip(weights, prefixes, strict=True):
@@ -200,7 +203,7 @@ def _weighted(words: list[str], flag: str) -> list[tuple[float | None, str]]:
     return [(float(weight), prefix) for weight, prefix in zip(weights, prefixes, strict=True)]
 
 
-def _is_number(word: str) -> bool:
+def is_number(word: str) -> bool:
     try:
         float(word)
     except ValueError:

@@ -25,6 +25,7 @@ class Option:
     switches: bool = False  # each choice is a flag of its own, as in --bf16
     is_local: bool = False  # a path, which may differ from one machine of a job to another
     at_least: float | None = None
+    at_most: float | None = None
     above: float | None = None
     below: float | None = None
 
@@ -37,11 +38,12 @@ class Option:
         given = f"{flag_name(name)} is {value}"
         if self.choices:
             require(value in self.choices, f"{given}, but must be one of {', '.join(map(str, self.choices))}.")
-        needs_number = (self.at_least, self.above, self.below) != (None, None, None)
+        needs_number = {self.at_least, self.at_most, self.above, self.below} != {None}
         require(not needs_number or isinstance(value, int | float), f"{given}, but must be a number.")
         if isinstance(value, int | float):
             require(math.isfinite(value), f"{given}, but must be a finite number.")
             require(self.at_least is None or value >= self.at_least, f"{given}, but must be at least {self.at_least}.")
+            require(self.at_most is None or value <= self.at_most, f"{given}, but must be at most {self.at_most}.")
             require(self.above is None or value > self.above, f"{given}, but must be above {self.above}.")
             require(self.below is None or value < self.below, f"{given}, but must be below {self.below}.")
 

@@ -9,12 +9,14 @@ from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
 from megatron_lite.config.cluster import ClusterConfig
 from megatron_lite.config.data import DATA_OPTIONS, DataConfig, TextDataConfig, TokenizerConfig
 from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
+from megatron_lite.config.distillation import DistillationConfig
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.megatron.defaults import DefaultsConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name
+from megatron_lite.config.preferences import PreferenceConfig
 from megatron_lite.config.preprocess import PreprocessConfig
 from megatron_lite.config.run import DEFAULT_GLOBAL_BATCH, OutputConfig, RunConfig
 from megatron_lite.config.sft import ChatConfig, InstructionConfig, PromptConfig, SftDataConfig
@@ -96,6 +98,8 @@ class TrainingSettings(RankSettings):
     output: OutputConfig
     legacy: LegacyConfig
     cluster: ClusterConfig
+    distillation: DistillationConfig
+    preferences: PreferenceConfig
     lora: Mapping[str, Any]  # the LoRA options that were given, as a resume takes the others from its checkpoint
     # The layout options that were given, while the planner has yet to choose the others. `layout` is then a stand-in.
     given_layout: Mapping[str, Any] | None = None
@@ -114,7 +118,7 @@ class TrainingSettings(RankSettings):
         return super().signature() | {"--save": str(bool(self.checkpoint.save))}
 
     def _further_signed_groups(self) -> tuple[OptionGroup, ...]:
-        learning = self.run, self.optimizer, self.learning_rate, self.loss_scale
+        learning = self.run, self.optimizer, self.learning_rate, self.loss_scale, self.distillation, self.preferences
         return *learning, self.checkpoint, self.control, self.health, self.output
 
     def training_notices(self) -> list[str]:
@@ -202,6 +206,9 @@ class FinetuneSettings(TrainingSettings):
     instructions: InstructionConfig
     decoding: DecodingConfig
     scoring: ScoringConfig
+
+    def signature(self) -> dict[str, str]:
+        return super().signature() | {"--packing": str(self.examples.packing)}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,9 @@
 """The examples of fine-tuning: records with a source and a target, chats, or instruction tasks."""
 
+import os
 from dataclasses import dataclass
 
+from megatron_lite.config.data import is_number, weighted_names
 from megatron_lite.config.options import OptionGroup, flag_name, option
 from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.utils.errors import require
@@ -22,7 +24,11 @@ class ChatConfig(OptionGroup):
 class PromptConfig(ReadingConfig):
     """Sources."""
 
-    source_field: str = option("source", "The key or column that holds the source.", aliases=("text_column",))
+    source_field: str = option(
+        "source",
+        "The key or column that holds the source, or a preference pair's prompt.",
+        aliases=("text_column", "prompt_field"),
+    )
     messages_field: str | None = option(
         None, "Records are chats, with roles and contents under this key. The usual keys need no flag."
     )
@@ -37,12 +43,19 @@ class PromptConfig(ReadingConfig):
 class SftDataConfig(PromptConfig):
     """Examples."""
 
-    train_data: tuple[str, ...] = option((), "Files, folders or globs of records. Without any, the run only evaluates.")
-    valid_data: tuple[str, ...] = option((), "The same for validation.")
+    train_data: tuple[str, ...] = option(
+        (), "Files, folders or globs of records, or WEIGHT NAME WEIGHT NAME ... Without any, the run only evaluates."
+    )
+    valid_data: tuple[str, ...] = option((), "The same for validation, without weights. Each name gets its own loss.")
     test_data: tuple[str, ...] = option((), "The same for a test at the end.")
+    packing: bool | None = option(
+        None, "Lay a step's examples end to end, in balanced rows. Default: on, where that leaves the result as it is."
+    )
     target_field: str = option("target", "The key or column that holds the target.", aliases=("summary_column",))
     eval_target_field: str | None = option(None, "Its name in the validation and test records, if that differs.")
-    max_train_examples: int | None = option(None, "Train on only the first so many.", at_least=1)
+    max_train_examples: int | None = option(
+        None, "Train on only the first so many, of each source that has a weight.", at_least=1
+    )
     max_eval_examples: int | None = option(None, "The same for validation and for the test.", at_least=1)
     n_dataset_fractions: int | None = option(
         None, "Deal the training examples into this many, by the seed.", at_least=1
@@ -58,6 +71,19 @@ class SftDataConfig(PromptConfig):
             (count is None) == (number is None), "--n-dataset-fractions and --train-fraction-number need each other."
         )
         require((number or 0) < (count or 1), f"--train-fraction-number is {number}, but {count} are counted from 0.")
+        for split in ("valid", "test"):
+            require(
+                all(weight is None for weight, _ in self.sources(split)),
+                f"--{split}-data takes no weights, as an evaluation reads each example once. Give only the names.",
+            )
+
+    def sources(self, split: str) -> list[tuple[float | None, str]]:
+        """Returns the weight, if there is one, and the name of each source of a split."""
+        words = list(getattr(self, f"{split}_data"))
+        # A folder may well be named 2024.
+        if all(os.path.exists(word) for word in words if is_number(word) or " " in word):
+            return [(None, word) for word in words]
+        return weighted_names(words, f"--{split}-data")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,8 @@ from megatron_lite.distributed.mesh import Group
 def local_cp_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, np.ndarray]:
     """Takes this rank's tokens, and adds their "token_indices" and rotary "positions". "documents" stays whole.
 
-    Padding goes at the end, without labels, where no real token can see it.
+    So do arrays of one dimension, which are about samples. Padding goes at the end, without labels, where no real
+    token can see it.
     """
     if ring.size == 1:
         return dict(arrays)
@@ -22,7 +23,10 @@ def local_cp_tokens(arrays: Mapping[str, np.ndarray], ring: Group) -> dict[str, 
         [np.arange(chunk.start, chunk.stop) for chunk in local_chunks(padded, ring.size, ring.rank)]
     )
     whole = {"positions": np.broadcast_to(np.arange(length), (samples, length)), **arrays}
-    local = {name: np.ascontiguousarray(array[:, token_indices.clip(max=length - 1)]) for name, array in whole.items()}
+    columns = token_indices.clip(max=length - 1)
+    local = {
+        name: array if array.ndim == 1 else np.ascontiguousarray(array[:, columns]) for name, array in whole.items()
+    }
     local["labels"][:, token_indices >= length] = IGNORED_LABEL
     if "is_real" in arrays:
         local["is_real"][:, token_indices >= length] = False

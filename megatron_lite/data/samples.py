@@ -63,6 +63,11 @@ def padded_rows(rows: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
     return grid
 
 
+def up_to_last_label(labels: np.ndarray) -> np.ndarray:
+    """Marks each row's tokens up to its last label. Those after it are padding, as no loss depends on them."""
+    return np.ascontiguousarray(np.logical_or.accumulate(labels[..., ::-1] != IGNORED_LABEL, axis=-1)[..., ::-1])
+
+
 def group_positions(locations: Sequence[tuple[int, int]]) -> dict[int, tuple[list[int], list[int]]]:
     """Returns each group's rows and positions, so that it can be read at once.
 

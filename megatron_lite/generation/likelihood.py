@@ -10,7 +10,8 @@ import torch
 
 from megatron_lite.context_parallel.batch_split import local_cp_tokens
 from megatron_lite.data.samples import shard_batch
-from megatron_lite.data.sft.dataset import SftDataset, SftExample
+from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
 from megatron_lite.generation.generator import ShardedModel

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_lite.data.samples import Samples
-from megatron_lite.data.sft.dataset import SftDataset, SftExample
+from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.generation.generator import Generator, ShardedModel
 from megatron_lite.generation.metrics import SCORE_NAMES, count, summarize

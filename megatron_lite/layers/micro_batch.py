@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from megatron_lite.layers.kv_cache import KVCache
 from megatron_lite.layers.varlen import VarlenBatch
+from megatron_lite.tensor_parallel.soft_targets import TeacherOutputs
 
 # A block's activations, and perhaps last a dict of named sums.
 BlockOutputs = tuple[Any, ...]
@@ -26,9 +28,19 @@ class MicroBatch:
     lengths_vary: bool = False  # other micro-batches of the run have other shapes
     cache: KVCache | None = None  # while generating
     first_block: int = 0  # earlier ones are passed over, as an encoder is after the first generated token
+    labelled_rows: Tensor | None = None  # the tokens that have a label, and a few more; the head skips all others
+    teacher: "MicroBatch | None" = None  # in distillation, the same samples as the teacher takes them
+    teacher_outputs: TeacherOutputs | None = None  # on the last stage, what the teacher has made of them
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
+
+    def samples_of_tokens(self) -> tuple[int, Tensor]:
+        """Returns the number of samples, and which of them each of the flattened tokens belongs to."""
+        if "sample_numbers" in self.tensors:  # a row has several, or a preference pair has two rows
+            return self["sample_sizes"].shape[0], self["sample_numbers"].flatten()
+        samples, length = self["tokens"].shape
+        return samples, torch.arange(samples * length, device=self["tokens"].device) // length
 
     def length_dims(self) -> Iterator[tuple[Tensor, int]]:
         """Yields each tensor with the dimension that follows the samples' lengths."""

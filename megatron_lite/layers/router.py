@@ -52,7 +52,7 @@ class Router(ShardedModule):
             Projection(name, config.hidden_size, self.experts, config.init_method_std, config.moe_router_linear_bias),
             group,
         )
-        self.sum_over_sample = AllReduce([group, group.mesh.cp] if group.sequence_parallel else [group.mesh.cp])
+        self.sum_over_sample = AllReduce.over_sample(group)
         self.declare_buffer("last_load", LogicalTensor(f"{name}.load", (self.experts,), 1 / self.experts), STATISTICS)
         if config.moe_router_enable_expert_bias:
             self.declare_buffer("bias", LogicalTensor(f"{name}.{BIAS}", (self.experts,)), WEIGHT)
@@ -108,8 +108,8 @@ class Router(ShardedModule):
             return self.experts * (scores * self.last_load * is_real).sum()
         if config.moe_router_enable_expert_bias or config.moe_router_num_groups:  # as in Megatron, f is without them
             choices = scores.detach().topk(config.moe_router_topk).indices
-        samples, length = batch["is_real"].shape
-        sample_of = self.group.local_part(torch.arange(samples * length, device=scores.device) // length)
+        samples, sample_numbers = batch.samples_of_tokens()
+        sample_of = self.group.local_part(sample_numbers)
         # These are whole numbers, so the order of their sum does not matter.
         local = scores.new_zeros(samples, self.experts).index_add(
             0, sample_of, self._is_chosen(choices, is_real).float()

@@ -34,6 +34,7 @@ from megatron_lite.models.decoder_scaling import scaled_down_config
 from megatron_lite.models.family import Transformer
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.head_chunks import labelled_rows
 from megatron_lite.utils.errors import UserError, require
 
 # The norms before and after attention, and before and after the MLP, by their names in Hugging Face's files.
@@ -111,8 +112,8 @@ class Decoder(Transformer):
         return configured_mlp(name, self.config, self.config.ffn_hidden_size, group)
 
     def build_experts(self, name: str, index: int, group: TensorParallelGroup) -> nn.Module:
-        # An objective may read the hidden states of any token.
-        return MixtureOfExperts(name, self.config, group, routes_padding=bool(self.objective.terms))
+        routes_padding = bool(self.objective.terms) and self.objective.reads_padding
+        return MixtureOfExperts(name, self.config, group, routes_padding)
 
     def loss_terms(self) -> Mapping[str, Metric]:
         own = router_terms(self.config) if self.has_experts else {}
@@ -129,14 +130,19 @@ class Decoder(Transformer):
         tensors = {
             name: torch.from_numpy(a) if name == "documents" else to_device(a, device) for name, a in arrays.items()
         }
-        for name, table in batch_tables(self.config, max(length, self.seq_length), device).items():
+        longest = int(arrays["positions"].max()) + 1 if "sample_numbers" in arrays else length  # a row may be longer
+        for name, table in batch_tables(self.config, max(longest, self.seq_length), device).items():
             tensors[name] = table if "positions" in arrays else table[:length]
+        labelled = labelled_rows(arrays["labels"], device) if "labels" in arrays else None
         if not self.has_dropout:
-            return MicroBatch(tensors)
+            return MicroBatch(tensors, labelled_rows=labelled)
         rows = VarlenBatch.of([length] * samples, device)
-        if "token_indices" in tensors:  # this rank has only some of each sample
+        if "sample_numbers" in arrays:
+            numbers, positions = (to_device(arrays[name].ravel(), device) for name in ("sample_numbers", "positions"))
+            rows = replace(rows, samples=numbers, token_indices=positions)
+        elif "token_indices" in tensors:  # this rank has only some of each sample
             rows = replace(rows, token_indices=tensors["token_indices"].repeat(samples))
-        return MicroBatch(tensors, sequences={"tokens": rows})
+        return MicroBatch(tensors, sequences={"tokens": rows}, labelled_rows=labelled)
 
     def generation_batch(self, cache: KVCache) -> MicroBatch:
         lengths, width = cache.prompt_lengths, cache.prompt_width
@@ -149,6 +155,13 @@ class Decoder(Transformer):
             distances = np.hstack([to_prompt, to_generated])
             arrays = {"tokens": cache.last_tokens[:, None], "positions": newest, "distances": distances}
         return replace(self.micro_batch(arrays, cache.device), cache=cache)
+
+    @property
+    def has_own_attention(self) -> bool:
+        """Returns whether a user's subclass may attend in a way that does not keep packed documents apart."""
+        kind = type(self)
+        builders = ("build_block", "build_layer", "build_attention", "micro_batch")
+        return any(getattr(kind, name) is not getattr(Decoder, name) for name in builders)
 
     @property
     def is_windowed(self) -> bool:
@@ -219,6 +232,7 @@ class Decoder(Transformer):
 
     def without_choices(self) -> Self:
         model = copy.copy(self)
+        model.teacher = self.teacher and self.teacher.without_choices()
         if self.has_experts:
             ungrouped = replace(self.config, moe_router_num_groups=None, moe_router_group_topk=None)
             model.config = replace(ungrouped, moe_router_topk=self.config.num_experts)

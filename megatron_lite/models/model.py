@@ -31,6 +31,7 @@ class Model(ABC):
     has_experts = False
     needs_last_load = False  # whether its routers' loss rests on the experts' load in the last step
     supports_context_parallel = False
+    teacher: "Model | None" = None  # a frozen model whose stages run beside this one's, for distillation
 
     @abstractmethod
     def blocks(self) -> list[BlockInfo]: ...

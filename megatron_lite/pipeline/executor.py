@@ -1,7 +1,8 @@
 """Runs any schedule, for training or evaluation, on one pipeline rank or many."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -11,10 +12,11 @@ from megatron_lite.distributed.mesh import Mesh
 from megatron_lite.distributed.trace import traced
 from megatron_lite.layers.micro_batch import MicroBatch
 from megatron_lite.pipeline.partition import Partition
-from megatron_lite.pipeline.schedules import Action, B, F, Schedule, W
+from megatron_lite.pipeline.schedules import Action, ActionKind, B, F, Schedule, W
 from megatron_lite.pipeline.simulator import Program, Transfer, rank_program
-from megatron_lite.pipeline.stage import Activations, BlockHooks, Stage
+from megatron_lite.pipeline.stage import Activations, BlockHooks, Expected, Shapes, Stage
 from megatron_lite.pipeline.sums import NamedSums
+from megatron_lite.pipeline.teacher import TeacherStages
 from megatron_lite.utils.errors import UserError
 
 # Waiting for a send frees its tensors. Waiting for the newest one would stall us until the neighbour is ready.
@@ -28,10 +30,10 @@ class Executor:
         partition: Partition,
         mesh: Mesh,
         hooks: BlockHooks,
-        expected: Callable[[int, MicroBatch], list[tuple[tuple[int, ...], torch.dtype]]],
+        expected: Expected,
+        teacher: TeacherStages | None = None,
     ) -> None:
-        """`expected(block, batch)` gives the shapes and types of the activations that a block takes."""
-        self._stages, self._partition, self._hooks = stages, partition, hooks
+        self._stages, self._partition, self._hooks, self._teacher = stages, partition, hooks, teacher
         self._expected, self._device, self._rank = expected, mesh.device, mesh.pp.rank
         self._links = mesh.connect_stages(partition.neighbours_of(self._rank))
         self._programs: dict[Schedule, Program] = {}
@@ -48,6 +50,9 @@ class Executor:
             if kind is not W
             for block in self._stages[stage].order(batches[micro_batch], backward=kind is B)
         )
+        if self._teacher:
+            actions = schedule.actions[self._rank]
+            self._teacher.expect((stage, batches[micro_batch]) for kind, stage, micro_batch in actions if kind is F)
         for step in self._program(schedule):
             if isinstance(step, Action):
                 with traced(str(step)):
@@ -74,7 +79,10 @@ class Executor:
         stage, is_last = self._stages[action.stage], action.micro_batch == schedule.micro_batches - 1
         tensors, arrival = inbox.pop(action, ((), AsyncWork()))
         arrival.wait()
-        if action.kind is F:
+        if action.kind is F and self._teacher and batch.teacher:
+            run_student = partial(stage.forward, action.micro_batch, sums=sums)
+            tensors = self._teacher.forward(action.stage, action.micro_batch, batch, tensors, run_student)
+        elif action.kind is F:
             tensors = stage.forward(action.micro_batch, batch, tensors, sums)
         elif action.kind is B:
             tensors = stage.backward(action.micro_batch, tensors, sums, W in schedule.kinds, is_last)
@@ -82,17 +90,23 @@ class Executor:
             stage.backward_weights(action.micro_batch, is_last)
         if consumer := schedule.consumer(action):
             if action.kind is F:
-                self._require_expected(tensors, self._partition.stages[consumer.stage].start, batch)
+                self._require_expected(tensors, consumer.stage, batch)
             inbox[consumer] = tensors, AsyncWork()
         elif action.kind is F:
             results.append(tensors)
             if B in schedule.kinds:
                 inbox[action._replace(kind=B)] = tuple(map(torch.ones_like, tensors)), AsyncWork()
 
-    def _require_expected(self, tensors: Activations, block: int, batch: MicroBatch) -> None:
+    def _inputs(self, stage: int, batch: MicroBatch, kind: ActionKind) -> Shapes:
+        """Returns what enters a stage in a forward pass, or leaves it in a backward pass."""
+        own = self._expected(self._partition.stages[stage].start, batch)
+        return own + self._teacher.inputs(stage, batch) if self._teacher and kind is F else own
+
+    def _require_expected(self, tensors: Activations, stage: int, batch: MicroBatch) -> None:
         """Refuses activations of other shapes than the receiver expects, on which NCCL would hang."""
-        found, expected = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], self._expected(block, batch)
+        found, expected = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors], self._inputs(stage, batch, F)
         if found != expected:
+            block = self._partition.stages[stage].start
             raise UserError(f"Block {block} gets {found}, but the model's activation_shapes promise {expected}.")
 
     def _send(self, transfer: Transfer, inbox: dict[Action, tuple[Activations, AsyncWork]]) -> AsyncWork:
@@ -102,7 +116,7 @@ class Executor:
 
     def _receive(self, transfer: Transfer, batch: MicroBatch) -> tuple[Activations, AsyncWork]:
         later_stage = max(transfer.producer.stage, transfer.consumer.stage)
-        expected = self._expected(self._partition.stages[later_stage].start, batch)
+        expected = self._inputs(later_stage, batch, transfer.consumer.kind)
         tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in expected]
         link = self._links[transfer.source]
         return tuple(tensors), receive(tensors, 1 - link.rank, link)

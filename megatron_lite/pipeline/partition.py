@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -11,7 +11,7 @@ from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.models.costs import BlockInfo, Cost
 from megatron_lite.models.model import Model
 from megatron_lite.pipeline.schedules import place_stages
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.ranges import split_range
 
 
@@ -133,5 +133,17 @@ def require_layout(model: Model, layout: LayoutConfig) -> None:
         layout.cp == 1 or model.supports_context_parallel,
         f"{type(model).__name__} does not support context parallelism. Drop --cp {layout.cp}.",
     )
-    require(layout.ep == 1 or model.has_experts, f"--ep {layout.ep} deals out experts, and this model has none.")
+    has_experts = model.has_experts or (model.teacher and model.teacher.has_experts)
+    require(layout.ep == 1 or has_experts, f"--ep {layout.ep} deals out experts, and this model has none.")
     model.check_layout(layout)
+    if model.teacher:
+        try:
+            partition_model(model.teacher, teacher_layout(model.teacher, layout))
+        except UserError as error:
+            raise UserError(f"--teacher is split as the student is, but cannot be. {error}") from None
+
+
+def teacher_layout(teacher: Model, layout: LayoutConfig) -> LayoutConfig:
+    """Returns the student's layout, with stages that are balanced by the teacher's own costs."""
+    ep = layout.ep if teacher.has_experts else 1
+    return replace(layout, dp=layout.replicas, ep=ep, pipeline_layers=(), deepspeed=False)

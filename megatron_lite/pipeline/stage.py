@@ -17,6 +17,9 @@ from megatron_lite.sharding.main_grad import DeferredWgrads, WeightGradStore
 
 Activations = tuple[Tensor, ...]
 Block = Callable[..., BlockOutputs]
+Shapes = list[tuple[tuple[int, ...], torch.dtype]]
+# Gives the shapes and types of the activations that a block takes for a micro-batch.
+Expected = Callable[[int, MicroBatch], Shapes]
 # Is given a block, a micro-batch, whether the pass was backward, and what went in and came out.
 Observer = Callable[[int, int, bool, Iterable[Tensor], Iterable[Tensor]], None]
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from megatron_lite.config.flags import as_flags
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.layers.lora import adapter_tensors
+from megatron_lite.models.family import Transformer
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.picture import write_timeline
@@ -28,7 +29,7 @@ def with_planned_layout(job: Job) -> Job:
     if job.settings.given_layout is None:
         return job
     has_lora_dropout = bool(job.lora and job.lora.lora_dropout)
-    settings, notices = settle_layout(job.model, job.settings, _trained_share(job), has_lora_dropout)
+    settings, notices = settle_layout(_planned_model(job), job.settings, _trained_share(job), has_lora_dropout)
     return replace(job, settings=settings, notices=[*notices, *job.notices, *settings.layout_notices()])
 
 
@@ -121,6 +122,15 @@ def pinned_options(
                 f"--layout auto keeps {' '.join(as_flags(still_open, ()))}, as other values would change {cause}."
             )
     return pinned, notices
+
+
+def _planned_model(job: Job) -> Model:
+    """A preference pair is planned as one sample of twice the length."""
+    if not job.settings.preferences.reads_pairs:
+        return job.model
+    assert isinstance(job.model, Transformer)
+    length = 2 * job.model.seq_length
+    return type(job.model)(job.model.config.with_context(length), length)
 
 
 def _trained_share(job: Job) -> float:

@@ -15,7 +15,7 @@ from megatron_lite.models.costs import BlockInfo, BlockUsage, Cost, Footprint
 from megatron_lite.models.model import Model
 from megatron_lite.sharding.parameters import declared_parameters
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
-from megatron_lite.tensor_parallel.head import tokens_per_chunk
+from megatron_lite.tensor_parallel.head_chunks import tokens_per_chunk
 from megatron_lite.tensor_parallel.linear import LocalLinear
 
 _SELECTIVE_SHARE = 0.1  # of a forward pass, that selective recomputation repeats

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import micro_batch_count
 from megatron_lite.data.samples import Samples, SizedSamples
+from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.models.costs import Cost
 from megatron_lite.models.model import Model
-from megatron_lite.pipeline.partition import Partition, partition_blocks
+from megatron_lite.pipeline.partition import Partition, partition_blocks, teacher_layout
 from megatron_lite.pipeline.schedules import W, interleaved_rounds, training_schedule
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
@@ -22,6 +23,7 @@ from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import HostBatch, make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
+from megatron_lite.training.reference import with_reference
 from megatron_lite.utils.errors import require
 
 _AXES = {"tp": "TP", "cp": "CP", "ep": "EP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
@@ -42,6 +44,7 @@ class RankCost:
 def dry_run(job: Job) -> None:
     """Raises `UserError` if the job would not start or not fit."""
     settings, data = job.settings, job.open_data()
+    data = with_reference(data, {}) if job.reference else data  # no rehearsed step reads a value
     partition = partition_blocks(job.model.blocks(), settings.layout)
     print(describe_job(job, partition, data), flush=True)
     _require_usable_save(job)
@@ -55,7 +58,10 @@ def dry_run(job: Job) -> None:
     print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
     print(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}", flush=True)
     costs = []
-    for rank in _distinct_ranks(partition, layout):
+    ranks = _distinct_ranks(partition, layout)
+    if teacher := job.model.teacher:
+        ranks |= _distinct_ranks(partition_blocks(teacher.blocks(), teacher_layout(teacher, layout)), layout)
+    for rank in sorted(ranks):
         costs.append(cost := _rehearse_rank(job, layout, compute, batch, count, rank))
         traffic = "".join(f"{cost.sent[axis] / 1e9:9,.2f}" for axis in _AXES)
         figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits.total():7}"
@@ -73,7 +79,7 @@ def dry_run(job: Job) -> None:
     print("The job would start and fit.")
 
 
-def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> list[int]:
+def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> set[int]:
     """Of pipeline ranks with like blocks, the first holds the most activations, and the last defers the most wgrads."""
     alike: dict[tuple[Cost, ...], list[int]] = defaultdict(list)
     for rank in range(layout.pp):
@@ -81,7 +87,7 @@ def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> list[int]:
     chosen = {partition.placement[-1], *(ranks[0] for ranks in alike.values())}
     if W in training_schedule(layout.schedule, layout.pp, layout.stages, 1).kinds:
         chosen |= {ranks[-1] for ranks in alike.values()}
-    return sorted(chosen)
+    return chosen
 
 
 def _rehearse_rank(
@@ -120,6 +126,8 @@ def _largest_micro_batch(samples: Samples, size: int, consumed: int) -> HostBatc
     if isinstance(samples, SizedSamples):
         searched = range(min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
         positions = [position for _, position in sorted(zip(samples.sizes(searched), searched, strict=True))[-size:]]
+        if isinstance(samples, SftDataset) and samples.packing:  # shorter examples can fill a row as far
+            positions = [positions[-1]] * size
     return make_micro_batches(samples, positions, size, Group())[0]
 
 
@@ -138,7 +146,8 @@ def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     if isinstance(samples, SizedSamples):
         yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
     yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.gpu_spec.flops:,.2f} s."
-    if type(job.model).usage is Model.usage or job.lora or isinstance(samples, SizedSamples):  # beyond the planner
+    is_unplanned = job.lora or job.teacher or isinstance(samples, SizedSamples)
+    if is_unplanned or type(job.model).usage is Model.usage:
         require(not cluster.timeline, "--timeline needs the planner, which knows only pretraining of our own models.")
         return
     candidate = Candidate(

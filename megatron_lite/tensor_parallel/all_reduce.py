@@ -10,6 +10,7 @@ from megatron_lite.distributed.backends import SUM, ReduceOp
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.kernels.custom_op import define_op, lookup_module, register_module
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
 
 
 class AllReduce(nn.Module):
@@ -22,6 +23,11 @@ class AllReduce(nn.Module):
         self.groups = [group for group in groups if group.size > 1]
         self.is_needed = bool(self.groups)
         self.handle = register_module(self)
+
+    @staticmethod
+    def over_sample(group: TensorParallelGroup) -> "AllReduce":
+        """Sums over the ranks that hold different tokens of the same samples between layers."""
+        return AllReduce([group, group.mesh.cp] if group.sequence_parallel else [group.mesh.cp])
 
     def forward(self, term: Tensor) -> Tensor:
         return _AllReduce.apply(self.handle, term) if self.is_needed else term

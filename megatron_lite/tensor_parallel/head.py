@@ -14,11 +14,10 @@ from megatron_lite.kernels.gemm import ALIGNMENT, aligned_runs, matmul
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.head_chunks import HeadGradients, HeadTokens, tokens_per_chunk
+from megatron_lite.tensor_parallel.soft_targets import SoftTargets
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.ranges import aligned_split_range
-
-# Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
-_CPU_LOGITS_PER_CHUNK, _GPU_LOGITS_PER_CHUNK = 2**24, 2**29
 
 
 class ZLoss:
@@ -56,23 +55,34 @@ class VocabParallelHead(VocabParallelTable):
         self.uses_triton = False
         self.z_loss: ZLoss | None = None
 
-    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float) -> tuple[Tensor, Tensor]:
+    def forward(
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        token_weight: float,
+        *,
+        rows: Tensor | None = None,
+        soft_targets: SoftTargets | None = None,
+    ) -> tuple[Tensor, Tensor]:
         """Returns `token_weight` times the summed cross-entropy, and the count of labels that it predicted.
 
         `hidden` is [local tokens, hidden] and `labels` [batch, sequence]. The gradients are computed here, while the
-        logits exist, so the loss can be scaled only through `token_weight`.
+        logits exist, so the loss can be scaled only through `token_weight`. Given `rows`, which must have all tokens
+        with a label, only those get logits.
         """
+        tokens = HeadTokens(labels.numel(), rows)
+        compute = partial(self.loss_and_gradients, tokens, labels.flatten(), token_weight, soft_targets)
         if torch.is_grad_enabled():
-            return _FusedLoss.apply(self, labels.flatten(), token_weight, hidden, self.weight)
-        return self.loss_and_gradients(hidden, labels.flatten(), token_weight, differentiate=False)[:2]
+            return _FusedLoss.apply(self, compute, hidden, self.weight)
+        return compute(hidden, differentiate=False)[:2]
 
-    def token_scores(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def token_scores(self, hidden: Tensor, labels: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Returns each local token's log-probability of its label and its log-sum-exp, or zeros if it has no label.
 
         Both are differentiable. Backward computes the logits again, so it needs `backward_reads_weights`.
         """
         assert self.backward_reads_weights
-        return _TokenScores.apply(self, labels.flatten(), hidden, self.weight)
+        return _TokenScores.apply(self, HeadTokens(labels.numel(), rows), labels.flatten(), hidden, self.weight)
 
     def logits(self, hidden: Tensor, tokens: int, rows: Tensor | None = None) -> Tensor:
         """Returns [tokens, this rank's vocabulary], or just `rows` of that, without a gradient."""
@@ -102,18 +112,34 @@ class VocabParallelHead(VocabParallelTable):
         return scores
 
     def loss_and_gradients(
-        self, hidden: Tensor, labels: Tensor, token_weight: float, differentiate: bool
+        self,
+        tokens: HeadTokens,
+        labels: Tensor,
+        token_weight: float,
+        soft_targets: SoftTargets | None,
+        hidden: Tensor,
+        differentiate: bool,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         """Returns the two results of `forward`, the dgrad, and the wgrad if the `MainGrad` hands it back."""
+        labels = tokens.pick(labels)
         columns, is_here = self.locate(labels)
         is_predicted = labels != IGNORED_LABEL
         weights = is_predicted.float() * token_weight
-        losses, log_totals = torch.empty_like(weights), []
+        soft_share = soft_targets.config.distillation_weight if soft_targets else 0.0
+        hard_weights = weights * (1 - soft_share) if soft_share else weights
+        losses, log_totals, divergences = torch.empty_like(weights), [], []
         softmax = choose_softmax(self.weight, self.uses_triton)
-        gradients = _Gradients(self, hidden, len(labels)) if differentiate else None
-        for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
-            logits = compute_logits()
+        gradients = HeadGradients(self, hidden, tokens) if differentiate else None
+        size = self._chunk_size(tokens, copies=3 if soft_targets else 1)  # the teacher's logits, and their gradient
+        teacher = soft_targets and soft_targets.teacher.head._chunks(soft_targets.teacher.hidden, tokens, size)
+        for chunk, inputs, compute_logits in self._chunks(hidden, tokens, size):
+            logits, soft_gradient = compute_logits(), None
             slopes = self._cap_slopes(logits) if gradients else None
+            if soft_targets and teacher:  # before the softmax overwrites the logits
+                _, _, compute_teacher_logits = next(teacher)
+                soft_weights = weights[chunk] * soft_share if gradients else None
+                divergence, soft_gradient = soft_targets.of_chunk(logits, compute_teacher_logits(), soft_weights)
+                divergences.append(divergence)
             column, here = columns[chunk, None], is_here[chunk, None]
             log_total, label_logit, rival = self._over_vocabulary(softmax, logits, column, here)
             torch.sub(log_total, label_logit, out=losses[chunk])
@@ -121,42 +147,49 @@ class VocabParallelHead(VocabParallelTable):
             if self.z_loss:
                 log_totals.append(log_total)
             if gradients:
-                label_weights = softmax_weights = weights[chunk, None]
+                label_weights = softmax_weights = hard_weights[chunk, None]
                 if self.z_loss:  # its gradient is 2 x coefficient x logsumexp x softmax
-                    softmax_weights = label_weights * (1 + 2 * self.z_loss.coefficient * log_total[:, None])
+                    softmax_weights = (
+                        label_weights + (2 * self.z_loss.coefficient * weights[chunk] * log_total)[:, None]
+                    )
                 softmax.overwrite_with_gradient(
                     logits, log_total[:, None], softmax_weights, label_weights, column, here
                 )
+                if soft_gradient is not None:
+                    logits[:, : soft_gradient.shape[1]].add_(soft_gradient)
                 gradients.add(chunk, logits, inputs, slopes)
-            del logits, slopes  # before the next chunk's are allocated
+            del logits, slopes, soft_gradient  # before the next chunk's are allocated
         dgrad, wgrad = gradients.finish() if gradients else (None, None)
         if self.z_loss:
-            self.z_loss.sums.append(self.group.local_part(torch.cat(log_totals).square_().mul_(weights)).sum())
+            self.z_loss.sums.append(self._local_sum(torch.cat(log_totals).square_().mul_(weights), tokens))
+        if soft_targets:
+            has_label, divergence = labels != IGNORED_LABEL, torch.cat(divergences)
+            soft_targets.cross_entropy = self._local_sum(losses * has_label, tokens)
+            soft_targets.divergence = self._local_sum(divergence * has_label, tokens)
+            losses = (1 - soft_share) * losses + soft_share * divergence
         return (losses * weights).sum(), is_predicted.sum(), dgrad, wgrad
 
-    def scores_forward(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the label's logit and the log-sum-exp of all tokens."""
+    def scores_forward(self, tokens: HeadTokens, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the label's logit and the log-sum-exp of the picked tokens, whose `labels` it is given."""
         columns, is_here = self.locate(labels)
         softmax = choose_softmax(self.weight, self.uses_triton)
         results = [
             self._over_vocabulary(softmax, compute_logits(), columns[chunk, None], is_here[chunk, None])
-            for chunk, _, compute_logits in self._chunks(hidden, len(labels))
+            for chunk, _, compute_logits in self._chunks(hidden, tokens, self._chunk_size(tokens))
         ]
         log_totals, label_logits, _ = zip(*results, strict=True)
         return torch.cat(label_logits), torch.cat(log_totals)
 
     def scores_backward(
-        self, hidden: Tensor, labels: Tensor, log_totals: Tensor, log_prob_grad: Tensor, log_total_grad: Tensor
+        self, tokens: HeadTokens, hidden: Tensor, labels: Tensor, log_totals: Tensor, score_grads: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns the dgrad and the wgrad.
-
-        All arguments but `hidden` cover every token, and not just the local ones.
-        """
+        """Returns the dgrad and the wgrad. `score_grads` is [picked tokens, 2], for the results of `token_scores`."""
         columns, is_here = self.locate(labels)
         softmax = choose_softmax(self.weight, self.uses_triton, runs_both_passes=False)
-        gradients = _Gradients(self, hidden, len(labels))
+        gradients = HeadGradients(self, hidden, tokens)
+        log_prob_grad, log_total_grad = score_grads.unbind(1)
         weights, label_weights = (log_total_grad - log_prob_grad)[:, None], -log_prob_grad[:, None]
-        for chunk, inputs, compute_logits in self._chunks(hidden, len(labels)):
+        for chunk, inputs, compute_logits in self._chunks(hidden, tokens, self._chunk_size(tokens)):
             logits = compute_logits()
             slopes = self._cap_slopes(logits)
             column, here = columns[chunk, None], is_here[chunk, None]
@@ -187,15 +220,29 @@ class VocabParallelHead(VocabParallelTable):
         log_sums, label_logits, rivals = by_rank.unbind(2)
         return log_sums.logsumexp(0), label_logits.sum(0), rivals.amax(0)
 
-    def _chunks(self, hidden: Tensor, tokens: int) -> Iterator[tuple[slice, Tensor, Callable[[], Tensor]]]:
-        """Yields each chunk of tokens with its inputs, which are valid once its logits have been computed."""
+    def _local_sum(self, of_picked: Tensor, tokens: HeadTokens) -> Tensor:
+        return self.group.local_part(tokens.spread(of_picked)).sum()
+
+    def _chunk_size(self, tokens: HeadTokens, copies: int = 1) -> int:
+        """It is the same on every rank, as each chunk has a collective."""
+        width = self._widest_shard * (copies + 1 if self.softcap else copies)  # the cap's slopes are one more
+        return tokens_per_chunk(tokens.picked, width, self.weight.device.type, self._logits_per_chunk)
+
+    def _chunks(
+        self, hidden: Tensor, tokens: HeadTokens, size: int
+    ) -> Iterator[tuple[slice, Tensor, Callable[[], Tensor]]]:
+        """Yields each chunk of the picked tokens with its inputs, which are valid once its logits are computed."""
         self.refresh_weight()
-        gathered, arrivals = self.group.pipelined_gather(hidden.detach(), tokens, self._widest_shard * self.group.size)
-        # The size is the same on every rank, as each chunk has a collective.
-        width = self._widest_shard * (2 if self.softcap else 1)  # the cap's slopes take as much room again
-        size = tokens_per_chunk(tokens, width, self.weight.device.type, self._logits_per_chunk)
-        for start in range(0, tokens, size):
-            chunk = slice(start, min(start + size, tokens))
+        arrivals: Iterable[slice]
+        if tokens.rows is None:
+            channels = self._widest_shard * self.group.size
+            gathered, arrivals = self.group.pipelined_gather(hidden.detach(), tokens.total, channels)
+        else:
+            gathered, gathering = self.group.gather(hidden.detach(), tokens.total)
+            gathering.wait()
+            gathered, arrivals = tokens.pick(gathered), [slice(0, tokens.picked)]
+        for start in range(0, tokens.picked, size):
+            chunk = slice(start, min(start + size, tokens.picked))
             ready = arrivals if start == 0 else [chunk]  # the first chunk waits for the whole gather
             yield chunk, gathered[chunk], partial(self._padded_logits, gathered, chunk, ready)
 
@@ -222,44 +269,12 @@ class VocabParallelHead(VocabParallelTable):
         return (logits[:, : len(self.weight)] / self.softcap).square_().neg_().add_(1) if self.softcap else None
 
 
-def tokens_per_chunk(tokens: int, width: int, device: str, budget: int | None = None) -> int:
-    """Returns the size of near-equal chunks whose logits, `width` for each token, fit in the budget."""
-    budget = budget or (_CPU_LOGITS_PER_CHUNK if device == "cpu" else _GPU_LOGITS_PER_CHUNK)
-    count = -(-tokens // max(1, budget // width))
-    return -(-tokens // count)
-
-
-class _Gradients:
-    """Turns the gradients of a head's logits, chunk by chunk, into its dgrad and its wgrad."""
-
-    def __init__(self, head: VocabParallelHead, hidden: Tensor, tokens: int) -> None:
-        self._head, self._tokens = head, tokens
-        self._partial_dgrad = head.group.new_partial_buffer(hidden, tokens, hidden.shape[1])
-        self._wgrad: Tensor | None = None
-
-    def add(self, chunk: slice, logits_grad: Tensor, inputs: Tensor, cap_slopes: Tensor | None) -> None:
-        weight = self._head.weight.detach()
-        if cap_slopes is not None:
-            logits_grad[:, : len(weight)].mul_(cap_slopes)
-        for run in aligned_runs(len(weight)):
-            matmul(logits_grad[:, run], weight[run], self._partial_dgrad[chunk], accumulate=run.start > 0)
-        if chunk.stop == self._tokens:  # the sum hides behind the last wgrad
-            self._dgrad, self._reducing = self._head.group.reduce(self._partial_dgrad)
-        wgrad = self._head.accumulate_wgrad(logits_grad[:, : len(weight)], inputs)
-        if wgrad is not None:
-            self._wgrad = wgrad if self._wgrad is None else self._wgrad.float().add_(wgrad)
-
-    def finish(self) -> tuple[Tensor, Tensor | None]:
-        self._reducing.wait()
-        return self._dgrad, self._wgrad
-
-
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, head: VocabParallelHead, labels: Tensor, token_weight: float, hidden: Tensor, weight: Tensor
+        ctx: Any, head: VocabParallelHead, compute: Callable[..., Any], hidden: Tensor, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        loss, predicted, dgrad, wgrad = head.loss_and_gradients(hidden, labels, token_weight, differentiate=True)
+        loss, predicted, dgrad, wgrad = compute(hidden, differentiate=True)
         ctx.head = head
         ctx.save_for_backward(dgrad, wgrad)
         return loss, predicted
@@ -267,22 +282,25 @@ class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor, predicted_grad: Tensor) -> Any:
         ctx.head.require_unscaled(loss_grad)
-        return None, None, None, *ctx.saved_tensors
+        return None, None, *ctx.saved_tensors
 
 
 class _TokenScores(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, head: VocabParallelHead, labels: Tensor, hidden: Tensor, weight: Tensor) -> Any:
-        label_logits, log_totals = head.scores_forward(hidden, labels)
-        ctx.head = head
+    def forward(
+        ctx: Any, head: VocabParallelHead, tokens: HeadTokens, labels: Tensor, hidden: Tensor, weight: Tensor
+    ) -> Any:
+        labels = tokens.pick(labels)
+        label_logits, log_totals = head.scores_forward(tokens, hidden, labels)
+        ctx.head, ctx.tokens = head, tokens
         ctx.save_for_backward(hidden, labels, log_totals)
-        scores = (label_logits - log_totals, log_totals)
-        return tuple(head.group.local_part(each.masked_fill(labels == IGNORED_LABEL, 0)) for each in scores)
+        scores = (each.masked_fill(labels == IGNORED_LABEL, 0) for each in (label_logits - log_totals, log_totals))
+        return tuple(head.group.local_part(tokens.spread(each)) for each in scores)
 
     @staticmethod
     def backward(ctx: Any, *local_grads: Tensor) -> Any:
         hidden, labels, log_totals = ctx.saved_tensors
-        grads, gathering = ctx.head.group.gather(torch.stack(local_grads, dim=1), len(labels))
+        grads, gathering = ctx.head.group.gather(torch.stack(local_grads, dim=1), ctx.tokens.total)
         gathering.wait()
-        grads = grads.masked_fill(labels[:, None] == IGNORED_LABEL, 0)
-        return None, None, *ctx.head.scores_backward(hidden, labels, log_totals, *grads.unbind(1))
+        grads = ctx.tokens.pick(grads).masked_fill(labels[:, None] == IGNORED_LABEL, 0)
+        return None, None, None, *ctx.head.scores_backward(ctx.tokens, hidden, labels, log_totals, grads)

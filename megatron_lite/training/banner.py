@@ -4,6 +4,7 @@ import math
 
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
+from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.layers.lora import adapter_tensors
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.training.job import Job
@@ -31,17 +32,22 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     samples = job.batch_sizes.samples_in(max(0, job.steps - state.step), state.consumed_samples)
     growing = f"{job.batch_sizes.at(0)} to " if job.batch_sizes.earlier else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
+    micro_batches = f"in micro-batches of {run.micro_batch_size}"
+    if isinstance(data.train, SftDataset) and data.train.packing:
+        micro_batches = f"packed into rows as long as {run.micro_batch_size} of the longest"
     rows = {
         "model": [f"{job.model.describe()}; {sum(sizes.values()):,} parameters"],
         "frozen": [f"{sum(sizes[name] for name in job.frozen):,} of the parameters"] if job.frozen else [],
         "LoRA": _describe_adapters(job),
+        "teacher": _describe_teacher(job),
+        "loss": _describe_preferences(job),
         "start": [_describe_start(job)],
         "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
         "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
         "data": data.describe(samples),
         "run": [
             f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples{length}, "
-            f"in micro-batches of {run.micro_batch_size}; {job.settings.optimizer.optimizer}"
+            f"{micro_batches}; {job.settings.optimizer.optimizer}"
         ],
         "note": job.notices,
     }
@@ -53,6 +59,28 @@ def _describe_adapters(job: Job) -> list[str]:
         return []
     count = sum(math.prod(tensor.shape) for tensor in adapter_tensors(job.model.unsplit(), job.lora).values())
     return [f"rank {job.lora.lora_rank}, alpha {job.lora.lora_alpha:g}; {count:,} parameters are trained"]
+
+
+def _describe_teacher(job: Job) -> list[str]:
+    config = job.settings.distillation
+    if job.model.teacher is None:
+        return []
+    return [
+        f"{config.teacher}, {job.model.teacher.describe()}; {config.distillation_loss} at temperature "
+        f"{config.distillation_temperature:g} is {config.distillation_weight:.0%} of the loss"
+    ]
+
+
+def _describe_preferences(job: Job) -> list[str]:
+    config = job.settings.preferences
+    if not config.reads_pairs:
+        return []
+    line = f"{config.objective}, beta {config.preference_beta:g}"
+    if job.reference:
+        types = " + ".join(f"{weight:g} x {name}" for name, weight in config.loss_weights.items())
+        origin, unscored = job.reference.origin["name"] or "the random weights", job.reference.unscored.per_epoch
+        line += f"; {types}; the reference is {origin}, and has {unscored:,} pairs to score"
+    return [line]
 
 
 def _describe_start(job: Job) -> str:

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples, shard_batch
-from megatron_lite.distributed.mesh import Group
+from megatron_lite.config.run import micro_batch_count
+from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples, shard_batch, up_to_last_label
+from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.distributed.mesh import Group, Mesh
+
+_ROWS_PER_STAGE = 4  # fewer micro-batches would leave a pipeline idle for much of a step
 
 
 @dataclass(frozen=True)
@@ -18,19 +22,20 @@ class HostBatch:
     arrays: dict[str, np.ndarray]
     step_samples: int  # in the whole global batch, without fillers
     lengths_vary: bool = False  # from one micro-batch of the run to another
-    fillers: int = 0  # its last rows, which are copies without labels
+    fillers: int = 0  # its last samples, which have no labels
 
     @property
     def is_real(self) -> np.ndarray:
-        """Marks each sample's tokens up to its last label. Those after it are padding, as no loss depends on them."""
-        has_label = self.arrays["labels"] != IGNORED_LABEL
-        return np.ascontiguousarray(np.logical_or.accumulate(has_label[..., ::-1], axis=-1)[..., ::-1])
+        """Marks each sample's tokens up to its last label."""
+        return self.arrays["is_real"] if "is_real" in self.arrays else up_to_last_label(self.arrays["labels"])
 
     @property
     def counts(self) -> np.ndarray:
-        """Counts its labels, samples and tokens, by which terms are divided."""
-        labels = np.count_nonzero(self.arrays["labels"] != IGNORED_LABEL)
-        return np.array([labels, len(self.sample_indices) - self.fillers, np.count_nonzero(self.is_real)], np.float64)
+        """Counts what terms are divided by, in the order of `COUNTED`."""
+        has_label = self.arrays["labels"] != IGNORED_LABEL
+        is_chosen = has_label & ~self.arrays.get("is_rejected", np.False_)
+        samples = len(self.sample_indices) - self.fillers
+        return np.array([has_label.sum(), samples, self.is_real.sum(), is_chosen.sum()], np.float64)
 
 
 def total_counts(batches: Sequence[HostBatch]) -> np.ndarray:
@@ -38,16 +43,24 @@ def total_counts(batches: Sequence[HostBatch]) -> np.ndarray:
 
 
 def make_micro_batches(
-    samples: Samples, sample_indices: Sequence[int], micro_batch_size: int, group: Group
+    samples: Samples, sample_indices: Sequence[int], micro_batch_size: int, group: Group, pp: int = 1
 ) -> list[HostBatch]:
     """Returns this rank's micro-batches. Ranks must keep in step, so a short last round gets fillers."""
+    if isinstance(samples, SftDataset) and samples.packing:
+        unpacked = micro_batch_count(len(sample_indices), micro_batch_size, group.size)
+        fewest = min(unpacked, _ROWS_PER_STAGE * pp) if pp > 1 else 1
+        return [
+            HostBatch([*real, sample_indices[0]], arrays, len(sample_indices), lengths_vary=True, fillers=1)
+            for real, arrays in samples.packed_rows(sample_indices, micro_batch_size, group.rank, group.size, fewest)
+        ]
     sizes = samples.sizes(sample_indices) if isinstance(samples, SizedSamples) else None
     batches = []
     for real in shard_batch(sample_indices, sizes, micro_batch_size, group.rank, group.size):
         fillers = micro_batch_size - len(real)
         filled = [*real, *[sample_indices[0]] * fillers]
         arrays = samples.batch(filled)
-        arrays["labels"][len(real) :] = IGNORED_LABEL
+        rows_per_sample = len(arrays["labels"]) // micro_batch_size  # a preference pair has two
+        arrays["labels"][len(real) * rows_per_sample :] = IGNORED_LABEL
         batches.append(HostBatch(filled, arrays, len(sample_indices), lengths_vary=sizes is not None, fillers=fillers))
     return batches
 
@@ -55,8 +68,8 @@ def make_micro_batches(
 class BatchPrefetcher:
     """Reads the next step's samples on a thread while this step computes."""
 
-    def __init__(self, samples: Samples, micro_batch_size: int, group: Group) -> None:
-        self._samples, self._micro_batch_size, self._group = samples, micro_batch_size, group
+    def __init__(self, samples: Samples, micro_batch_size: int, mesh: Mesh) -> None:
+        self._samples, self._micro_batch_size, self._mesh = samples, micro_batch_size, mesh
         self._thread = ThreadPoolExecutor(1, "read-ahead")
         self._ready: dict[range, Future[list[HostBatch]]] = {}
 
@@ -67,5 +80,5 @@ class BatchPrefetcher:
 
     def _read(self, sample_indices: range) -> Future[list[HostBatch]]:
         return self._thread.submit(
-            make_micro_batches, self._samples, sample_indices, self._micro_batch_size, self._group
+            make_micro_batches, self._samples, sample_indices, self._micro_batch_size, self._mesh.dp, self._mesh.pp.size
         )

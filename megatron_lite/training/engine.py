@@ -25,11 +25,14 @@ from megatron_lite.models.model import Model
 from megatron_lite.optim.optimizer import Optimizer, Rates
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.pipeline.executor import Executor
-from megatron_lite.pipeline.partition import partition_model
+from megatron_lite.pipeline.partition import partition_model, teacher_layout
 from megatron_lite.pipeline.schedules import Schedule, forward_schedule, training_schedule
-from megatron_lite.pipeline.stage import Activations, Observer, Stage
+from megatron_lite.pipeline.stage import Activations, Observer, Shapes, Stage
 from megatron_lite.pipeline.sums import NamedSums
+from megatron_lite.pipeline.teacher import TeacherStages
+from megatron_lite.sharding.freezing import freeze
 from megatron_lite.tensor_parallel.group import TensorParallelGroup
+from megatron_lite.tensor_parallel.head import VocabParallelHead
 from megatron_lite.training.batches import HostBatch, total_counts
 from megatron_lite.training.block_options import prepare_block
 from megatron_lite.training.expert_load import ExpertLoad, load_metrics
@@ -112,7 +115,11 @@ class TrainEngine:
             stage: Stage({index: blocks[index] for index in self.partition.stages[stage]}, names, self.zero)
             for stage in self.partition.stages_of(self.mesh.pp.rank)
         }
-        self._executor = Executor(self._stages, self.partition, self.mesh, self.zero, self._expected_inputs)
+        self.teacher = _teacher_engine(model.teacher, world, layout, compute) if model.teacher else None
+        teacher_stages = self.teacher._as_teacher() if self.teacher else None
+        self._executor = Executor(
+            self._stages, self.partition, self.mesh, self.zero, self._expected_inputs, teacher_stages
+        )
 
     @property
     def further_terms(self) -> list[str]:
@@ -185,6 +192,10 @@ class TrainEngine:
         schedule = forward_schedule(self.partition.placement, len(batches))
         return self._run(schedule, batches, sums or NamedSums(self._declared_terms))
 
+    def outputs(self, batches: Sequence[HostBatch]) -> list[Activations]:
+        """Returns the same for micro-batches that are still on the host."""
+        return self.forward([self._on_device(batch, 1.0, training=False) for batch in batches])
+
     def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> Totals:
         """Sums every term over all samples. Each round of micro-batches goes through the pipeline as one."""
         sums, results, counts = NamedSums(self._declared_terms), [], np.zeros(len(COUNTED))
@@ -201,6 +212,11 @@ class TrainEngine:
         yield
         for stage in self._stages.values():
             stage.observer = None
+
+    def _as_teacher(self) -> TeacherStages:
+        self._modules.eval()
+        head = next((each for each in self._modules.modules() if isinstance(each, VocabParallelHead)), None)
+        return TeacherStages(self._stages, self.partition, self.zero, self._expected_inputs, self.terms, head)
 
     def _build_blocks(self, pipeline_rank: int, adapt: Callable[[nn.Module], None] | None) -> dict[int, nn.Module]:
         # Another rank's blocks are only looked at, so not even their buffers get memory.
@@ -229,14 +245,15 @@ class TrainEngine:
         mesh = self.mesh
         arrays = batch.arrays | {"is_real": batch.is_real} if self.model.has_experts else batch.arrays
         moved = self.model.micro_batch(local_cp_tokens(arrays, mesh.cp), mesh.device)
-        moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary)
+        teacher = self.teacher._on_device(batch, 1.0, training=False) if self.teacher else None
+        moved = replace(moved, token_weight=token_weight, lengths_vary=batch.lengths_vary, teacher=teacher)
         if not (training and self.model.has_dropout):
             return moved
         keys = [derive_seed(self._seed, "dropout", index) % 2**32 for index in batch.sample_indices]
         kernel_seed = derive_seed(keys[0], mesh.cp.rank * mesh.tp.size + mesh.tp.rank)  # other tokens or heads on each
         return replace(moved, dropout_keys=to_device(np.array(keys, np.int64), mesh.device), kernel_seed=kernel_seed)
 
-    def _expected_inputs(self, block: int, batch: MicroBatch) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    def _expected_inputs(self, block: int, batch: MicroBatch) -> Shapes:
         shapes = self.model.activation_shapes(block, batch, self._group) if block > batch.first_block else []
         return [(tuple(shape), self.model.activation_type(self._like.dtype)) for shape in shapes]
 
@@ -280,3 +297,9 @@ class TrainEngine:
         AsyncWork([summing, all_reduce(numbers[count:], group, MAX) if to_maximise else None]).wait()
         totals = numbers.cpu().tolist()
         return totals[:count], totals[count:]
+
+
+def _teacher_engine(teacher: Model, world: World, layout: LayoutConfig, compute: ComputeConfig) -> TrainEngine:
+    """FP8's rounding would change what is taught, so a teacher keeps the run's half precision."""
+    plain = replace(compute, fp8_format=None)
+    return TrainEngine(teacher, world, teacher_layout(teacher, layout), plain, OptimizerConfig(), adapt=freeze)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_lite.checkpoint.adapters import NewAdapters
-from megatron_lite.checkpoint.stored_model import ModelRecord
+from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.run import BatchSizes
@@ -23,6 +23,7 @@ from megatron_lite.kernels.apex import require_apex
 from megatron_lite.kernels.fp8 import require_fp8_device
 from megatron_lite.layers.lora import adapter_tensors, add_adapters
 from megatron_lite.layers.objective import ACCURACY, LOSS, Loss, Metric
+from megatron_lite.layers.preferences import REWARD_ACCURACY
 from megatron_lite.models.model import Model
 from megatron_lite.optim.learning_rate import LearningRateSchedule
 from megatron_lite.optim.loss_scale import LossScale
@@ -38,6 +39,7 @@ from megatron_lite.training.expert_load import LOAD_METRICS
 from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.training.optimizer_checks import optimizer_notices, require_stored_state, trained_tensors
+from megatron_lite.training.reference import Reference
 from megatron_lite.training.state import resumed_schedule
 from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.errors import require
@@ -73,12 +75,16 @@ class Job:
     callbacks: Sequence[Callback] = ()  # the user's
     mix_history: MixHistory | None = None  # of token files in our own order
     evaluation_fingerprint: str = ""  # of what a change of mix leaves alone
+    teacher: StoredModel | None = None  # the weights of `model.teacher`
+    reference: Reference | None = None  # DPO's
 
     @property
     def noted_settings(self) -> dict[str, Any]:
         """Returns settings that a checkpoint stores only to warn when a resumed run changes them."""
-        optimizer = asdict(self.settings.optimizer).items()
-        noted = {name: list(value) if isinstance(value, tuple) else value for name, value in optimizer}  # as in JSON
+        settings = self.settings
+        values = asdict(settings.optimizer) | asdict(settings.distillation) | asdict(settings.preferences)
+        del values["reference_model"]  # which is checked by its weights
+        noted = {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}  # as in JSON
         return {"global_batch_size": self.batch_sizes.full, **noted}
 
     @property
@@ -112,11 +118,16 @@ class Job:
 
     def tensor_sources(self) -> dict[str, TensorSource]:
         """Returns where each state of the engine comes from."""
-        stored, random = self.load_plan.stored, RandomWeights.for_job(self.settings.run.seed, self.settings.compute)
+        stored = self.load_plan.stored
+        if stored and self.load_plan.resumes:
+            return {FROZEN: (stored.base or stored).weights, **stored.tensors}
+        return self.starting_weights(stored)
+
+    def starting_weights(self, stored: StoredModel | None) -> dict[str, TensorSource]:
+        """Returns the sources that make the engine compute as that model does. New adapters change nothing."""
+        random = RandomWeights.for_job(self.settings.run.seed, self.settings.compute)
         if stored is None:
             return {FROZEN: random, WEIGHT: random}
-        if self.load_plan.resumes:
-            return {FROZEN: (stored.base or stored).weights, **stored.tensors}
         return {FROZEN: stored.weights, WEIGHT: NewAdapters(stored.weights, random) if self.lora else stored.weights}
 
     def signature(self) -> dict[str, str]:
@@ -135,6 +146,8 @@ class Job:
             "the step that --save holds, which all machines must share,": str(self.load_plan.train_state.step),
             "the unfinished evaluation": str(self.unfinished_evaluation),
             "the weights": stored.weights.fingerprint() if stored else "random",
+            "the teacher": self.teacher.weights.fingerprint() if self.teacher else "none",
+            "the reference": str(self.reference and self.reference.origin["fingerprint"]),
         }
 
     def first_loss_scale(self) -> LossScale | None:
@@ -199,6 +212,7 @@ def plan_job(
     notices: Sequence[str] = (),
     scorer: Scorer | None = None,
     freeze_patterns: Sequence[str] = (),
+    teacher: StoredModel | None = None,
 ) -> Job:
     """Checks a job and settles its length. `open_data` takes the keywords of `open_datasets`."""
     load_plan = load_plan if settings.checkpoint.load_optim else _without_optimizer(load_plan, settings)
@@ -252,6 +266,7 @@ def plan_job(
         scorer=scorer,
         mix_history=data.resumable_history,
         evaluation_fingerprint=data.evaluation_fingerprint,
+        teacher=teacher,
     )
     if not (load_plan.stored and load_plan.state and state.step < steps):
         return job
@@ -342,6 +357,7 @@ def _check_evaluation(settings: TrainingSettings, data: Datasets, scorer: Scorer
         return
     given = f"--metric-for-best-model {checkpoint.metric_for_best_model}"
     known = ["valid_loss", "train_loss", *(scorer.names if scorer else ())]
+    known += [f"valid_{REWARD_ACCURACY}"] if settings.preferences.reads_pairs else []
     require(checkpoint.best_metric in known, f"{given} is none of this run's scores: {', '.join(known)}.")
     if checkpoint.save_total_limit <= 0:
         notices.append(f"{given} has no effect without --save-total-limit, as all checkpoints are kept.")

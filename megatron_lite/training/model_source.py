@@ -29,7 +29,7 @@ from megatron_lite.config.resolve import Command
 from megatron_lite.config.settings import ConvertSettings, ModelSettings, PretrainSettings, TrainingSettings
 from megatron_lite.config.span_corruption import SpanCorruptionConfig
 from megatron_lite.data.sft.chat.template import read_chat_template
-from megatron_lite.data.sft.dataset import SftExample
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer
 from megatron_lite.models.family import Family, Transformer
 from megatron_lite.models.registry import (

@@ -22,6 +22,7 @@ from megatron_lite.models.registry import default_family
 from megatron_lite.training.job import Job, plan_job, require_installed
 from megatron_lite.training.load_plan import as_eval_only
 from megatron_lite.training.model_source import ModelSource
+from megatron_lite.training.teacher import attach_teacher
 from megatron_lite.utils.errors import UserError, require
 
 _OpenData = Callable[..., Datasets]
@@ -35,7 +36,7 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
     or_text = "" if is_encoder_decoder else " or --train-data FILE"
     no_data = f"There is no data to train on. Give --data-path PREFIX{or_text}, or try out --mock-data."
     is_demo = not settings.names_data
-    require(not (is_demo and names_model), no_data)
+    require(not (is_demo and (names_model or settings.distillation.teacher)), no_data)
     settings = as_eval_only(_with_sample(settings, scratch) if is_demo else settings)
     source = ModelSource(settings, is_encoder_decoder)
     plan = source.load_plan()
@@ -51,6 +52,7 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
         notices.append("No model was named, so this trains the tiny preset. See --model and --load.")
     model = source.for_pretraining(plan.stored, settings.run.seq_length, settings.spans)
     tokenizer = source.tokenizer_for(plan.stored)
+    teacher = attach_teacher(model, settings, tokenizer, notices)
     if is_encoder_decoder:
         open_data = _span_corruption(settings, model, tokenizer, notices)
     else:
@@ -68,6 +70,7 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
         open_data=partial(open_data, start=start),
         tokenizer=tokenizer,
         notices=notices,
+        teacher=teacher,
     )
     return replace(job, notices=[*job.notices, *_on_unrecorded_mix(job)])
 

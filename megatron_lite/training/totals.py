@@ -10,7 +10,7 @@ from megatron_lite.distributed.async_work import AsyncWork
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
 from megatron_lite.distributed.mesh import Mesh
-from megatron_lite.layers.objective import COUNTED, Loss, Metric
+from megatron_lite.layers.objective import COUNTED, Loss, Metric, TotalLoss
 from megatron_lite.training.batches import HostBatch, total_counts
 
 
@@ -27,7 +27,10 @@ class Totals:
         return Totals(self.terms, sums, {name: self.counts[name] + other.counts[name] for name in self.counts})
 
     def means(self) -> dict[str, float]:
-        return {name: self.sums[name] / max(self.counts[term.per], 1) for name, term in self.terms.items()}
+        means = {name: self.sums[name] / max(self.counts[term.per], 1) for name, term in self.terms.items()}
+        weighted = {name: term.weight * means[name] for name, term in self.terms.items() if isinstance(term, Loss)}
+        totals = {name: term.parts for name, term in self.terms.items() if isinstance(term, TotalLoss)}
+        return means | {name: sum(weighted[part] for part in parts) for name, parts in totals.items()}
 
 
 class LossGradients:

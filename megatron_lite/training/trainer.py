@@ -10,11 +10,13 @@ from typing import Any
 
 from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import step_folder
+from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.signals import on_stop_signals
 from megatron_lite.distributed.trace import traced
+from megatron_lite.sharding.parameters import FROZEN, TensorSource
 from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import BatchPrefetcher
 from megatron_lite.training.callbacks.callback import Callback, Row
@@ -29,6 +31,7 @@ from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import Job
 from megatron_lite.training.non_finite import find_origin
 from megatron_lite.training.outliers import OutlierRule
+from megatron_lite.training.reference import LOG_PROBS_FILE, Reference, log_probs_file, with_reference
 from megatron_lite.training.stopping import StopConditions
 from megatron_lite.training.watchdog import Watchdog
 from megatron_lite.utils.console import say
@@ -135,13 +138,17 @@ class Trainer:
         self._data = job.open_data()
         self.engine = job.build_engine(world)
         self.say(describe_job(job, self.engine.partition, self._data))
-        if job.load_plan.stored:
-            require_intact(job.load_plan.stored, world.group)
-        with keeping_files_open():
-            for state_name, source in job.tensor_sources().items():
-                self.engine.zero.load(state_name, source)
+        if job.reference and job.reference.model:  # the engine borrows its weights, before it gets its own
+            self._load(self.engine, job.reference.model, job.starting_weights(job.reference.model))
+            self._score_with_reference(job.reference)
+        self._load(self.engine, job.load_plan.stored, job.tensor_sources())
+        if job.reference and not job.reference.model:
+            self._score_with_reference(job.reference)
+        if job.teacher and self.engine.teacher:
+            self._load(self.engine.teacher, job.teacher, {FROZEN: job.teacher.weights})
+            self.engine.teacher.zero.wait()
         self.engine.zero.optimizer.updates = self.state.updates
-        self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh.dp)
+        self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh)
         self.evaluator = Evaluator(job, self._data, self.engine)
         self._stragglers = StragglerDetector(self.engine.mesh, job.settings.health.straggler_threshold)
         self._callbacks = [
@@ -153,6 +160,20 @@ class Trainer:
             *([self.checkpointer] if self.checkpointer else []),
             self.evaluator,
         ]
+
+    def _load(self, engine: TrainEngine, stored: StoredModel | None, sources: Mapping[str, TensorSource]) -> None:
+        if stored:
+            require_intact(stored, self.world.group)
+        with keeping_files_open():
+            for state_name, source in sources.items():
+                engine.zero.load(state_name, source)
+
+    def _score_with_reference(self, reference: Reference) -> None:
+        run = self.job.settings.run
+        log_probs = reference.complete(self.engine, run.eval_micro_batch_size or run.micro_batch_size, self.say)
+        self._data = with_reference(self._data, log_probs)
+        if self.checkpointer and self.rank == 0:
+            self.checkpointer.saver.state_files[LOG_PROBS_FILE] = log_probs_file(log_probs)
 
     def _train(self) -> None:
         self.call("on_train_start")

@@ -94,7 +94,7 @@ class Verification:
         # fp32 shows a real fault, which half precision's rounding could hide.
         compute = self.settings.compute
         for precision in dict.fromkeys(("fp32", str(compute.precision))):
-            if precision != "fp32" and self.model.has_experts:
+            if precision != "fp32" and any(each and each.has_experts for each in (self.model, self.model.teacher)):
                 report(f"Rounding to {precision} flips a router's choices, so here each token takes every expert.")
             self._judge(precision, self.differences(precision, world), _TOLERANCES[precision], report)
         if compute.fp8_format:
@@ -166,6 +166,8 @@ class Verification:
         weights = _LivelyWeights.for_job(seed, self.settings.compute)  # the layout's generator, for the reference too
         for state_name in (FROZEN, WEIGHT):
             engine.zero.load(state_name, weights)
+        if engine.teacher:
+            engine.teacher.zero.load(FROZEN, _LivelyWeights.for_job(seed + 1, self.settings.compute))
         return engine
 
 

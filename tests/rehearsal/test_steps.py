@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import counts
-from megatron_lite.data.sft.dataset import SftDataset, SftExample
+from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.layers.mlp import MLP
 from megatron_lite.layers.transformer import TransformerLayer

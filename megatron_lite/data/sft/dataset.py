@@ -1,103 +1,149 @@
-"""Sources and targets as tokens, and as the samples of a run."""
+"""Fine-tuning examples as the samples of a run."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from megatron_lite.data import _native
+from megatron_lite.data.pretrain.blend import blend_order
 from megatron_lite.data.samples import IGNORED_LABEL, padded_rows
+from megatron_lite.data.sft.example import SftExample
+from megatron_lite.data.sft.packing import Packing
+from megatron_lite.data.sft.rows import Arrays, packed_batch, padded_batch
 from megatron_lite.utils.seeds import derive_seed
 
-
-@dataclass(frozen=True, slots=True)
-class SftExample:
-    source: np.ndarray
-    target: np.ndarray
-    source_tokens_cut: int
-    target_tokens_cut: int
-    reference: str  # the target's text, uncut
-    task: str = ""
-    dataset: str = ""
-    has_loss: np.ndarray | None = None  # of a chat, for each of `tokens`
-
-    @property
-    def tokens(self) -> np.ndarray:
-        return np.concatenate([self.source, self.target])
-
-    @property
-    def loss_mask(self) -> np.ndarray:
-        """Returns which of `tokens` are trained. Nothing comes before the first, so it never is."""
-        positions = np.arange(len(self.source) + len(self.target))
-        return positions >= len(self.source) if self.has_loss is None else self.has_loss & (positions > 0)
+_blend_order = lru_cache(maxsize=4)(blend_order)
 
 
 @dataclass(frozen=True)
 class SftDataset:
     """Serves fine-tuning examples in batches, shuffled anew in each epoch if there is a seed."""
 
-    pairs: Sequence[SftExample]
+    examples: Sequence[SftExample]
     has_encoder: bool
     seed: int | None = None
+    sources: Mapping[str, range] = field(default_factory=dict)  # their examples by name, if they are kept apart
+    weights: tuple[float, ...] = ()  # with these, the sources are interleaved, and each has epochs of its own
+    packing: Packing | None = None
+    reference_log_probs: Mapping[int, float] | None = None  # for DPO, by each sequence's digest
 
     @property
     def per_epoch(self) -> int:
-        return len(self.pairs)
+        return len(self.examples)
+
+    @property
+    def holds_pairs(self) -> bool:
+        return bool(self.examples) and self.examples[0].rejected is not None
+
+    def sequences(self) -> Iterator[SftExample]:
+        return (sequence for example in self.examples for sequence in example.sequences)
+
+    def number_at(self, position: int) -> int:
+        """Returns the number of the example that is read at a position of the run."""
+        numbers, name = range(len(self.examples)), "pairs"
+        if self.weights:
+            source, position = _blend_order(self.weights).locate(position)
+            numbers, name = list(self.sources.values())[source], f"source {source}"
+        epoch, visit = divmod(position, len(numbers))
+        if self.seed is None:
+            return numbers[visit]
+        return numbers[_native.permuted(visit, len(numbers), derive_seed(name, self.seed, epoch))]
 
     def at(self, position: int) -> SftExample:
-        epoch, visit = divmod(position, len(self.pairs))
-        if self.seed is None:
-            return self.pairs[visit]
-        return self.pairs[_native.permuted(visit, len(self.pairs), derive_seed("pairs", self.seed, epoch))]
+        return self.examples[self.number_at(position)]
 
     def sizes(self, positions: Sequence[int]) -> list[int]:
-        return [len(pair.source) + len(pair.target) for pair in map(self.at, positions)]
+        return [sum(sequence.length for sequence in example.sequences) for example in map(self.at, positions)]
 
-    def batch(self, positions: Sequence[int]) -> dict[str, np.ndarray]:
-        pairs = [self.at(position) for position in positions]
-        if self.has_encoder:
-            return {
-                "source": padded_rows([pair.source for pair in pairs]),
-                "labels": padded_rows([pair.target for pair in pairs], IGNORED_LABEL),
-                "source_lengths": np.array([len(pair.source) for pair in pairs]),
-                "target_lengths": np.array([len(pair.target) for pair in pairs]),
-            }
-        # Padding needs no mask here, as no token sees what follows it.
-        tokens = [pair.tokens[:-1] for pair in pairs]
-        labels = [np.where(pair.loss_mask, pair.tokens, IGNORED_LABEL)[1:] for pair in pairs]
-        return {"tokens": padded_rows(tokens), "labels": padded_rows(labels, IGNORED_LABEL)}
+    def batch(self, positions: Sequence[int]) -> Arrays:
+        examples = [self.at(position) for position in positions]
+        if not self.has_encoder:
+            return self._with_reference(padded_batch(examples), examples)
+        return {
+            "source": padded_rows([example.source for example in examples]),
+            "labels": padded_rows([example.target for example in examples], IGNORED_LABEL),
+            "source_lengths": np.array([len(example.source) for example in examples]),
+            "target_lengths": np.array([len(example.target) for example in examples]),
+        }
+
+    def packed_rows(
+        self, positions: Sequence[int], micro_batch_size: int, rank: int, ranks: int, fewest: int
+    ) -> Iterator[tuple[list[int], Arrays]]:
+        """Yields the positions and the arrays of each of a rank's micro-batches.
+
+        Before it is rounded up, none has more tokens than the largest padded micro-batch could.
+        """
+        assert self.packing
+        examples = [self.at(position) for position in positions]
+        lengths = [_input_lengths(example) for example in examples]
+        for row in self.packing.deal(lengths, micro_batch_size * self._longest, ranks, fewest)[rank]:
+            own = [examples[number] for number in row]
+            yield [positions[number] for number in row], self._with_reference(packed_batch(own, self.holds_pairs), own)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for pair in self.pairs:
+        for each in self.sequences():
             digest.update(
-                b"%d %d %b%b" % (len(pair.source), len(pair.target), pair.source.tobytes(), pair.target.tobytes())
+                b"%d %d %b%b" % (len(each.source), len(each.target), each.source.tobytes(), each.target.tobytes())
             )
+        if self.weights:
+            digest.update(repr((self.weights, list(self.sources.values()))).encode())
         return digest.hexdigest()[:16]
 
     def describe(self) -> str:
-        sources = sum(pair.source_tokens_cut > 0 for pair in self.pairs)
-        targets = sum(pair.target_tokens_cut > 0 for pair in self.pairs)
-        tokens = sum(len(pair.source) + len(pair.target) for pair in self.pairs)
-        trained = sum(int(pair.loss_mask.sum()) for pair in self.pairs)
+        sources = sum(each.source_tokens_cut > 0 for each in self.sequences())
+        targets = sum(each.target_tokens_cut > 0 for each in self.sequences())
+        tokens = sum(each.length for each in self.sequences())
+        trained = sum(int(each.loss_mask.sum()) for each in self.sequences())
         return (
-            f"{len(self.pairs):,} examples, {tokens:,} tokens, {trained:,} with loss; "
-            f"{sources:,} sources and {targets:,} targets were cut"
+            f"{len(self.examples):,} {'pairs' if self.holds_pairs else 'examples'}, {tokens:,} tokens, "
+            f"{trained:,} with loss; {sources:,} sources and {targets:,} targets were cut"
         )
+
+    def describe_mix(self) -> list[str]:
+        """Returns a line for each source that has a weight."""
+        shares = [weight / sum(self.weights) for weight in self.weights]
+        return [
+            f"{name}: {len(numbers):,} of them, {share:.1%} of the run, "
+            f"read {share * self.per_epoch / len(numbers):,.2f} times in an epoch"
+            for share, (name, numbers) in zip(shares, self.sources.items(), strict=False)
+        ]
 
     def cut_notices(self, split: str) -> list[str]:
         """Returns notices of how many tokens each length limit cuts, and which limit would keep them all."""
+        sequences = list(self.sequences())
         sides = {
-            "source": [(len(pair.source), pair.source_tokens_cut) for pair in self.pairs if pair.source_tokens_cut],
-            "target": [(len(pair.target), pair.target_tokens_cut) for pair in self.pairs if pair.target_tokens_cut],
+            "source": [(len(each.source), each.source_tokens_cut) for each in sequences if each.source_tokens_cut],
+            "target": [(len(each.target), each.target_tokens_cut) for each in sequences if each.target_tokens_cut],
         }
         notices = []
         for side, cuts in sides.items():
             if cuts:
                 total, longest = sum(lost for _, lost in cuts), max(kept + lost for kept, lost in cuts)
                 notices.append(
-                    f"{len(cuts):,} of the {len(self.pairs):,} {split} {side}s are cut, and lose {total:,} tokens. "
+                    f"{len(cuts):,} of the {len(sequences):,} {split} {side}s are cut, and lose {total:,} tokens. "
                     f"--max-{side}-length {longest} would keep all."
                 )
         return notices
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(sum(_input_lengths(example)) for example in self.examples)
+
+    def _with_reference(self, arrays: Arrays, examples: Sequence[SftExample]) -> Arrays:
+        """Adds "reference_log_probs", which has each sample's chosen and rejected answer in turn."""
+        if self.reference_log_probs is None:
+            return arrays
+        # Reading ahead reaches past the run's end, whose pairs have not been scored.
+        known = [self.reference_log_probs.get(each.digest, math.nan) for pair in examples for each in pair.sequences]
+        padding = [0.0] * (2 * len(arrays["sample_sizes"]) - len(known))
+        return arrays | {"reference_log_probs": np.array([*known, *padding], np.float64)}
+
+
+def _input_lengths(example: SftExample) -> list[int]:
+    """A causal model does not read a sequence's last token."""
+    return [sequence.length - 1 for sequence in example.sequences]

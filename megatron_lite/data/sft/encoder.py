@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_lite.config.sft import PromptConfig
 from megatron_lite.data.sft.chat.template import Chat
-from megatron_lite.data.sft.dataset import SftExample
+from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.examples import TextExample
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.utils.errors import UserError, require
@@ -63,7 +63,7 @@ class SftEncoder:
         source_excess, target_excess = max(0, len(body) - room), max(0, len(target) + 1 - self._target_length)
         if source_excess:
             text, prompt_suffix = self._parts(example)
-            ending = body[_shared_start(body, self._ids(text)[0]) :] if prompt_suffix else []
+            ending = body[shared_start(body, self._ids(text)[0]) :] if prompt_suffix else []
             require(
                 len(ending) < room,
                 f"--max-source-length leaves no room for any text before {prompt_suffix!r}. Raise it.",
@@ -110,7 +110,7 @@ class SftEncoder:
             first, (piece,) = known_token, self.tokenizer.encode_chat([text[known_offset:offset]])
             if piece and piece[:1] != ids[first : first + 1]:  # a tokenizer may begin a text in a way of its own
                 first, (piece,) = 0, self.tokenizer.encode_chat([text[:offset]])
-            shared = _shared_start(piece, ids[first : first + len(piece)])
+            shared = shared_start(piece, ids[first : first + len(piece)])
             tokens[offset] = self._token_after(piece[shared:], ids, first + shared)
             if not tokens[offset]:
                 known_offset, known_token = offset, tokens[offset].start
@@ -133,6 +133,6 @@ class SftEncoder:
         return self.tokenizer.encode_batch(texts, add_special_tokens=False) if texts else []
 
 
-def _shared_start(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_start(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from megatron_lite.config.sft import PromptConfig
 from megatron_lite.data.readers.reader import RecordReader
@@ -14,11 +14,13 @@ from megatron_lite.data.readers.record import BadRecord, Record, list_keys, requ
 from megatron_lite.data.sft.chat.conversation import ALPACA_KEYS, CONTEXT_KEYS, alpaca_turns, decoded, read_conversation
 from megatron_lite.data.sft.chat.template import Chat, ChatTemplate
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 _MESSAGES_KEYS = ("messages", "conversations", "conversation")
 _KNOWN_KEYS = (*_MESSAGES_KEYS, *CONTEXT_KEYS, *ALPACA_KEYS, "prompt", "completion", "source", "target")
 _MOST_OMISSIONS = 12  # that are reported for one flag
+
+Example = TypeVar("Example")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,10 @@ class TextExample:
     prompt_suffix: str = ""  # follows the source, and stays when that is cut
     task: str = ""
     dataset: str = ""
+
+    @property
+    def is_answer_empty(self) -> bool:
+        return not self.target.strip()
 
 
 class ExampleReader:
@@ -57,8 +63,18 @@ class ExampleReader:
             if self._has_default_fields(target_field):
                 alternatives += [["prompt", "completion"][:pair_length], ["instruction", "output"][:pair_length]]
         reader = RecordReader(names, flag, keys, keys_flag, config, alternatives, _KNOWN_KEYS)
+        return self._read_all(reader, lambda record: self._example(record, target_field), flag, limit, notices)
+
+    def _read_all(
+        self,
+        reader: RecordReader,
+        convert: Callable[[Record], Example],
+        flag: str,
+        limit: int | None,
+        notices: list[str],
+    ) -> list[Example]:
         self._omissions.clear()
-        examples = list(islice(reader.read(lambda record: self._example(record, target_field)), limit))
+        examples = list(islice(reader.read(convert), limit))
         self._omissions.update(omission for each in examples if isinstance(each, Chat) for omission in each.omissions)
         commonest = sorted(self._omissions.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OMISSIONS]
         counted = [f"{count:,} of {len(examples):,} records {omission}." for omission, count in commonest]
@@ -120,7 +136,7 @@ class ExampleReader:
         return self._pair(record, source_field, target_field)
 
     def _pair(self, record: Record, source_field: str, target_field: str | None) -> TextExample | Chat:
-        if _is_chat(record.fields.get(source_field)):
+        if is_chat(record.fields.get(source_field)):
             completion = record.fields.get(target_field) if target_field else []
             if isinstance(completion, str):
                 completion = [{"role": "assistant", "content": completion}]
@@ -128,6 +144,8 @@ class ExampleReader:
                 completion = _messages(record, target_field)
             used = [source_field, target_field or "completion"]
             return self._chat(record, _messages(record, source_field), completion or [], bool(target_field), used)
+        if {"chosen", "rejected"} <= record.fields.keys() and target_field and target_field not in record.fields:
+            raise UserError(f"{record.where} is a preference pair. Add --objective dpo, simpo or orpo.")
         source = record.text(source_field, "--source-field")
         target = "" if target_field is None else record.text(target_field, "--target-field")
         # A file of prompts may well hold the answers too.
@@ -149,13 +167,17 @@ class ExampleReader:
     def _chat(
         self, record: Record, prompt: Sequence[Any], turns: Sequence[Any], has_answer: bool, used_keys: Sequence[str]
     ) -> Chat:
+        chat = self._rendered(record, prompt, turns, has_answer)
+        self._count_unread(record, [key for key in record.fields if key not in (*used_keys, *CONTEXT_KEYS)])
+        return chat
+
+    def _rendered(self, record: Record, prompt: Sequence[Any], turns: Sequence[Any], has_answer: bool) -> Chat:
         try:
             conversation = read_conversation(record.fields, prompt, turns)
             chat = self.template.with_answers(conversation) if has_answer else self.template.prompt(conversation)
         except BadRecord as fault:
             raise BadRecord(f"{record.where}: {fault}") from None
         require_unicode(chat.text, record.where)
-        self._count_unread(record, [key for key in record.fields if key not in (*used_keys, *CONTEXT_KEYS)])
         return chat
 
     def _count_unread(self, record: Record, keys: Sequence[str]) -> None:
@@ -164,7 +186,7 @@ class ExampleReader:
         self._omissions.update(f"have the key {key[:40]!r}, which is not read" for key in filled)
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(each, dict) and {"role", "from"} & set(each) for each in value)
 
 

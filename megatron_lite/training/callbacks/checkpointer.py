@@ -101,6 +101,7 @@ class Checkpointer(Callback):
                 "recent_steps": trainer.outliers.recent.to_stored(),
                 "unlogged_steps": trainer.step_logger.to_stored(),
                 "settings": job.noted_settings,
+                "reference": job.reference and job.reference.origin,
                 "data": job.data_identity,
                 "mixes": job.mix_history.to_stored() if job.mix_history else None,
                 "evaluation_data": job.evaluation_fingerprint,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import Samples, group_positions
 from megatron_lite.distributed.trace import traced
-from megatron_lite.layers.objective import LOSS
+from megatron_lite.layers.objective import CROSS_ENTROPY, LOSS
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.engine import TrainEngine
@@ -81,8 +81,9 @@ class Evaluator(Callback):
         means, further = totals.means(), self._engine.further_terms
         row = {f"{split}_{name}": means[name] for name in (LOSS, *further)}
         line = f"step {step}: {split} loss {means[LOSS]:.4f}"
-        if LOSS not in self._job.model.loss_terms():  # it is a cross-entropy
-            row[f"{split}_ppl"] = perplexity = math.exp(min(means[LOSS], 20))
+        if LOSS not in self._job.model.loss_terms():  # it is a cross-entropy, or a student's has that beside it
+            cross_entropy = means[CROSS_ENTROPY if self._engine.teacher else LOSS]
+            row[f"{split}_ppl"] = perplexity = math.exp(min(cross_entropy, 20))
             line += f", perplexity {perplexity:.2f}"
         trainer.say(", ".join([line, *(f"{name} {means[name]:.4g}" for name in further)]))
         if 0 < len(by_source) <= _SOURCES_ON_THE_CONSOLE:
@@ -111,10 +112,10 @@ class Evaluator(Callback):
         return sum(parts[1:], parts[0]), losses
 
     def _totals(self, samples: Samples, indices: Sequence[int]) -> Totals:
-        size, group = self._micro_batch_size, self._engine.mesh.dp
+        size, group, pp = self._micro_batch_size, self._engine.mesh.dp, self._engine.mesh.pp.size
         per_round = size * group.size * _MICRO_BATCHES_PER_ROUND
         rounds = (indices[start : start + per_round] for start in range(0, len(indices), per_round))
-        return self._engine.evaluate(make_micro_batches(samples, each, size, group) for each in rounds)
+        return self._engine.evaluate(make_micro_batches(samples, each, size, group, pp) for each in rounds)
 
     def _sample_indices(self, samples: Samples, batches: int) -> range:
         count = batches * self._job.batch_sizes.full

@@ -58,6 +58,12 @@ def alpaca_turns(record: Record, question: str, answer: str | None) -> list[Mess
     return [{"role": "assistant" if number % 2 else "user", "content": text} for number, text in enumerate(texts)]
 
 
+def is_answer(stored: Any) -> bool:
+    """Returns whether a message, in any form that a record may have, is the assistant's."""
+    role = stored.get("role") or stored.get("from") if isinstance(stored, dict) else None
+    return _SHAREGPT_ROLES.get(str(role).strip().lower()) == "assistant"
+
+
 def content_text(message: Message) -> str:
     content = message.get("content", "")
     return content if isinstance(content, str) else "".join(part["text"] for part in content)

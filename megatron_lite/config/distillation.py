@@ -1,0 +1,29 @@
+"""Learning a teacher's distribution over the next token."""
+
+from dataclasses import dataclass
+
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
+
+FORWARD_KL, REVERSE_KL, JSD = "forward_kl", "reverse_kl", "jsd"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillationConfig(OptionGroup):
+    """Distillation."""
+
+    teacher: str | None = option(
+        None, "A model with the same vocabulary to learn from: whatever --load takes.", is_local=True
+    )
+    distillation_loss: str = option(
+        FORWARD_KL, "The divergence between teacher and student.", choices=(FORWARD_KL, REVERSE_KL, JSD)
+    )
+    distillation_temperature: float = option(
+        1.0, "Divides both models' logits. The divergence is multiplied by its square.", above=0
+    )
+    distillation_weight: float = option(
+        1.0, "The divergence's share of the loss. The labels' cross-entropy has the rest.", at_least=0, at_most=1
+    )
+    jsd_beta: float = option(0.5, "The teacher's share of the mixture that jsd compares both with.", above=0, below=1)
+
+    def unused_flag_rules(self) -> list[UnusedFlagRule]:
+        return [UnusedFlagRule(self.distillation_loss != JSD, ["jsd_beta"], "without --distillation-loss jsd")]

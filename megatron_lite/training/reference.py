@@ -1,0 +1,174 @@
+"""DPO's reference: a number for each answer, which the run's own engine computes before it trains.
+
+Checkpoints keep the numbers by each sequence's digest, so the reference's weights are needed again only for new pairs.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatron_lite.checkpoint.adapters import changed_options
+from megatron_lite.checkpoint.carried import source_name
+from megatron_lite.checkpoint.stored_model import StoredModel
+from megatron_lite.data.pretrain.splits import Datasets
+from megatron_lite.data.samples import Samples
+from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.distributed.collectives import all_reduce
+from megatron_lite.distributed.device import to_device
+from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.load_plan import LoadPlan
+from megatron_lite.utils.errors import UserError, require
+
+LOG_PROBS_FILE = "reference_log_probs.bin"
+_RECORD = np.dtype([("digest", "<u8"), ("log_prob", "<f8")])
+_MICRO_BATCHES_PER_ROUND = 64
+_SECONDS_BETWEEN_LINES = 60
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a run knows of its reference, and what it has yet to compute."""
+
+    origin: Mapping[str, Any]  # its "name" and "fingerprint", which are None for random weights
+    known: Mapping[int, float]
+    unscored: SftDataset
+    model: StoredModel | None  # whose weights score those; None for the run's own first weights
+
+    def complete(self, engine: TrainEngine, micro_batch_size: int, report: Callable[[str], None]) -> dict[int, float]:
+        """Returns all log-probabilities. Every rank calls this, while its engine has the reference's weights."""
+        log_probs, pairs = dict(self.known), self.unscored.examples
+        per_round = micro_batch_size * engine.mesh.dp.size * _MICRO_BATCHES_PER_ROUND
+        started = reported = time.perf_counter()
+        for start in range(0, len(pairs), per_round):
+            if time.perf_counter() - reported > _SECONDS_BETWEEN_LINES:
+                report(f"The reference has scored {start:,} of {len(pairs):,} pairs.")
+                reported = time.perf_counter()
+            numbers = range(start, min(start + per_round, len(pairs)))
+            digests = [sequence.digest for number in numbers for sequence in pairs[number].sequences]
+            log_probs.update(zip(digests, self._score(engine, numbers, micro_batch_size), strict=True))
+        require(
+            np.isfinite(list(log_probs.values())).all(),
+            "The reference gives some answers no finite log-probability. Its weights are damaged, or overflow --fp16.",
+        )
+        if pairs:
+            report(f"The reference has scored {len(pairs):,} pairs in {time.perf_counter() - started:,.2f} s.")
+        return log_probs
+
+    def _score(self, engine: TrainEngine, numbers: range, micro_batch_size: int) -> list[float]:
+        mesh = engine.mesh
+        batches = make_micro_batches(self.unscored, numbers, micro_batch_size, mesh.dp, mesh.pp.size)
+        results = engine.outputs(batches)
+        scores = torch.zeros(len(numbers), 2, dtype=torch.float64, device=mesh.device)
+        if results and mesh.tp.rank == mesh.cp.rank == 0:
+            for batch, (of_batch,) in zip(batches, results, strict=True):
+                real = np.array(batch.sample_indices[: len(batch.sample_indices) - batch.fillers], np.int64)
+                scores.index_copy_(0, to_device(real - numbers.start, mesh.device), of_batch[: len(real)])
+        all_reduce(scores, mesh.world.group).wait()
+        return scores.flatten().cpu().tolist()
+
+
+def plan_reference(
+    plan: LoadPlan,
+    only_evaluates: bool,
+    given: str | None,
+    open_model: Callable[[str, str], StoredModel],
+    reads: Iterable[tuple[SftDataset, range]],
+) -> Reference:
+    """`given` is --reference-model, and `reads` are the positions that the run will read in each split."""
+    stored = plan.stored
+    # An evaluation of a DPO run keeps that run's reference, or all its rewards would be 0.
+    goes_on = plan.resumes or (only_evaluates and not given)
+    if not (stored and goes_on and stored.state and stored.state.get("reference")):
+        model = _given_reference(stored, given, open_model) if given else None
+        return Reference(_origin(model or stored), {}, _unscored(reads, {}), model)
+    origin, known = stored.state["reference"], _read_log_probs(stored)
+    unscored = _unscored(reads, known)
+    needs_weights = unscored.examples or given
+    return Reference(origin, known, unscored, _reopened(stored, origin, given, open_model) if needs_weights else None)
+
+
+def with_reference(data: Datasets, log_probs: Mapping[int, float]) -> Datasets:
+    def attach(samples: Samples) -> Samples:
+        assert isinstance(samples, SftDataset)
+        return replace(samples, reference_log_probs=log_probs)
+
+    return data.wrapped(attach)
+
+
+def log_probs_file(log_probs: Mapping[int, float]) -> bytes:
+    return np.fromiter(log_probs.items(), _RECORD, len(log_probs)).tobytes()
+
+
+def _read_log_probs(stored: StoredModel) -> dict[int, float]:
+    """The file's checksum is compared with those of the weights, before any step."""
+    path = stored.folder / LOG_PROBS_FILE
+    try:
+        return dict(np.fromfile(path, _RECORD).tolist())
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _origin(model: StoredModel | None) -> dict[str, Any]:
+    if model is None:
+        return {"name": None, "fingerprint": None}
+    return {"name": source_name(str(model.folder)), "fingerprint": model.weights.fingerprint()}
+
+
+def _unscored(reads: Iterable[tuple[SftDataset, range]], known: Mapping[int, float]) -> SftDataset:
+    pairs, packing = [], None
+    for samples, positions in reads:
+        packing = samples.packing
+        read = (samples.examples[number] for number in _numbers_read(samples, positions))
+        pairs += [pair for pair in read if any(sequence.digest not in known for sequence in pair.sequences)]
+    return SftDataset(pairs, has_encoder=False, packing=packing)
+
+
+def _numbers_read(samples: SftDataset, positions: range) -> Sequence[int]:
+    numbers: dict[int, None] = {}
+    for position in positions:
+        numbers[samples.number_at(position)] = None
+        if len(numbers) == len(samples.examples):
+            break
+    return list(numbers)
+
+
+def _given_reference(
+    start: StoredModel | None, name: str, open_model: Callable[[str, str], StoredModel]
+) -> StoredModel:
+    if start is None:
+        raise UserError("--reference-model is compared with a trained model. Add --load.")
+    model = open_model(name, "--reference-model")
+    changes = changed_options(start.record, model.record)
+    require(
+        not changes,
+        f"--reference-model {name} runs in the trained model's place, so it needs its architecture. It has "
+        f"{', '.join(changes[:5])}.",
+    )
+    return model
+
+
+def _reopened(
+    run: StoredModel, origin: Mapping[str, Any], given: str | None, open_model: Callable[[str, str], StoredModel]
+) -> StoredModel:
+    if run.base and not given and run.base.weights.fingerprint() == origin["fingerprint"]:
+        return run.base
+    need = f"This launch reads pairs that the reference of the run in {run.folder} has not scored."
+    require(
+        origin["name"],
+        f"{need} That run began with random weights, which are not kept. Start anew with --finetune and a new --save.",
+    )
+    advice = "Give the model that the run began with as --reference-model."
+    try:
+        model = open_model(given or origin["name"], "--reference-model")
+    except UserError as error:
+        raise UserError(str(error) if given else f"{need} It was {origin['name']}. {advice}") from None
+    require(
+        not model.weights.tensors or model.weights.fingerprint() == origin["fingerprint"],  # a dry run has none
+        f"{model.folder} holds other weights than the reference of the run in {run.folder}. {advice}",
+    )
+    return model
