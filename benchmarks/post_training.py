@@ -113,18 +113,21 @@ def _run_ours(contender: str, epoch: Epoch) -> Measurement:
 
 def _run_trl(contender: str, epoch: Epoch) -> Measurement:
     task = Task(partial(_train_with_trl, contender.partition(":")[2], epoch), epoch.ranks, epoch.device)
-    seconds, memories, losses = zip(*in_new_processes(task), strict=True)
-    return Measurement(sum(epoch.lengths) / max(seconds), max(memories), losses[0])
+    rates, memories, losses = zip(*in_new_processes(task), strict=True)
+    return Measurement(min(rates), max(memories), losses[0])
 
 
 def _train_with_trl(option: str, epoch: Epoch, world: World) -> tuple[float, float, float]:
-    """Returns the seconds of the steps and of a reference that is computed ahead, the peak memory and the mean loss."""
+    """Returns tokens/s over the steps and a reference that is computed ahead, the peak memory and the mean loss."""
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(epoch.ranks))
-    os.environ.update(LOCAL_WORLD_SIZE=str(epoch.ranks), MASTER_ADDR="127.0.0.1", TQDM_DISABLE="1")
+    os.environ.update(LOCAL_WORLD_SIZE=str(epoch.ranks), MASTER_ADDR="127.0.0.1")
     os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    import datasets
     import transformers
     import trl
 
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
     spans: list[float] = []
 
     class Clock(transformers.TrainerCallback):
@@ -149,7 +152,8 @@ def _train_with_trl(option: str, epoch: Epoch, world: World) -> tuple[float, flo
         loss = trainer.train().training_loss
         world.group.barrier()
     require(trainer.accelerator.num_processes == epoch.ranks, "TRL did not train on all ranks.")
-    return sum(spans), peak_memory_mib(world.device), loss
+    # Its own count has the rows that it repeats to fill its last step.
+    return trainer._total_train_tokens / sum(spans), peak_memory_mib(world.device), loss
 
 
 def _trl_trainer(option: str, epoch: Epoch, folder: str, world: World) -> Any:
@@ -168,7 +172,7 @@ def _trl_trainer(option: str, epoch: Epoch, folder: str, world: World) -> Any:
         **{"learning_rate": _LR, "lr_scheduler_type": "constant", "weight_decay": peers.WEIGHT_DECAY},
         **{"max_grad_norm": peers.CLIP, "optim": "adamw_torch_fused", "num_train_epochs": 1, "save_strategy": "no"},
         **{"report_to": "none", "disable_tqdm": True, "ddp_find_unused_parameters": False},
-        "gradient_checkpointing": option == "recompute",
+        "activation_checkpointing": option == "recompute",
     }
     if epoch.objective == "dpo":
         config = trl.DPOConfig(

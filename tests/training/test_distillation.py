@@ -101,15 +101,11 @@ def test_a_model_learns_nothing_from_itself_even_in_bf16(references, tmp_path, k
     assert abs(row["valid_loss"]) < 1e-6 < row["valid_cross_entropy"]
 
 
-def _errors_of_verify(flags, world):
-    verification = verify._task(VERIFY.resolve(flags.split())).run.__self__
-    assert verification.model.teacher.has_experts
-    return [each.largest for each in verification.differences("fp32", world)]
-
-
 def test_verify_checks_the_teacher_too(references):
     flags = f"--device cpu --model tiny --teacher {references.folder('mixtral')} --ep 2 --tp 2"
-    assert all(0 < error < 1e-4 for error in on_ranks(2, _errors_of_verify, flags)[0])
+    verification = verify._task(VERIFY.resolve(flags.split())).function.__self__
+    assert verification.model.teacher.has_experts
+    assert all(0 < each.largest < 1e-4 for each in on_ranks(2, verification.differences, "fp32")[0])
 
 
 def test_a_teacher_that_does_not_fit_is_refused(references, tmp_path):

@@ -30,7 +30,7 @@ REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/acc
 
 def trl_dpo(model, reference, folder, rows, **options):
     """TRL's loss on all rows as one batch, which it tokenizes itself, and its metrics."""
-    config = trl.DPOConfig(str(folder / "trl"), use_cpu=True, bf16=False, gradient_checkpointing=False, **options)
+    config = trl.DPOConfig(str(folder / "trl"), use_cpu=True, bf16=False, activation_checkpointing=False, **options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<pad>")
     trainer = trl.DPOTrainer(
         model, reference, config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
