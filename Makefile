@@ -54,7 +54,7 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-# The tests need megatron-core as a reference and trl for its chat templates, but none of what those require.
+# The tests need megatron-core and trl as references, but only a part of what those require.
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	$(BIN)/pip install --quiet --no-deps megatron-core==0.16.1 trl==1.20.0

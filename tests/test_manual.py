@@ -6,6 +6,7 @@ Blocks marked `sh` need a cluster or an old checkpoint, or are the tests and ben
 
 import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -75,6 +76,7 @@ def folder(tiny_models, tmp_path, monkeypatch):
     write(tmp_path / "qa.jsonl", [dict.fromkeys(("question", "context", "answer"), words(n, 30)) for n in range(30)])
     turns = [{"role": "user", "content": "Hello!"}, {"role": "assistant", "content": "Hello."}]
     write(tmp_path / "chats.jsonl", [{"messages": turns}] * 8)
+    write(tmp_path / "pairs.jsonl", [{"prompt": turns[:1], "chosen": "Hello.", "rejected": "Go away."}] * 8)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -168,6 +170,16 @@ def test_the_pretraining_recipe_example(folder):
     assert (stable, whole - stable) == pytest.approx((0.1 * 48, 0.7 * 12), abs=1)
     scores = json.loads(Path("out/scores.json").read_text())["results"]["held_out"]
     assert 0 < scores["bits_per_byte,none"] < 8
+
+
+def test_the_post_training_example(folder):
+    flags = ["--device", "cpu", "--max-train-examples", "8", "--max-eval-examples", "2", "--lr", "1e-2"]
+    subprocess.run(["bash", "examples/post_training.sh", *flags], env=os.environ | {"OUT": "out"}, check=True)
+    before, after = read_metrics(Path("out/dpo.jsonl"), "valid_loss")
+    assert before["valid_preference_loss"] == pytest.approx(math.log(2)) and after["valid_loss"] < before["valid_loss"]
+    assert (
+        load_model("out/hf-step-00000001") and "<call>" in Path("out/hf-step-00000001/chat_template.jinja").read_text()
+    )
 
 
 def test_the_smollm2_example(folder):

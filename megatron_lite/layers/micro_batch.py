@@ -49,3 +49,5 @@ class MicroBatch:
         ]
         for tensor in (*self.tensors.values(), *of_sequences):
             yield tensor, 1 if tensor.ndim == 2 else 0
+        if self.dropout_keys is not None and "sample_numbers" in self.tensors:  # rows hold more or fewer samples
+            yield self.dropout_keys, 0

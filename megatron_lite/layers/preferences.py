@@ -15,7 +15,7 @@ from megatron_lite.layers.objective import LOSS, HeadOutputs, Loss, Metric, Obje
 REWARD_ACCURACY = "rewards/accuracies"
 _CHOSEN, _REJECTED, _MARGIN, _LIKELIER = "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/accuracies"
 _PAIR_LOSS, _SFT_LOSS = "preference_loss", "sft_loss"
-_TIE = 1e-5  # a smaller margin is rounding, whose sign would follow the layout
+_TIE = 1e-4  # a smaller margin is rounding, whose sign would follow the layout
 _NEARLY_CERTAIN = -1e-7  # the odds of an answer whose log-probability has been rounded to 0 are infinite
 
 

@@ -11,6 +11,7 @@ from benchmarks.link import Link, enter_link
 from megatron_lite.utils.errors import UserError
 from tests.commands import ROOT
 from tests.machines import Machines
+from tests.tuning import records, with_tokenizer, write
 
 TINY = "--device cpu --model tiny --seq-length 32 --micro-batch 2 --global-batch 8 --rounds 1"
 PARAMETERS = 2 * 1024 * 64 + 4 * (2 * 64 * 64 + 2 * 32 * 64 + 3 * 176 * 64 + 2 * 64) + 64
@@ -65,3 +66,12 @@ def test_mistakes_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda program, path=None: None)
     with pytest.raises(UserError, match="needs unshare, which is not installed"):
         enter_link("1gbit")
+
+
+def test_trl_trains_on_the_same_pairs_to_the_same_loss(references, tmp_path):
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
+    rows = [{"dialogue": row["source"], "summary": f"{row['target']} w{n}"} for n, row in enumerate(records(4))]
+    flags = f"--objective dpo --model {folder} --data {write(tmp_path / 'd.jsonl', rows)} --device cpu --rounds 1"
+    command = [sys.executable, "-m", "benchmarks.post_training", *flags.split(), "--global-batch", "4", "--steps", "1"]
+    output = subprocess.check_output([*command, "--", "--dp 2", "trl:ahead"], cwd=ROOT, text=True)
+    assert re.findall(r"^(?:--dp 2|trl).* (\d+\.\d{5})$", output, re.MULTILINE) == ["0.69315"] * 2

@@ -26,6 +26,8 @@ ABSENT = (
     "wandb",
     "rouge_score",
     "lm_eval",
+    "trl",
+    "datasets",
 )
 # It ignores interrupts, as a rank that hangs in a collective does, and its child holds a lock while it lives.
 HANG = """

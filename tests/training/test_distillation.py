@@ -5,7 +5,6 @@ import shlex
 import pytest
 import torch
 import torch.nn.functional as F
-from trl.experimental.gkd import GKDTrainer
 
 from megatron_lite.cli import pretrain_llama, verify
 from megatron_lite.config.commands import FINETUNE, VERIFY
@@ -21,6 +20,8 @@ BETAS = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.3}
 
 def trl_losses(student, teacher, arrays, kind="forward_kl", temperature=1.0, weight=1.0):
     """The loss and its two parts, on the vocabulary that both models have."""
+    from trl.experimental.gkd import GKDTrainer  # a machine that runs only the GPU tests may lack it
+
     labels = torch.from_numpy(arrays["labels"])
     logits, taught = (
         (seq2seq_outputs(each, arrays) if "source" in arrays else each(torch.from_numpy(arrays["tokens"]))).logits
@@ -35,26 +36,25 @@ def trl_losses(student, teacher, arrays, kind="forward_kl", temperature=1.0, wei
 
 
 @pytest.mark.parametrize(
-    ("student", "teacher", "kind", "ranks", "layout", "device"),
+    ("student", "teacher", "kind", "ranks", "layout"),
     [
-        pytest.param("tied", "wide", "jsd", 4, "--tp 2 --pp 2", "cpu", marks=pytest.mark.quick),
-        ("wide", "gemma2", "reverse_kl", 3, "--tp 3 --micro-batch-size 3", "cpu"),  # two ranks have only padding
-        ("gemma2", "tied", "forward_kl", 4, "--pp 2 --pipeline-schedule zbv --zero-stage 3", "cpu"),
-        ("untied", "mixtral", "jsd", 4, "--ep 4 --cp 2 --zero-stage 3 --offload --micro-batch-size 2", "cpu"),
-        ("qwen3 moe", "gpt2", "reverse_kl", 4, "--ep 2 --tp 2 --no-sequence-parallel --pp 2 --virtual-stages 2", "cpu"),
-        ("untied", "qwen3", "forward_kl", 2, "--deepspeed --zero-stage 3 --no-packing --micro-batch-size 2", "cpu"),
-        ("t5", "flan", "jsd", 4, "--tp 2 --pp 2 --micro-batch-size 3", "cpu"),
-        ("untied", "nine heads", "jsd", 1, "--compile --micro-batch-size 7", "cpu"),
-        pytest.param("tied", "wide", "jsd", 4, "--tp 2 --pp 2", "cuda", marks=pytest.mark.gpu),
+        pytest.param("tied", "wide", "jsd", 4, "--tp 2 --pp 2", marks=pytest.mark.quick),
+        ("wide", "gemma2", "reverse_kl", 3, "--tp 3 --micro-batch-size 3"),  # two ranks have only padding
+        ("gemma2", "tied", "forward_kl", 4, "--pp 2 --pipeline-schedule zbv --zero-stage 3"),
+        ("untied", "mixtral", "jsd", 4, "--ep 4 --cp 2 --zero-stage 3 --offload --micro-batch-size 2"),
+        ("qwen3 moe", "gpt2", "reverse_kl", 4, "--ep 2 --tp 2 --no-sequence-parallel --pp 2 --virtual-stages 2"),
+        ("untied", "qwen3", "forward_kl", 2, "--deepspeed --zero-stage 3 --no-packing --micro-batch-size 2"),
+        ("t5", "flan", "jsd", 4, "--tp 2 --pp 2 --micro-batch-size 3"),
+        ("untied", "nine heads", "jsd", 1, "--compile --micro-batch-size 7"),
     ],
 )
-def test_a_tuning_step_equals_trls(references, tmp_path, student, teacher, kind, ranks, layout, device):
+def test_a_tuning_step_equals_trls(references, tmp_path, student, teacher, kind, ranks, layout):
     folders = [with_tokenizer(references.folder(name), tmp_path / name.replace(" ", "")) for name in (student, teacher)]
     flags = f"--load {folders[0]} --train-data {write(tmp_path / 't.jsonl', records(7))} --max-target-length 8"
     arrays = plan_finetuning(FINETUNE.resolve(flags.split())).open_data().train.batch(range(7))
     flags += f" --teacher {folders[1]} --global-batch-size 7 --train-iters 1 --distillation-loss {kind} --jsd-beta 0.3"
     flags += f" --distillation-temperature 1.7 --distillation-weight 0.8 {layout}"
-    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks, device)
+    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks)
     models = [load_model(folder) for folder in folders]
     expected = trl_losses(*models, arrays, kind, temperature=1.7, weight=0.8)
     assert {name: metrics[name] for name in expected} == pytest.approx(

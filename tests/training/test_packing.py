@@ -22,22 +22,21 @@ ONE_STEP = "--global-batch-size 11 --train-iters 1 --max-target-length 8"
 
 
 @pytest.mark.parametrize(
-    ("model", "ranks", "layout", "device"),
+    ("model", "ranks", "layout"),
     [
-        pytest.param("tied", 4, "--tp 2 --micro-batch-size 3", "cpu", marks=pytest.mark.quick),
-        ("mistral", 4, "--cp 2 --pp 2 --pipeline-schedule zbv --micro-batch-size 2", "cpu"),
-        ("mixtral", 3, "--ep 3 --zero-stage 3 --micro-batch-size 11 --checkpoint-activations", "cpu"),
-        ("qwen3 next", 2, "--cp 2 --micro-batch-size 4", "cpu"),
-        ("gpt2", 2, "--tp 2 --no-sequence-parallel --micro-batch-size 11", "cpu"),  # a row has more than its positions
-        ("phi3", 1, "--micro-batch-size 11", "cpu"),  # LongRoPE must not take a row for a long sample
-        pytest.param("tied", 2, "--tp 2 --micro-batch-size 3", "cuda", marks=pytest.mark.gpu),
+        pytest.param("tied", 4, "--tp 2 --micro-batch-size 3", marks=pytest.mark.quick),
+        ("mistral", 4, "--cp 2 --pp 2 --pipeline-schedule zbv --micro-batch-size 2"),
+        ("mixtral", 3, "--ep 3 --zero-stage 3 --micro-batch-size 11 --checkpoint-activations"),
+        ("qwen3 next", 2, "--cp 2 --micro-batch-size 4"),
+        ("gpt2", 2, "--tp 2 --no-sequence-parallel --micro-batch-size 11"),  # a row has more than its positions
+        ("phi3", 1, "--micro-batch-size 11"),  # LongRoPE must not take a row for a long sample
     ],
 )
-def test_a_packed_step_equals_transformers(references, tmp_path, model, ranks, layout, device):
+def test_a_packed_step_equals_transformers(references, tmp_path, model, ranks, layout):
     folder, rows = with_tokenizer(references.folder(model), tmp_path / "model"), records(11)
     rows = [row | {"source": " ".join(row["source"].split()[:7])} for row in rows]
     flags = f"--load {folder} --train-data {write(tmp_path / 't.jsonl', rows)} --packing {ONE_STEP} {layout}"
-    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks, device)
+    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks)
     reference = load_model(folder)
     loss = mean_loss(reference, rows)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)

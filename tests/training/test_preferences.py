@@ -5,13 +5,10 @@ import math
 import shutil
 from types import SimpleNamespace
 
-import datasets
+import peft
 import pytest
 import torch
 import transformers
-import trl
-from trl.experimental.cpo import CPOTrainer
-from trl.experimental.orpo import ORPOTrainer
 
 from megatron_lite.config.commands import FINETUNE
 from megatron_lite.config.preferences import DPO_LOSS_TYPES
@@ -30,6 +27,9 @@ REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/acc
 
 def trl_dpo(model, reference, folder, rows, **options):
     """TRL's loss on all rows as one batch, which it tokenizes itself, and its metrics."""
+    import datasets  # a machine that runs only the GPU tests may lack these
+    import trl
+
     config = trl.DPOConfig(str(folder / "trl"), use_cpu=True, bf16=False, activation_checkpointing=False, **options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<pad>")
     trainer = trl.DPOTrainer(
@@ -39,12 +39,12 @@ def trl_dpo(model, reference, folder, rows, **options):
     return loss, {name: trainer._metrics["train"][name][0] for name in REWARDS}
 
 
-def assert_equals_trl(references, tmp_path, model, flags, ranks=1, device="cpu", rows=PAIRS, **options):
+def assert_equals_trl(references, tmp_path, model, flags, ranks=1, rows=PAIRS, **options):
     folder = with_tokenizer(references.folder(model), tmp_path / "model", WITH_TOOLS)
     reference = disturbed(folder, tmp_path / "reference")
     flags += f" --objective dpo --load {folder} --reference-model {reference} {ONE_STEP}"
     flags += f" --train-data {write(tmp_path / 'pairs.jsonl', rows)}"
-    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks, device)
+    ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks)
     policy = load_model(folder)
     loss, rewards = trl_dpo(policy, load_model(reference), folder, rows, **options)
     assert {name: metrics[name] for name in ("loss", *REWARDS)} == pytest.approx(
@@ -61,20 +61,19 @@ def test_each_loss_type_equals_trls(references, tmp_path, loss_type):
 
 
 @pytest.mark.parametrize(
-    ("model", "ranks", "layout", "device"),
+    ("model", "ranks", "layout"),
     [
-        pytest.param("tied", 4, "--tp 2 --cp 2 --micro-batch-size 3", "cpu", marks=pytest.mark.quick),
-        ("tied", 4, "--pp 2 --pipeline-schedule zbv --zero-stage 3", "cpu"),
-        ("untied", 4, "--tp 2 --no-sequence-parallel --cp 2 --no-packing --micro-batch-size 4", "cpu"),
-        ("qwen3 moe", 4, "--ep 4 --tp 2 --micro-batch-size 2 --checkpoint-activations", "cpu"),
-        ("gemma2", 2, "--deepspeed --zero-stage 2 --no-packing --micro-batch-size 3", "cpu"),
-        pytest.param("tied", 4, "--tp 2 --cp 2 --micro-batch-size 3", "cuda", marks=pytest.mark.gpu),
+        pytest.param("tied", 4, "--tp 2 --cp 2 --micro-batch-size 3", marks=pytest.mark.quick),
+        ("tied", 4, "--pp 2 --pipeline-schedule zbv --zero-stage 3"),
+        ("untied", 4, "--tp 2 --no-sequence-parallel --cp 2 --no-packing --micro-batch-size 4"),
+        ("qwen3 moe", 4, "--ep 4 --tp 2 --micro-batch-size 2 --checkpoint-activations"),
+        ("gemma2", 2, "--deepspeed --zero-stage 2 --no-packing --micro-batch-size 3"),
     ],
 )
-def test_a_mix_of_losses_equals_trls_under_any_layout(references, tmp_path, model, ranks, layout, device):
+def test_a_mix_of_losses_equals_trls_under_any_layout(references, tmp_path, model, ranks, layout):
     flags = f"{layout} --dpo-loss-type sigmoid sigmoid_norm sft --dpo-loss-weights 1 2 0.3"
     options = {"loss_type": ["sigmoid", "sigmoid_norm", "sft"], "loss_weights": [1, 2, 0.3]}
-    assert_equals_trl(references, tmp_path, model, flags, ranks, device, **options)
+    assert_equals_trl(references, tmp_path, model, flags, ranks, **options)
 
 
 @pytest.mark.parametrize("form", ["prompt and answers", "whole chats", "whole texts"])
@@ -125,6 +124,9 @@ def _answer_log_probs(model, key):
     [("simpo", "mixtral", "--ep 2 --cp 2 --pp 2"), ("orpo", "tied", "--tp 2 --zero-stage 3 --micro-batch-size 2")],
 )
 def test_objectives_without_a_reference_equal_trls(references, tmp_path, objective, model, layout):
+    from trl.experimental.cpo import CPOTrainer
+    from trl.experimental.orpo import ORPOTrainer
+
     folder = with_tokenizer(references.folder(model), tmp_path / "model")
     flags = f"--load {folder} --train-data {write(tmp_path / 'p.jsonl', PAIRS)} --objective {objective} {ONE_STEP}"
     flags += " --beta 2 --simpo-gamma 0.7 --label-smoothing 0.1"
@@ -146,8 +148,6 @@ def test_objectives_without_a_reference_equal_trls(references, tmp_path, objecti
 
 
 def test_under_lora_the_reference_is_the_base_as_in_trl(references, tmp_path):
-    import peft
-
     folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
     flags = f"--load {folder} --objective dpo --lora-rank 3 {ONE_STEP} --save {tmp_path}/run --lr 0.05"
     ((first, _),), _ = steps_of_job("finetune", f"{flags} --train-data {write(tmp_path / 'old.jsonl', pairs(7, 5))}")
