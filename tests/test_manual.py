@@ -177,9 +177,8 @@ def test_the_post_training_example(folder):
     subprocess.run(["bash", "examples/post_training.sh", *flags], env=os.environ | {"OUT": "out"}, check=True)
     before, after = read_metrics(Path("out/dpo.jsonl"), "valid_loss")
     assert before["valid_preference_loss"] == pytest.approx(math.log(2)) and after["valid_loss"] < before["valid_loss"]
-    assert (
-        load_model("out/hf-step-00000001") and "<call>" in Path("out/hf-step-00000001/chat_template.jinja").read_text()
-    )
+    export = Path("out/hf-step-00000001")
+    assert load_model(export) and "<call>" in (export / "chat_template.jinja").read_text()
 
 
 def test_the_smollm2_example(folder):

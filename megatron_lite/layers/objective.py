@@ -89,7 +89,7 @@ class HeadOutputs:
     def fused_loss(self, soft_targets: SoftTargets | None = None) -> tuple[Tensor, Tensor]:
         """Returns what `VocabParallelHead` does."""
         weight, rows = self._batch.token_weight, self._batch.labelled_rows
-        return self._head(self.hidden, self._labels, weight, rows=rows, soft_targets=soft_targets)
+        return self._head.fused_loss(self.hidden, self._labels, weight, rows, soft_targets)
 
     @cached_property
     def _scores(self) -> tuple[Tensor, Tensor]:

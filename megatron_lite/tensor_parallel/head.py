@@ -55,21 +55,18 @@ class VocabParallelHead(VocabParallelTable):
         self.uses_triton = False
         self.z_loss: ZLoss | None = None
 
-    def forward(
-        self,
-        hidden: Tensor,
-        labels: Tensor,
-        token_weight: float,
-        *,
-        rows: Tensor | None = None,
-        soft_targets: SoftTargets | None = None,
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, labels: Tensor, token_weight: float) -> tuple[Tensor, Tensor]:
         """Returns `token_weight` times the summed cross-entropy, and the count of labels that it predicted.
 
         `hidden` is [local tokens, hidden] and `labels` [batch, sequence]. The gradients are computed here, while the
-        logits exist, so the loss can be scaled only through `token_weight`. Given `rows`, which must have all tokens
-        with a label, only those get logits.
+        logits exist, so the loss can be scaled only through `token_weight`.
         """
+        return self.fused_loss(hidden, labels, token_weight, rows=None, soft_targets=None)
+
+    def fused_loss(
+        self, hidden: Tensor, labels: Tensor, token_weight: float, rows: Tensor | None, soft_targets: SoftTargets | None
+    ) -> tuple[Tensor, Tensor]:
+        """Does what `forward` does. Given `rows`, which must have all tokens with a label, only those get logits."""
         tokens = HeadTokens(labels.numel(), rows)
         compute = partial(self.loss_and_gradients, tokens, labels.flatten(), token_weight, soft_targets)
         if torch.is_grad_enabled():
