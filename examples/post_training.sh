@@ -26,7 +26,8 @@ python -m megatron_lite finetune --load "${MODEL:-HuggingFaceTB/SmolLM2-135M}" $
 has_ended "$OUT/sft.jsonl" || exit 0
 
 # The template travels with the model. The reference is that model, before DPO's first step.
-python -m megatron_lite finetune --load "$OUT/sft" --finetune --objective dpo $both --lr "${DPO_LR:-2e-5}" \
+# The rate suits a few steps on made-up pairs. Real preferences want DPO_LR=1e-6 or so.
+python -m megatron_lite finetune --load "$OUT/sft" --finetune --objective dpo $both --lr "${DPO_LR:-1e-4}" \
     --dpo-loss-type sigmoid sft --dpo-loss-weights 1 0.5 \
     --train-data "$PAIRS" --valid-data "$HELD_OUT_PAIRS" --zero-shot-evaluation \
     --save "$OUT/dpo" --metrics-file "$OUT/dpo.jsonl" "$@"

@@ -13,7 +13,7 @@ from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.training.model_source import named_model, pretraining_command
-from megatron_lite.training.teacher import NO_PLANNER
+from megatron_lite.training.teacher import TEACHER_IS_UNPLANNED
 from megatron_lite.utils.errors import require
 
 _HEADER = (
@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
         {"model", "load", "num_layers"} & settings.explicit, "Name the model: --model PRESET, --load, or its sizes."
     )
     require(batch, "--global-batch-size is required: the layouts are compared on the same batch.")
-    require(not settings.distillation.teacher, NO_PLANNER)
+    require(not settings.distillation.teacher, TEACHER_IS_UNPLANNED)
     model = named_model(settings)
     tokens = batch * model.seq_length
     pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])

@@ -15,7 +15,7 @@ from megatron_lite.planning.auto_layout import settle_layout
 from megatron_lite.sharding.freezing import frozen_tensors
 from megatron_lite.training.model_source import named_model
 from megatron_lite.training.optimizer_checks import trained_tensors
-from megatron_lite.training.teacher import attach_teacher, join
+from megatron_lite.training.teacher import attach_teacher, set_teacher
 from megatron_lite.training.verify import verification_task
 from megatron_lite.utils.errors import require
 
@@ -36,7 +36,7 @@ def _task(settings: PretrainSettings) -> Task:
     model = full_size.scaled_down(settings.layout)
     if isinstance(full_size.teacher, Transformer):
         teacher = full_size.teacher.scaled_down(teacher_layout(full_size.teacher, settings.layout))
-        join(model, teacher, settings.distillation, model.config.vocab_size)
+        set_teacher(model, teacher, settings.distillation, model.config.vocab_size)
     samples = model.mock_samples(settings.run.seed)
     if settings.data.eod_flags:  # they choose other attention kernels, which must be checked too
         require(not model.is_encoder_decoder, f"{settings.data.eod_flags[0]} is for causal language models.")

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name, option
+from megatron_lite.utils.errors import UserError
 
 FORWARD_KL, REVERSE_KL, JSD = "forward_kl", "reverse_kl", "jsd"
 
@@ -24,6 +25,10 @@ class DistillationConfig(OptionGroup):
         1.0, "The divergence's share of the loss. The labels' cross-entropy has the rest.", at_least=0, at_most=1
     )
     jsd_beta: float = option(0.5, "The teacher's share of the mixture that jsd compares both with.", above=0, below=1)
+
+    def check(self) -> None:
+        if self.teacher is None and (details := self.changed_options()):
+            raise UserError(f"{flag_name(details[0])} is about distillation, and needs --teacher.")
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
         return [UnusedFlagRule(self.distillation_loss != JSD, ["jsd_beta"], "without --distillation-loss jsd")]

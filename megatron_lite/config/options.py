@@ -77,6 +77,10 @@ class OptionGroup:
     def check(self) -> None:
         """Checks the rules that involve several fields."""
 
+    def changed_options(self) -> list[str]:
+        """Returns the options that differ from their defaults."""
+        return [name for name in self.options() if getattr(self, name) != getattr(type(self), name)]
+
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
         return []
 

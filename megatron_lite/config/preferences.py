@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from megatron_lite.config.options import OptionGroup, UnusedFlagRule, option
-from megatron_lite.utils.errors import require
+from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name, option
+from megatron_lite.utils.errors import UserError, require
 
 SFT, DPO = "sft", "dpo"
 DPO_LOSS_TYPES = (
@@ -54,6 +54,8 @@ class PreferenceConfig(OptionGroup):
         return dict(zip(self.dpo_loss_type, self.dpo_loss_weights or [1.0] * len(self.dpo_loss_type), strict=True))
 
     def check(self) -> None:
+        if not self.reads_pairs and (details := self.changed_options()):  # it was surely meant to be DPO
+            raise UserError(f"{flag_name(details[0])} is about preferences. Add --objective dpo, simpo or orpo.")
         types, weights = self.dpo_loss_type, self.dpo_loss_weights
         for name in types:
             require(
@@ -74,7 +76,7 @@ class PreferenceConfig(OptionGroup):
         )
 
     def unused_flag_rules(self) -> list[UnusedFlagRule]:
-        if not self.reads_pairs:  # a run that was meant to be DPO must not train as something else
+        if not self.reads_pairs:
             return []
         is_dpo, types = self.objective == DPO, set(self.dpo_loss_type)
         is_smoothed = self.objective == "simpo" or (is_dpo and types.intersection(_SMOOTHED_TYPES))
@@ -85,5 +87,5 @@ class PreferenceConfig(OptionGroup):
             UnusedFlagRule(self.objective != "simpo", ["simpo_gamma"], with_this),
             UnusedFlagRule(not is_smoothed, ["preference_label_smoothing"], with_types),
             UnusedFlagRule(not (is_dpo and "discopop" in types), ["discopop_tau"], with_types),
-            UnusedFlagRule(True, ["target_field", "eval_target_field", "messages_field"], with_this),
+            UnusedFlagRule(True, ["target_field", "eval_target_field"], with_this),
         ]

@@ -114,8 +114,12 @@ class TrainingSettings(RankSettings):
                 f"Under --rampup-batch-size steps differ in size, so give {flag_name(name)} in samples instead.",
             )
 
+    @property
+    def packs(self) -> bool:
+        return False
+
     def signature(self) -> dict[str, str]:
-        return super().signature() | {"--save": str(bool(self.checkpoint.save))}
+        return super().signature() | {"--packing": str(self.packs), "--save": str(bool(self.checkpoint.save))}
 
     def _further_signed_groups(self) -> tuple[OptionGroup, ...]:
         learning = self.run, self.optimizer, self.learning_rate, self.loss_scale, self.distillation, self.preferences
@@ -165,7 +169,7 @@ class TrainingSettings(RankSettings):
             notices.append("No step is trained, so the flags for training have no effect.")
         elif self.run.global_batch_size is None and batch != DEFAULT_GLOBAL_BATCH:
             notices.append(f"A step has {batch} samples, to fit this layout. --global-batch-size fixes it for all.")
-        elif idle := -batch % (self.run.micro_batch_size * self.layout.replicas):
+        elif not self.packs and (idle := -batch % (self.run.micro_batch_size * self.layout.replicas)):
             notices.append(
                 f"{batch} samples do not fill micro-batches of {self.run.micro_batch_size} on DP "
                 f"{self.layout.replicas}, so a step takes as long as one of {batch + idle}. The result is the same."
@@ -207,8 +211,10 @@ class FinetuneSettings(TrainingSettings):
     decoding: DecodingConfig
     scoring: ScoringConfig
 
-    def signature(self) -> dict[str, str]:
-        return super().signature() | {"--packing": str(self.examples.packing)}
+    @property
+    def packs(self) -> bool:
+        """Returns whether examples are packed, once planning has settled that."""
+        return bool(self.examples.packing)
 
 
 @dataclass(frozen=True, kw_only=True)

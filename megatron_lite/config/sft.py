@@ -1,5 +1,6 @@
 """The examples of fine-tuning: records with a source and a target, chats, or instruction tasks."""
 
+import glob
 import os
 from dataclasses import dataclass
 
@@ -81,7 +82,9 @@ class SftDataConfig(PromptConfig):
         """Returns the weight, if there is one, and the name of each source of a split."""
         words = list(getattr(self, f"{split}_data"))
         # A folder may well be named 2024.
-        if all(os.path.exists(word) for word in words if is_number(word) or " " in word):
+        if all(
+            os.path.exists(word) or glob.glob(word, recursive=True) for word in words if is_number(word) or " " in word
+        ):
             return [(None, word) for word in words]
         return weighted_names(words, f"--{split}-data")
 
@@ -104,7 +107,7 @@ class InstructionConfig(OptionGroup):
     over_sampling: bool = option(False, "Repeat a smaller training set until it reaches the cap.")
 
     def check(self) -> None:
-        if any(getattr(self, name) != getattr(InstructionConfig, name) for name in self.options()):
+        if self.changed_options():
             for name in ("data_dir", "task_config_dir", "instruction_file"):
                 require(getattr(self, name), f"Instruction tasks need {flag_name(name)} too.")
         require(

@@ -40,7 +40,7 @@ class Scorer:
         local = {}
         for number, tokens in self.generator.generate(runner, prompts, batch_size).items():
             text = answer_text(tokens, self.generator, self.tokenizer).strip()
-            local[number] = text, count(self.metrics, text, examples[number].reference, examples[number].task)
+            local[number] = text, count(self.metrics, text, examples[number].target_text, examples[number].task)
         gathered = runner.mesh.dp_cp.merge_entries(local)
         scored = [(example, *gathered[number]) for number, example in enumerate(examples)]
         if self.folder and runner.mesh.world.rank == 0:
@@ -55,7 +55,7 @@ class Scorer:
     def _prediction_row(self, example: SftExample, prediction: str) -> dict[str, str]:
         row = {"task": example.task, "dataset": example.dataset} if example.task else {}
         source = self.tokenizer.decode(example.source.tolist())
-        return row | {"source": source, "reference": example.reference, "prediction": prediction}
+        return row | {"source": source, "reference": example.target_text, "prediction": prediction}
 
 
 def answer_text(tokens: list[int], generator: Generator, tokenizer: Tokenizer) -> str:

@@ -82,9 +82,9 @@ class HeadOutputs:
         `sequence_numbers` covers the micro-batch's flattened tokens, as the labels do.
         """
         numbers = self._head.group.local_part(sequence_numbers)
-        # Unlike index_add on a GPU, this sums in the same order every time.
-        belongs = numbers == torch.arange(count, device=numbers.device)[:, None]
-        return self._sum_over_sample(torch.where(belongs, per_token[..., None, :], 0).sum(-1))
+        # In fp64, so that long answers keep their small differences, and the order of a GPU's sums cannot show.
+        zeros = per_token.new_zeros(*per_token.shape[:-1], count, dtype=torch.float64)
+        return self._sum_over_sample(zeros.index_add(-1, numbers, per_token.double()))
 
     def fused_loss(self, soft_targets: SoftTargets | None = None) -> tuple[Tensor, Tensor]:
         """Returns what `VocabParallelHead` does."""

@@ -28,7 +28,7 @@ class Answers(NamedTuple):
     @staticmethod
     def of(outputs: HeadOutputs, batch: MicroBatch) -> "Answers":
         pairs, pair_numbers = batch.samples_of_tokens()
-        per_token = torch.stack([outputs.log_probs.double(), outputs.is_labelled.double()])
+        per_token = torch.stack([outputs.log_probs, outputs.is_labelled.float()])
         sums = outputs.sum_by_sequence(per_token, 2 * pair_numbers + batch["is_rejected"].flatten(), 2 * pairs)
         return Answers(sums[0].view(pairs, 2), sums[1].detach().view(pairs, 2))
 
@@ -68,7 +68,7 @@ class PreferenceObjective(Objective, ABC):
         )
         by_pair |= {_CHOSEN: chosen, _REJECTED: rejected, _MARGIN: chosen - rejected}
         by_pair[REWARD_ACCURACY] = chosen - rejected > _TIE
-        by_pair[_LIKELIER] = answers.mean_log_probs[:, 0] - answers.mean_log_probs[:, 1] > _TIE
+        by_pair[_LIKELIER] = answers.log_probs[:, 0] - answers.log_probs[:, 1] > _TIE
         # Every rank that has a part of the tokens has computed all pairs, and so adds only its share of each.
         weights = (answers.label_counts[:, 0] > 0).double() / outputs.token_ranks
         return {name: (values * weights).sum().float() for name, values in by_pair.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.run import micro_batch_count
 from megatron_lite.data.samples import Samples, SizedSamples
-from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.dataset import is_packed
 from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.models.costs import Cost
 from megatron_lite.models.model import Model
@@ -124,9 +124,9 @@ def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int)
 def _largest_micro_batch(samples: Samples, size: int, consumed: int) -> HostBatch:
     positions: Sequence[int] = range(consumed, consumed + size)  # earlier ones may be of sources that have gone
     if isinstance(samples, SizedSamples):
-        searched = range(min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
+        searched = range(consumed, consumed + min(max(size, samples.per_epoch or 0), _SAMPLES_SEARCHED))
         positions = [position for _, position in sorted(zip(samples.sizes(searched), searched, strict=True))[-size:]]
-        if isinstance(samples, SftDataset) and samples.packing:  # shorter examples can fill a row as far
+        if is_packed(samples):  # shorter examples can fill a row as far
             positions = [positions[-1]] * size
     return make_micro_batches(samples, positions, size, Group())[0]
 

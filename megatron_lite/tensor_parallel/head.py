@@ -128,14 +128,14 @@ class VocabParallelHead(VocabParallelTable):
         softmax = choose_softmax(self.weight, self.uses_triton)
         gradients = HeadGradients(self, hidden, tokens) if differentiate else None
         size = self._chunk_size(tokens, copies=3 if soft_targets else 1)  # the teacher's logits, and their gradient
-        teacher = soft_targets and soft_targets.teacher.head._chunks(soft_targets.teacher.hidden, tokens, size)
-        for chunk, inputs, compute_logits in self._chunks(hidden, tokens, size):
+        if soft_targets:
+            soft_targets.start(tokens, size)
+        for chunk, inputs, compute_logits in self.chunks(hidden, tokens, size):
             logits, soft_gradient = compute_logits(), None
             slopes = self._cap_slopes(logits) if gradients else None
-            if soft_targets and teacher:  # before the softmax overwrites the logits
-                _, _, compute_teacher_logits = next(teacher)
+            if soft_targets:  # before the softmax overwrites the logits
                 soft_weights = weights[chunk] * soft_share if gradients else None
-                divergence, soft_gradient = soft_targets.of_chunk(logits, compute_teacher_logits(), soft_weights)
+                divergence, soft_gradient = soft_targets.of_next_chunk(logits, soft_weights, self.uses_triton)
                 divergences.append(divergence)
             column, here = columns[chunk, None], is_here[chunk, None]
             log_total, label_logit, rival = self._over_vocabulary(softmax, logits, column, here)
@@ -172,7 +172,7 @@ class VocabParallelHead(VocabParallelTable):
         softmax = choose_softmax(self.weight, self.uses_triton)
         results = [
             self._over_vocabulary(softmax, compute_logits(), columns[chunk, None], is_here[chunk, None])
-            for chunk, _, compute_logits in self._chunks(hidden, tokens, self._chunk_size(tokens))
+            for chunk, _, compute_logits in self.chunks(hidden, tokens, self._chunk_size(tokens))
         ]
         log_totals, label_logits, _ = zip(*results, strict=True)
         return torch.cat(label_logits), torch.cat(log_totals)
@@ -186,7 +186,7 @@ class VocabParallelHead(VocabParallelTable):
         gradients = HeadGradients(self, hidden, tokens)
         log_prob_grad, log_total_grad = score_grads.unbind(1)
         weights, label_weights = (log_total_grad - log_prob_grad)[:, None], -log_prob_grad[:, None]
-        for chunk, inputs, compute_logits in self._chunks(hidden, tokens, self._chunk_size(tokens)):
+        for chunk, inputs, compute_logits in self.chunks(hidden, tokens, self._chunk_size(tokens)):
             logits = compute_logits()
             slopes = self._cap_slopes(logits)
             column, here = columns[chunk, None], is_here[chunk, None]
@@ -225,7 +225,7 @@ class VocabParallelHead(VocabParallelTable):
         width = self._widest_shard * (copies + 1 if self.softcap else copies)  # the cap's slopes are one more
         return tokens_per_chunk(tokens.picked, width, self.weight.device.type, self._logits_per_chunk)
 
-    def _chunks(
+    def chunks(
         self, hidden: Tensor, tokens: HeadTokens, size: int
     ) -> Iterator[tuple[slice, Tensor, Callable[[], Tensor]]]:
         """Yields each chunk of the picked tokens with its inputs, which are valid once its logits are computed."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from megatron_lite.config.distillation import DistillationConfig
 from megatron_lite.distributed.collectives import all_gather_stack
 from megatron_lite.kernels.divergence import divergence_gradient, divergence_sums, log_sums, run_pass
+from megatron_lite.tensor_parallel.head_chunks import HeadTokens
 
 if TYPE_CHECKING:
     from megatron_lite.tensor_parallel.head import VocabParallelHead
@@ -31,12 +32,16 @@ class SoftTargets:
     cross_entropy: Tensor = field(init=False)  # over the labels among the local tokens
     divergence: Tensor = field(init=False)
 
-    def of_chunk(self, logits: Tensor, teacher_logits: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def start(self, tokens: HeadTokens, chunk_size: int) -> None:
+        self._chunks = self.teacher.head.chunks(self.teacher.hidden, tokens, chunk_size)
+
+    def of_next_chunk(self, logits: Tensor, weights: Tensor | None, compiles: bool) -> tuple[Tensor, Tensor | None]:
         """Returns each token's divergence and, given their `weights`, the gradient of the first columns of `logits`."""
         head, squared_temperature = self.teacher.head, self.config.distillation_temperature**2
         columns = len(range(head.ids.start, min(head.ids.stop, self.vocab_size)))
-        both = logits[:, :columns], teacher_logits[:, :columns]
-        run = partial(run_pass, config=self.config, is_compiled=head.uses_triton and columns > 0)
+        _, _, compute_teacher_logits = next(self._chunks)
+        both = logits[:, :columns], compute_teacher_logits()[:, :columns]
+        run = partial(run_pass, config=self.config, is_compiled=compiles and columns > 0)
         log_totals = all_gather_stack(run(log_sums, *both), head.group).logsumexp(0)
         sums = all_gather_stack(run(divergence_sums, *both, log_totals), head.group).sum(0)
         if weights is None:

@@ -4,7 +4,7 @@ import math
 
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
-from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.dataset import is_packed
 from megatron_lite.layers.lora import adapter_tensors
 from megatron_lite.pipeline.partition import Partition
 from megatron_lite.training.job import Job
@@ -33,7 +33,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     growing = f"{job.batch_sizes.at(0)} to " if job.batch_sizes.earlier else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     micro_batches = f"in micro-batches of {run.micro_batch_size}"
-    if isinstance(data.train, SftDataset) and data.train.packing:
+    if is_packed(data.train):
         micro_batches = f"packed into rows as long as {run.micro_batch_size} of the longest"
     rows = {
         "model": [f"{job.model.describe()}; {sum(sizes.values()):,} parameters"],

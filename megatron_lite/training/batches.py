@@ -8,7 +8,7 @@ import numpy as np
 
 from megatron_lite.config.run import micro_batch_count
 from megatron_lite.data.samples import IGNORED_LABEL, Samples, SizedSamples, shard_batch, up_to_last_label
-from megatron_lite.data.sft.dataset import SftDataset
+from megatron_lite.data.sft.dataset import is_packed
 from megatron_lite.distributed.mesh import Group, Mesh
 
 _ROWS_PER_STAGE = 4  # fewer micro-batches would leave a pipeline idle for much of a step
@@ -46,7 +46,7 @@ def make_micro_batches(
     samples: Samples, sample_indices: Sequence[int], micro_batch_size: int, group: Group, pp: int = 1
 ) -> list[HostBatch]:
     """Returns this rank's micro-batches. Ranks must keep in step, so a short last round gets fillers."""
-    if isinstance(samples, SftDataset) and samples.packing:
+    if is_packed(samples):
         unpacked = micro_batch_count(len(sample_indices), micro_batch_size, group.size)
         fewest = min(unpacked, _ROWS_PER_STAGE * pp) if pp > 1 else 1
         return [

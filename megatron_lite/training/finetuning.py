@@ -13,12 +13,13 @@ from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
-from megatron_lite.config.preferences import DPO, SFT, PreferenceConfig
+from megatron_lite.config.preferences import DPO, SFT
 from megatron_lite.config.settings import FinetuneSettings
 from megatron_lite.data.pretrain.splits import already_open
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.encoder import SftEncoder
 from megatron_lite.data.sft.examples import ExampleReader
+from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.sft.packing import Packing
 from megatron_lite.data.sft.preferences import PreferenceReader
 from megatron_lite.data.sft.splits import as_datasets, open_sft_splits
@@ -74,7 +75,10 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
         notices.append(f"The adapters will need {plan.stored.folder}, so see that its own run does not prune it.")
     model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
     packing = _packing(settings, model, record.lora, notices)
+    settings = replace(settings, examples=replace(settings.examples, packing=packing is not None))
     splits = {split: replace(samples, packing=packing) for split, samples in splits.items()}
+    if "train" in splits:
+        splits["train"] = _going_on(splits["train"], plan, notices)
     generator = Generator(settings.decoding, config.vocab_size, stops, settings.run.seed)
     evaluated = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
     if scoring.input_record_file and is_first_rank() and not settings.cluster.dry_run:
@@ -91,6 +95,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
         scorer=Scorer(scoring.metrics, generator, tokenizer, output_folder, evaluated),
         teacher=teacher,
     )
+    job = replace(job, example_mix=splits["train"].mix if "train" in splits else None)
     return _with_reference(job, splits, source) if settings.preferences.objective == DPO else job
 
 
@@ -99,18 +104,21 @@ def open_splits(
 ) -> dict[str, SftDataset]:
     """Reads and encodes the examples that the settings name."""
     config = settings.examples
-    encoder = SftEncoder(tokenizer, config, settings.decoding.max_target_length, has_encoder, stops)
+    reads_pairs = settings.preferences.reads_pairs
+    # A dialogue's last question is at the end of its prompt.
+    encoder = SftEncoder(
+        tokenizer, config, settings.decoding.max_target_length, has_encoder, stops, cuts_start=reads_pairs
+    )
     reader = ExampleReader(config, tokenizer, has_encoder, source.chat_template)
-    if settings.preferences.reads_pairs:
+    if reads_pairs:
         require(not has_encoder, f"--objective {settings.preferences.objective} is for causal models, and T5 is none.")
-        reader = PreferenceReader(config, settings.preferences, encoder, source.chat_template)
+        prompt_key = config.source_field if "source_field" in settings.explicit else config.messages_field
+        reader = PreferenceReader(config, settings.preferences, prompt_key, encoder, source.chat_template)
     return open_sft_splits(config, settings.instructions, reader, encoder, settings.run.seed, source.notices)
 
 
 def _require_one_objective(settings: FinetuneSettings) -> None:
     if not settings.preferences.reads_pairs:
-        if details := sorted(settings.explicit.intersection(PreferenceConfig.options()) - {"objective"}):
-            raise UserError(f"{flag_name(details[0])} is about preferences. Add --objective dpo, simpo or orpo.")
         return
     given = f"--objective {settings.preferences.objective}"
     require(not settings.distillation.teacher, f"--teacher and {given} each decide the loss. Give one of them.")
@@ -164,7 +172,19 @@ def _packing(
         return None
     notices += settings.unused_flag_notices(UnusedFlagRule(True, ["attention_backend"], "on packed examples"))
     # For each token, a layer's matmuls cost about 24 x hidden^2, and causal attention 2 x hidden x length.
-    return Packing(attention_span=12 * model.config.hidden_size)
+    return Packing(crossover_length=12 * model.config.hidden_size)
+
+
+def _going_on(train: SftDataset, plan: LoadPlan, notices: list[str]) -> SftDataset:
+    """Makes each source of a mix go on where the resumed run left it, whatever the weights are now."""
+    stored = (plan.state or {}).get("example_mix")
+    if not (train.mix and stored):
+        return train
+    earlier = ExampleMix.from_stored(stored)
+    mix = train.mix.following(earlier, plan.train_state.consumed_samples)
+    if mix is not earlier:
+        notices.append(f"The mix changes after step {plan.train_state.step:,}. Each source goes on where it stood.")
+    return replace(train, mix=mix)
 
 
 def _with_reference(job: Job, splits: Mapping[str, SftDataset], source: ModelSource) -> Job:
@@ -175,7 +195,7 @@ def _with_reference(job: Job, splits: Mapping[str, SftDataset], source: ModelSou
         for split, samples in splits.items()
         if split == "train" or settings.output.eval_iters
     ]
-    reference = plan_reference(job.load_plan, not job.steps, settings.preferences.reference_model, source.open, reads)
+    reference = plan_reference(job.load_plan, settings, job.record, not job.steps, source.open, reads)
     if reference.model and reference.model.weights.tensors:  # a dry run needs none
         reference.model.weights.require_match(job.model.logical_tensors())
     return replace(job, reference=reference)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import SizedSamples
+from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.distributed.mesh import World
 from megatron_lite.generation.scorer import Scorer
@@ -77,6 +78,7 @@ class Job:
     evaluation_fingerprint: str = ""  # of what a change of mix leaves alone
     teacher: StoredModel | None = None  # the weights of `model.teacher`
     reference: Reference | None = None  # DPO's
+    example_mix: ExampleMix | None = None  # of fine-tuning's files, if they have weights
 
     @property
     def noted_settings(self) -> dict[str, Any]:
@@ -86,6 +88,10 @@ class Job:
         del values["reference_model"]  # which is checked by its weights
         noted = {name: list(each) if isinstance(each, tuple) else each for name, each in values.items()}  # as in JSON
         return {"global_batch_size": self.batch_sizes.full, **noted}
+
+    @cached_property
+    def teacher_fingerprint(self) -> str | None:
+        return self.teacher.weights.fingerprint() if self.teacher and self.teacher.weights.tensors else None
 
     @property
     def lora(self) -> LoraConfig | None:
@@ -146,8 +152,8 @@ class Job:
             "the step that --save holds, which all machines must share,": str(self.load_plan.train_state.step),
             "the unfinished evaluation": str(self.unfinished_evaluation),
             "the weights": stored.weights.fingerprint() if stored else "random",
-            "the teacher": self.teacher.weights.fingerprint() if self.teacher else "none",
-            "the reference": str(self.reference and self.reference.origin["fingerprint"]),
+            "the teacher": str(self.teacher_fingerprint),
+            "the reference": self.reference.describe() if self.reference else "none",
         }
 
     def first_loss_scale(self) -> LossScale | None:
@@ -326,6 +332,8 @@ def _resumed(job: Job, state: Mapping[str, Any]) -> Job:
         notices.append(f"The checkpoint had another {' and '.join(changed)}, so this run reads other samples.")
     if noted and state.get("evaluation_data") != job.evaluation_fingerprint:
         notices.append("The checkpoint had other validation or test data, so their scores cannot be compared.")
+    if job.teacher_fingerprint and state.get("teacher") not in (None, job.teacher_fingerprint):
+        notices.append("--teacher has other weights than before the checkpoint, so the loss changes from here on.")
     for name, before in state.get("settings", {}).items():
         if (now := job.noted_settings.get(name, before)) != before:
             notices.append(f"{flag_name(name)} was {before} in the checkpoint, and is {now} from here on.")

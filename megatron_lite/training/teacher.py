@@ -1,22 +1,24 @@
 """Opens --teacher, checks it against the student, and joins the two."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from megatron_lite.checkpoint.growing import grown
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.checkpoint.tokenizer_files import own_tokenizer
 from megatron_lite.config.distillation import DistillationConfig
-from megatron_lite.config.options import flag_name
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.data.indexed.meta import TokenizerIdentity
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.layers.distillation import Distillation, Teaching
 from megatron_lite.models.family import Transformer
 from megatron_lite.models.registry import family_named
-from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.errors import require
 
-NO_PLANNER = "The planner does not count a --teacher's memory and time. Give the layout, and check it with --dry-run."
+TEACHER_IS_UNPLANNED = (
+    "The planner does not count a --teacher's memory and time. Give the layout, and check it with --dry-run."
+)
 
 
 def attach_teacher(
@@ -32,11 +34,14 @@ def attach_teacher(
     """
     config = settings.distillation
     if config.teacher is None:
-        if details := sorted(settings.explicit.intersection(DistillationConfig.options())):
-            raise UserError(f"{flag_name(details[0])} is about distillation, and needs --teacher.")
         return None
-    require(settings.given_layout is None, NO_PLANNER)
+    require(settings.given_layout is None, TEACHER_IS_UNPLANNED)
     given = f"--teacher {config.teacher}"
+    save = settings.checkpoint.save_folder
+    require(
+        not (save and save.resolve() == Path(config.teacher).expanduser().resolve()),
+        f"{given} is this run's --save, so each launch would have another teacher. Name one step's folder.",
+    )
     stored = open_model(config.teacher, "--teacher", needs_weights=not (only_architecture or settings.cluster.dry_run))
     family = family_named(stored.record.family)
     require(
@@ -52,13 +57,13 @@ def attach_teacher(
         notices.append(f"Samples can have {student.seq_length:,} tokens, but {given} knows {own.context_length:,}.")
     # With as many rows as the student's, each rank has the same part of both vocabularies.
     architecture = replace(own.without_dropout(), vocab_size=rows)
-    join(student, family.model(architecture, student.seq_length, student.target_length), config, shared)
+    set_teacher(student, family.model(architecture, student.seq_length, student.target_length), config, shared)
     notices += [f"{given}: {notice}" for notice in stored.notices]
     notices += settings.unused_flag_notices(*config.unused_flag_rules())
     return grown(stored, rows)
 
 
-def join(student: Transformer, teacher: Transformer, config: DistillationConfig, vocab_size: int) -> None:
+def set_teacher(student: Transformer, teacher: Transformer, config: DistillationConfig, vocab_size: int) -> None:
     teacher.objective = Teaching()
     student.teacher, student.objective = teacher, Distillation(config, vocab_size)
 

@@ -221,7 +221,11 @@ class Trainer:
         try:
             self._advance(result, lr, len(indices), tokens, is_outlier=bool(outlier))
         except NotFinite as error:
-            raise UserError(f"{error} {find_origin(self.engine, batches, loss_scale or 1.0)}") from None
+            origin = find_origin(self.engine, batches, loss_scale or 1.0)
+            or_teacher = (
+                " Values from --teacher first show in the head, so evaluate it alone." if self.job.teacher else ""
+            )
+            raise UserError(f"{error} {origin}{or_teacher}") from None
         ended = time.perf_counter()
         if step > self._first_step + 1:  # the first is mostly compilation and connecting
             self.goodput.step_seconds += ended - started

@@ -17,14 +17,14 @@ from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.model_source import named_model
 from megatron_lite.training.reference import Reference
-from megatron_lite.training.teacher import join
+from megatron_lite.training.teacher import set_teacher
 from tests.commands import run
 from tests.ranks import ANY_TRAINING
 from tests.rehearsal.test_steps import assert_sound, varying_pairs
 from tests.tuning import pairs, with_tokenizer, write
 
 QWEN = "--dry-run --model qwen2.5-1.5b --num-layers 1 --seq-length 1024"
-PACKED = replace(varying_pairs(False), packing=Packing(attention_span=12 * 1536))
+PACKED = replace(varying_pairs(False), packing=Packing(crossover_length=12 * 1536))
 PAIRS = replace(
     PACKED, examples=[replace(a, rejected=b) for a, b in zip(PACKED.examples[::2], PACKED.examples[1::2], strict=True)]
 )
@@ -91,7 +91,7 @@ def test_the_reference_waits_once_for_a_round_of_micro_batches():
 def test_a_teacher_adds_no_wait_and_only_its_forward_pass():
     def teach(student):
         teacher = named_model(ANY_TRAINING.resolve(f"{QWEN} --model llama3-8b --vocab-size 151936".split()))
-        join(student, teacher, DistillationConfig(distillation_loss="jsd", distillation_weight=0.5), 151_665)
+        set_teacher(student, teacher, DistillationConfig(distillation_loss="jsd", distillation_weight=0.5), 151_665)
 
     flags = f"{QWEN} --tp 2 --dp 2 --zero-stage 3"
     taught, _ = rehearse(flags, PACKED, teach, rank=1)

@@ -121,6 +121,7 @@ def test_a_teacher_that_does_not_fit_is_refused(references, tmp_path):
         f"--teacher {student} --layout auto --global-batch-size 4": "The planner does not count",
         f"--teacher {tmp_path}/missing": "--teacher",
         f"--teacher {student} --distillation-weight 1.5": "at most 1",
+        f"--teacher {tmp_path}/run --save {tmp_path}/run": "is this run's --save",
         "--distillation-temperature 2": "needs --teacher",
     }.items():
         assert message in refusal("pretrain-llama", f"{flags} {wrong}")

@@ -1,5 +1,7 @@
 """Packed fine-tuning against transformers on each example alone, and mixes of files."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from megatron_lite.config.commands import FINETUNE
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.example import SftExample
-from megatron_lite.data.sft.packing import Packing, padded_length
+from megatron_lite.data.sft.packing import Packing, row_length
 from megatron_lite.distributed.mesh import Group
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.finetuning import plan_finetuning
@@ -55,7 +57,7 @@ def test_packing_changes_neither_dropout_nor_the_balancing_of_experts(references
 
 def _dataset(lengths):
     examples = [SftExample(np.ones(length, int), np.ones(1, int), 0, 0, "") for length in lengths]
-    return SftDataset(examples, has_encoder=False, seed=0, packing=Packing(attention_span=12 * 4096))
+    return SftDataset(examples, has_encoder=False, seed=0, packing=Packing(crossover_length=12 * 4096))
 
 
 def _step(samples, positions, size, ranks, pp=1):
@@ -71,7 +73,7 @@ def test_every_example_is_packed_once_in_no_more_room_than_padding_takes(lengths
     unpacked = -(-len(lengths) // (size * ranks))
     assert {len(own) for own in by_rank} == {len(by_rank[0])} and len(by_rank[0]) <= unpacked
     assert pp == 1 or len(by_rank[0]) >= min(unpacked, 4 * pp)
-    assert max(batch.arrays["tokens"].size for batch in batches) <= padded_length(size * max(lengths))
+    assert max(batch.arrays["tokens"].size for batch in batches) <= row_length(size * max(lengths))
 
 
 def test_rows_are_balanced_and_have_few_shapes():
@@ -116,6 +118,11 @@ def test_files_are_mixed_by_weight_and_validated_apart(references, tmp_path, mon
     for layout in ("", "--dp 2 --micro-batch-size 2"):
         parts, _ = finetune(f"{flags} --save run --exit-interval 2 {layout}", tmp_path / "parts")
     assert column(parts, "loss") == pytest.approx(column(whole, "loss"), rel=1e-4)
+
+    changed = f"{flags} --save run --train-iters 9 --override-lr-scheduler --train-data 1 b.jsonl 3 a.jsonl"
+    later = plan_finetuning(FINETUNE.resolve(changed.split())).open_data().train
+    read = [(train if position < 32 else later).at(position).digest for position in range(48)]  # 8 + 12 are of a
+    assert sorted(Counter(read).values()) == [1] * 20 + [9, 9, 10]
 
     assert "Put a weight before" in refusal("finetune", f"{flags} --train-data 1 a.jsonl b.jsonl")
     assert "takes no weights" in refusal("finetune", f"{flags} --valid-data 1 va.jsonl 2 vb.jsonl")

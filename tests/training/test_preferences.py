@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import peft
@@ -12,6 +14,7 @@ import transformers
 
 from megatron_lite.config.commands import FINETUNE
 from megatron_lite.config.preferences import DPO_LOSS_TYPES
+from megatron_lite.training import reference
 from megatron_lite.training.finetuning import plan_finetuning
 from megatron_lite.training.reference import LOG_PROBS_FILE
 from tests.commands import column, read_metrics, refusal, run
@@ -25,7 +28,7 @@ ONE_STEP = "--global-batch-size 7 --train-iters 1 --max-target-length 16"
 REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 
 
-def trl_dpo(model, reference, folder, rows, **options):
+def trl_dpo(model, frozen, folder, rows, **options):
     """TRL's loss on all rows as one batch, which it tokenizes itself, and its metrics."""
     import datasets  # a machine that runs only the GPU tests may lack these
     import trl
@@ -33,7 +36,7 @@ def trl_dpo(model, reference, folder, rows, **options):
     config = trl.DPOConfig(str(folder / "trl"), use_cpu=True, bf16=False, activation_checkpointing=False, **options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, pad_token="<pad>")
     trainer = trl.DPOTrainer(
-        model, reference, config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
+        model, frozen, config, train_dataset=datasets.Dataset.from_list(rows), processing_class=tokenizer
     )
     loss = trainer.compute_loss(model.train(), trainer.data_collator(list(trainer.train_dataset)))
     return loss, {name: trainer._metrics["train"][name][0] for name in REWARDS}
@@ -41,12 +44,12 @@ def trl_dpo(model, reference, folder, rows, **options):
 
 def assert_equals_trl(references, tmp_path, model, flags, ranks=1, rows=PAIRS, **options):
     folder = with_tokenizer(references.folder(model), tmp_path / "model", WITH_TOOLS)
-    reference = disturbed(folder, tmp_path / "reference")
-    flags += f" --objective dpo --load {folder} --reference-model {reference} {ONE_STEP}"
+    other = disturbed(folder, tmp_path / "reference")
+    flags += f" --objective dpo --load {folder} --reference-model {other} {ONE_STEP}"
     flags += f" --train-data {write(tmp_path / 'pairs.jsonl', rows)}"
     ((metrics, gradients),), _ = steps_of_job("finetune", flags, ranks)
     policy = load_model(folder)
-    loss, rewards = trl_dpo(policy, load_model(reference), folder, rows, **options)
+    loss, rewards = trl_dpo(policy, load_model(other), folder, rows, **options)
     assert {name: metrics[name] for name in ("loss", *REWARDS)} == pytest.approx(
         {"loss": loss.item(), **rewards}, rel=1e-4
     )
@@ -102,6 +105,11 @@ def test_every_spelling_of_a_pair_of_chats_gives_the_same_tokens(references, tmp
         {"prompt": "w1", "chosen": good[1:], "rejected": bad[1:]},
         {"prompt": "w1", "chosen": good, "rejected": bad},  # as UltraFeedback has it
         {"prompt": question, "chosen": good, "rejected": bad},
+        {
+            "conversations": [{"from": "human", "value": "w1"}],
+            "chosen": good[1],
+            "rejected": {"from": "gpt", "value": "w4"},
+        },
         {"chosen": [message | {"tool_calls": None} for message in good], "rejected": json.dumps(bad)},  # from a table
     ]
     flags = f"--load {folder} --objective dpo --train-data {write(tmp_path / 'p.jsonl', spellings)}"
@@ -109,6 +117,36 @@ def test_every_spelling_of_a_pair_of_chats_gives_the_same_tokens(references, tmp
     expected = [ids(f"<s> <user> w1 </s> <assistant> {answer} </s>") for answer in ("w2 w3", "w4")]
     assert [sequence.tokens.tolist() for sequence in train.sequences()] == expected * len(spellings)
     assert [sequence.loss_mask.sum() for sequence in train.sequences()] == [3, 2] * len(spellings)
+
+
+def test_a_plain_prompt_keeps_its_end_and_is_never_guessed_beside_a_question(references, tmp_path):
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
+    record = {"source": "w1 w2 w3 w4 w5", "question": "w6", "chosen": "w7 w8 w1", "rejected": "w7 w8 w2"}
+    flags = f"--load {folder} --objective dpo --train-data {write(tmp_path / 'p.jsonl', [record])}"
+    assert "give --source-field question" in refusal("finetune", f"{flags} --skip-bad-records")
+    flags += " --source-field source --max-source-length 3"
+    (pair,) = plan_finetuning(FINETUNE.resolve([*flags.split(), "--source-prefix", "w9 "])).open_data().train.examples
+    assert pair.source.tolist() == pair.rejected.source.tolist() == ids("w9 w4 w5")
+
+
+def test_a_stopped_pass_of_the_reference_goes_on_and_a_grown_one_opens_again(references, tmp_path, monkeypatch, capsys):
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
+    flags = f"--load {folder} --objective dpo --train-data {write(tmp_path / 'p.jsonl', pairs(16))} --train-iters 1"
+    flags += f" --lr 0 --lr-decay-style constant --save {tmp_path}/run"
+    monkeypatch.setattr(reference, "_MICRO_BATCHES_PER_ROUND", 3)
+    monkeypatch.setattr(reference, "_SECONDS_BETWEEN_LINES", -1)
+    score = reference.Reference._score
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            reference.Reference,
+            "_score",
+            lambda *given: score(*given) if given[2].start < 6 else sys.exit("error: stop"),
+        )
+        assert "stop" in refusal("finetune", f"{flags} --vocab-size 120")
+    finetune(f"{flags} --vocab-size 120", tmp_path / "m")
+    rows, _ = finetune(f"{flags} --train-iters 2 --override-lr-scheduler", tmp_path / "m")
+    assert re.findall(r"has (\d+) pairs to score", capsys.readouterr().out) == ["8", "2", "8"]
+    assert column(rows, "loss") == pytest.approx([math.log(2)] * 2, abs=1e-6)
 
 
 def _answer_log_probs(model, key):
@@ -184,6 +222,7 @@ def test_the_reference_survives_a_resume_without_its_model(references, tmp_path)
     for key in ("loss", "rewards/margins", "aux_loss"):
         assert column(parts, key) == pytest.approx(column(whole, key), rel=1e-3, abs=1e-6)
     assert scores[-1] == pytest.approx(after, rel=1e-3)
+    finetune(f"{flags} --reference-model {tmp_path}/pruned", tmp_path / "unused")  # nothing is left to score
     _, (alone,) = finetune(f"--load {tmp_path}/run {data} --objective dpo --train-iters 0", tmp_path / "alone")
     assert alone["valid_rewards/margins"] == pytest.approx(after["valid_rewards/margins"], rel=1e-3)
 
@@ -211,15 +250,26 @@ ANSWER = [{"role": "assistant", "content": "w2"}]
 @pytest.mark.parametrize(
     ("record", "flags", "message"),
     [
-        ({"chosen": ""}, "", "line 2: the answer under 'chosen' is empty"),
-        ({"rejected": " \n"}, "", "line 2: the answer under 'rejected' is empty"),
-        ({"rejected": [{"role": "assistant", "content": " "}]}, "", "the answer under 'rejected' is empty"),
+        ({"chosen": ""}, "", "line 2: 'chosen' is empty"),
+        ({"rejected": " \n"}, "", "line 2: 'rejected' is empty"),
+        ({"rejected": [{"role": "assistant", "content": " "}]}, "", "'rejected' is empty"),
         ({"chosen": "w2", "rejected": "w2"}, "", "line 2: its two answers are identical"),
         ({"chosen": "w2", "rejected": ANSWER}, "", "identical as tokens"),
         ({"chosen": "w1 w2 w3", "rejected": "w1 w2 w4"}, "--max-target-length 3", "identical once --max-target"),
-        ({}, "--max-target-length 1", "cuts the answer under 'chosen' to nothing"),
+        ({}, "--max-target-length 1", "cuts 'chosen' to nothing"),
         ({"prompt": None, "chosen": "w1", "rejected": "x2"}, "", "line 2: it has no 'prompt'"),
-        ({"chosen": ANSWER, "prompt": chat("w1"), "rejected": chat("w2")}, "", "line 2: the chat has no answer"),
+        (
+            {"chosen": ANSWER, "prompt": chat("w1"), "rejected": chat("w2")},
+            "",
+            "line 2: 'rejected' has no answer right after",
+        ),
+        ({"prompt": "", "chosen": "w31 w4", "rejected": "w32 w5"}, "", "begin with different words"),
+        ({"chosen": chat("w1", "w2"), "rejected": chat("w3", "w2")}, "", "have no prompt in common"),
+        (
+            {"chosen": chat("w1", "w2", "w3", "w4")[1:], "rejected": ANSWER},
+            "--max-source-length 6",
+            "different prompts",
+        ),
         ({"chosen": 3}, "", "line 2: 'chosen' holds 3, not text"),
         ({}, "--chosen-field best", "line 1 has no key 'best'"),
         ({}, "--source-field question", "line 1 has no key 'question'"),

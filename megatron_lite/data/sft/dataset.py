@@ -4,19 +4,18 @@ import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property
+from typing import TypeGuard
 
 import numpy as np
 
 from megatron_lite.data import _native
-from megatron_lite.data.pretrain.blend import blend_order
-from megatron_lite.data.samples import IGNORED_LABEL, padded_rows
+from megatron_lite.data.samples import IGNORED_LABEL, Samples, padded_rows
 from megatron_lite.data.sft.example import SftExample
+from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.sft.packing import Packing
 from megatron_lite.data.sft.rows import Arrays, packed_batch, padded_batch
 from megatron_lite.utils.seeds import derive_seed
-
-_blend_order = lru_cache(maxsize=4)(blend_order)
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class SftDataset:
     has_encoder: bool
     seed: int | None = None
     sources: Mapping[str, range] = field(default_factory=dict)  # their examples by name, if they are kept apart
-    weights: tuple[float, ...] = ()  # with these, the sources are interleaved, and each has epochs of its own
+    mix: ExampleMix | None = None  # with one, the sources are interleaved, and each has epochs of its own
     packing: Packing | None = None
     reference_log_probs: Mapping[int, float] | None = None  # for DPO, by each sequence's digest
 
@@ -45,9 +44,9 @@ class SftDataset:
     def number_at(self, position: int) -> int:
         """Returns the number of the example that is read at a position of the run."""
         numbers, name = range(len(self.examples)), "pairs"
-        if self.weights:
-            source, position = _blend_order(self.weights).locate(position)
-            numbers, name = list(self.sources.values())[source], f"source {source}"
+        if self.mix:
+            source, position = self.mix.locate(position)
+            numbers, name = list(self.sources.values())[source], self.mix.digests[source]
         epoch, visit = divmod(position, len(numbers))
         if self.seed is None:
             return numbers[visit]
@@ -90,8 +89,8 @@ class SftDataset:
             digest.update(
                 b"%d %d %b%b" % (len(each.source), len(each.target), each.source.tobytes(), each.target.tobytes())
             )
-        if self.weights:
-            digest.update(repr((self.weights, list(self.sources.values()))).encode())
+        if self.mix:
+            digest.update(repr(list(self.mix.weights)).encode())
         return digest.hexdigest()[:16]
 
     def describe(self) -> str:
@@ -106,7 +105,8 @@ class SftDataset:
 
     def describe_mix(self) -> list[str]:
         """Returns a line for each source that has a weight."""
-        shares = [weight / sum(self.weights) for weight in self.weights]
+        weights = self.mix.weights if self.mix else ()
+        shares = [weight / sum(weights) for weight in weights]
         return [
             f"{name}: {len(numbers):,} of them, {share:.1%} of the run, "
             f"read {share * self.per_epoch / len(numbers):,.2f} times in an epoch"
@@ -142,6 +142,10 @@ class SftDataset:
         known = [self.reference_log_probs.get(each.digest, math.nan) for pair in examples for each in pair.sequences]
         padding = [0.0] * (2 * len(arrays["sample_sizes"]) - len(known))
         return arrays | {"reference_log_probs": np.array([*known, *padding], np.float64)}
+
+
+def is_packed(samples: Samples) -> TypeGuard[SftDataset]:
+    return isinstance(samples, SftDataset) and samples.packing is not None
 
 
 def _input_lengths(example: SftExample) -> list[int]:

@@ -27,13 +27,17 @@ class SftEncoder:
         target_length: int,
         has_encoder: bool,
         stop_ids: Collection[int] = (),
+        cuts_start: bool = False,
     ) -> None:
-        """`stop_ids` are the tokens besides EOS at which the model stops generating."""
+        """`stop_ids` are the tokens besides EOS at which the model stops generating.
+
+        If it `cuts_start`, a long source of plain text keeps its end, as a chat's always does.
+        """
         if tokenizer.eos_id is None:
             raise UserError(f"The tokenizer {tokenizer.name} has no EOS token, with which a target must end.")
         self.tokenizer, self.has_encoder = tokenizer, has_encoder
         self._config, self._target_length, self._eos = config, target_length, tokenizer.eos_id
-        self._stop_ids = {self._eos, *stop_ids}
+        self._stop_ids, self._cuts_start = {self._eos, *stop_ids}, cuts_start
         first = tokenizer.encode_batch(["a"])[0][:1]
         self._before = first if first == [tokenizer.bos_id] and not has_encoder else []
 
@@ -61,7 +65,11 @@ class SftEncoder:
         after = [self._eos] if self.has_encoder else []
         room = self._config.max_source_length - len(self._before) - len(after)
         source_excess, target_excess = max(0, len(body) - room), max(0, len(target) + 1 - self._target_length)
-        if source_excess:
+        if source_excess and self._cuts_start:
+            prefix = body[: shared_start(body, self._ids(self._config.source_prefix)[0])]
+            require(len(prefix) < room, "--max-source-length leaves no room for any text after --source-prefix.")
+            body = prefix + body[len(prefix) + source_excess :]
+        elif source_excess:
             text, prompt_suffix = self._parts(example)
             ending = body[shared_start(body, self._ids(text)[0]) :] if prompt_suffix else []
             require(
@@ -74,7 +82,7 @@ class SftEncoder:
             target=np.array([*target[: self._target_length - 1], self._eos], np.int32),
             source_tokens_cut=source_excess,
             target_tokens_cut=target_excess,
-            reference=example.target,
+            target_text=example.target,
             task=example.task,
             dataset=example.dataset,
         )

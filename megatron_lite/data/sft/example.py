@@ -16,7 +16,7 @@ class SftExample:
     target: np.ndarray
     source_tokens_cut: int
     target_tokens_cut: int
-    reference: str  # the target's text, uncut
+    target_text: str  # uncut
     task: str = ""
     dataset: str = ""
     has_loss: np.ndarray | None = None  # of a chat, for each of `tokens`

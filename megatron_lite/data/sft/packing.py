@@ -12,7 +12,7 @@ _LENGTHS_PER_DOUBLING = 16
 class Packing:
     """Packs within a global batch, so a step has the same examples as without it."""
 
-    attention_span: int  # the length at which a sequence's attention costs as much as its other layers
+    crossover_length: int  # the length at which a sequence's attention costs as much as its other layers
 
     def deal(self, lengths: Sequence[Sequence[int]], capacity: int, ranks: int, fewest: int) -> list[list[list[int]]]:
         """Returns the numbers of the examples in each row of each rank. All have as many rows, at least `fewest`.
@@ -20,7 +20,7 @@ class Packing:
         `lengths` are those of each example's sequences, which stay together. A row takes `capacity` tokens.
         """
         sizes = [sum(each) for each in lengths]
-        work = [sum(length * (self.attention_span + length) for length in each) for each in lengths]
+        work = [sum(length * (self.crossover_length + length) for length in each) for each in lengths]
         rounds = max(fewest, -(-sum(sizes) // (capacity * ranks)))
         while (rows := _balanced_rows(sizes, work, capacity, rounds * ranks)) is None:
             rounds += 1 + rounds // 32
@@ -29,7 +29,7 @@ class Packing:
         return [list(own) for own in zip(*by_round, strict=True)]
 
 
-def padded_length(tokens: int) -> int:
+def row_length(tokens: int) -> int:
     """Rounds a row up to one of few lengths, whose kernels and memory blocks can then be used again."""
     unit = max(_ALIGNMENT, 2 ** tokens.bit_length() // (2 * _LENGTHS_PER_DOUBLING))
     return max(1, -(-tokens // unit)) * unit

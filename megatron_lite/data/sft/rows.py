@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_lite.data.samples import IGNORED_LABEL, padded_rows, up_to_last_label
 from megatron_lite.data.sft.example import SftExample
-from megatron_lite.data.sft.packing import padded_length
+from megatron_lite.data.sft.packing import row_length
 
 Arrays = dict[str, np.ndarray]
 
@@ -32,7 +32,7 @@ def packed_batch(examples: Sequence[SftExample], are_pairs: bool) -> Arrays:
     sequences = [sequence for example in examples for sequence in example.sequences]
     labels = [sequence.labels for sequence in sequences]
     lengths = [len(each) for each in labels]
-    padding = np.zeros(padded_length(sum(lengths)) - sum(lengths), np.int64)
+    padding = np.zeros(row_length(sum(lengths)) - sum(lengths), np.int64)
     labels.append(padding + IGNORED_LABEL)
     parts = {
         "tokens": [*(sequence.tokens[:-1] for sequence in sequences), padding],

@@ -16,6 +16,7 @@ from megatron_lite.data.sft.encoder import SftEncoder
 from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.examples import ExampleReader, TextExample
 from megatron_lite.data.sft.instructions import InstructionTasks
+from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.sft.preferences import PreferenceReader
 from megatron_lite.data.shuffle import shuffled_indices
 from megatron_lite.utils.errors import require
@@ -97,12 +98,19 @@ class _SplitOpener:
             require(examples or not weights, f"{flag} {name} holds no examples.")
             if examples:
                 parts[short_name] = examples
+            elif limit == 0:
+                self.notices.append(f"--max-eval-examples is used up before {flag} {name}, which is left out.")
             if limit and not weights:
                 limit -= len(examples)
         require(parts, f"{flag} {' '.join(names)} holds no examples.")
         edges = itertools.pairwise([0, *itertools.accumulate(map(len, parts.values()))])
         ranges = dict(zip(parts, itertools.starmap(range, edges), strict=True))
-        return replace(self._dataset(split, list(itertools.chain(*parts.values()))), sources=ranges, weights=weights)
+        whole = replace(self._dataset(split, list(itertools.chain(*parts.values()))), sources=ranges)
+        if not weights:
+            return whole
+        digests = [self._dataset(split, part).fingerprint() for part in parts.values()]
+        require(len(set(digests)) == len(digests), f"{flag} names the same examples twice. Add up their weights.")
+        return replace(whole, mix=ExampleMix(digests, weights))
 
     def _read(
         self, split: str, names: Sequence[str], flag: str, limit: int | None, label: str = ""
