@@ -10,7 +10,6 @@ from typing import Any
 
 from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
-from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
 from megatron_lite.config.preferences import DPO, SFT
@@ -19,8 +18,6 @@ from megatron_lite.data.pretrain.splits import already_open
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.encoder import SftEncoder
 from megatron_lite.data.sft.examples import ExampleReader
-from megatron_lite.data.sft.mix import ExampleMix
-from megatron_lite.data.sft.packing import Packing
 from megatron_lite.data.sft.preferences import PreferenceReader
 from megatron_lite.data.sft.splits import as_datasets, open_sft_splits
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
@@ -28,12 +25,11 @@ from megatron_lite.distributed.rank_info import is_first_rank
 from megatron_lite.generation.generator import Generator
 from megatron_lite.generation.scorer import Scorer
 from megatron_lite.layers.preferences import PREFERENCE_OBJECTIVES
-from megatron_lite.models.decoder import Decoder
-from megatron_lite.models.family import Transformer
+from megatron_lite.training.example_order import choose_packing, with_resumed_mix
 from megatron_lite.training.job import Job, plan_job, require_installed
 from megatron_lite.training.load_plan import LoadPlan, as_eval_only
 from megatron_lite.training.model_source import ModelSource
-from megatron_lite.training.reference import plan_reference
+from megatron_lite.training.preference_plan import require_one_objective, with_planned_reference, without_own_dropout
 from megatron_lite.training.teacher import attach_teacher
 from megatron_lite.utils.errors import UserError, require
 from megatron_lite.utils.files import write_lines
@@ -42,7 +38,7 @@ from megatron_lite.utils.machine import require_extra
 
 def plan_finetuning(settings: FinetuneSettings) -> Job:
     require_installed(settings)
-    _require_one_objective(settings)
+    require_one_objective(settings)
     scoring = settings.scoring
     if "rouge" in scoring.metrics:
         require_extra("rouge", "rouge_score", "--metrics rouge")
@@ -65,7 +61,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
         source.review_decoding(plan.stored, settings.decoding)
     settings = _round_up_to_whole_steps(settings, splits["train"].per_epoch if "train" in splits else 0)
     sequences = (sequence for samples in splits.values() for sequence in samples.sequences())
-    trained = _without_own_dropout(config, settings, notices) if settings.preferences.reads_pairs else config
+    trained = without_own_dropout(config, settings, notices) if settings.preferences.reads_pairs else config
     model = source.for_examples(plan.stored, trained, sequences, settings.decoding.max_target_length)
     if settings.preferences.reads_pairs:
         model.objective = PREFERENCE_OBJECTIVES[settings.preferences.objective](settings.preferences)
@@ -74,11 +70,11 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
     if record.adapter and plan.stored and plan.stored.state and not plan.resumes:
         notices.append(f"The adapters will need {plan.stored.folder}, so see that its own run does not prune it.")
     model.has_dropout |= bool(record.lora and record.lora.lora_dropout)
-    packing = _packing(settings, model, record.lora, notices)
+    packing = choose_packing(settings, model, record.lora, notices)
     settings = replace(settings, examples=replace(settings.examples, packing=packing is not None))
     splits = {split: replace(samples, packing=packing) for split, samples in splits.items()}
     if "train" in splits:
-        splits["train"] = _going_on(splits["train"], plan, notices)
+        splits["train"] = with_resumed_mix(splits["train"], plan, notices)
     generator = Generator(settings.decoding, config.vocab_size, stops, settings.run.seed)
     evaluated = " ".join(samples.fingerprint() for split, samples in splits.items() if split != "train")
     if scoring.input_record_file and is_first_rank() and not settings.cluster.dry_run:
@@ -96,7 +92,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
         teacher=teacher,
     )
     job = replace(job, example_mix=splits["train"].mix if "train" in splits else None)
-    return _with_reference(job, splits, source) if settings.preferences.objective == DPO else job
+    return with_planned_reference(job, splits, source) if settings.preferences.objective == DPO else job
 
 
 def open_splits(
@@ -117,15 +113,6 @@ def open_splits(
     return open_sft_splits(config, settings.instructions, reader, encoder, settings.run.seed, source.notices)
 
 
-def _require_one_objective(settings: FinetuneSettings) -> None:
-    if not settings.preferences.reads_pairs:
-        return
-    given = f"--objective {settings.preferences.objective}"
-    require(not settings.distillation.teacher, f"--teacher and {given} each decide the loss. Give one of them.")
-    require(not settings.instructions.data_dir, f"{given} needs pairs, which --data-dir has not. Give --train-data.")
-    require(not settings.optimizer.z_loss_coeff, f"--z-loss-coeff belongs to the cross-entropy, and not to {given}.")
-
-
 def _weights_only_if_another_task(plan: LoadPlan, objective: str) -> LoadPlan:
     """Takes only the weights of a run of another kind, as its steps and its schedule mean nothing to this one."""
     if not plan.state:
@@ -138,67 +125,6 @@ def _weights_only_if_another_task(plan: LoadPlan, objective: str) -> LoadPlan:
     require(not plan.from_save_dir, f"--save {plan.name} holds {kind}. Give it as --load, with a new --save.")
     notice = f"{plan.name} is {kind}, so only its weights are taken, as with --finetune."
     return replace(plan, resumes=False, notices=(*plan.notices, notice))
-
-
-def _without_own_dropout(config: Architecture, settings: FinetuneSettings, notices: list[str]) -> Architecture:
-    """Dropout's noise would drown the small differences between log-probabilities. Only a flag keeps it on."""
-    quiet = config.without_dropout(kept=settings.architecture)
-    if quiet != config:
-        notices.append(f"--objective {settings.preferences.objective} trains without the model's own dropout.")
-    return quiet
-
-
-def _packing(
-    settings: FinetuneSettings, model: Transformer, lora: LoraConfig | None, notices: list[str]
-) -> Packing | None:
-    wanted = settings.examples.packing
-    if not isinstance(model, Decoder):
-        notices += settings.unused_flag_notices(UnusedFlagRule(True, ["packing"], "on T5, which computes no padding"))
-        return None
-    require(
-        not (wanted and model.has_attention_dropout),
-        "Attention dropout does not work with --packing. Give --attention-dropout 0.",
-    )
-    causes = {
-        "attention dropout": model.has_attention_dropout,
-        "LoRA dropout": lora and lora.lora_dropout,
-        "--fp8-recipe tensorwise": settings.compute.fp8_follows_layout,
-        "this family's own layers": any(isinstance(m, Decoder) and m.has_own_attention for m in (model, model.teacher)),
-    }
-    cause = next((cause for cause, applies in causes.items() if applies), None)
-    if wanted is None and cause:
-        notices.append(f"Examples are padded and not packed, as with {cause} packing could change the result.")
-    if not (cause is None if wanted is None else wanted):
-        return None
-    notices += settings.unused_flag_notices(UnusedFlagRule(True, ["attention_backend"], "on packed examples"))
-    # For each token, a layer's matmuls cost about 24 x hidden^2, and causal attention 2 x hidden x length.
-    return Packing(crossover_length=12 * model.config.hidden_size)
-
-
-def _going_on(train: SftDataset, plan: LoadPlan, notices: list[str]) -> SftDataset:
-    """Makes each source of a mix go on where the resumed run left it, whatever the weights are now."""
-    stored = (plan.state or {}).get("example_mix")
-    if not (train.mix and stored):
-        return train
-    earlier = ExampleMix.from_stored(stored)
-    mix = train.mix.following(earlier, plan.train_state.consumed_samples)
-    if mix is not earlier:
-        notices.append(f"The mix changes after step {plan.train_state.step:,}. Each source goes on where it stood.")
-    return replace(train, mix=mix)
-
-
-def _with_reference(job: Job, splits: Mapping[str, SftDataset], source: ModelSource) -> Job:
-    settings, state = job.settings, job.load_plan.train_state
-    last = job.batch_sizes.samples_in(max(0, job.steps - state.step), state.consumed_samples)
-    reads = [
-        (samples, range(state.consumed_samples, last) if split == "train" else range(samples.per_epoch))
-        for split, samples in splits.items()
-        if split == "train" or settings.output.eval_iters
-    ]
-    reference = plan_reference(job.load_plan, settings, job.record, not job.steps, source.open, reads)
-    if reference.model and reference.model.weights.tensors:  # a dry run needs none
-        reference.model.weights.require_match(job.model.logical_tensors())
-    return replace(job, reference=reference)
 
 
 def _round_up_to_whole_steps(settings: FinetuneSettings, examples: int) -> FinetuneSettings:

@@ -71,7 +71,7 @@ def test_the_head_computes_logits_only_for_labels():
 )
 def test_preferences_add_no_wait(objective, flags, packs):
     def change(model):
-        model.objective = objective(PreferenceConfig(dpo_loss_type=("sigmoid", "discopop", "sft")))
+        model.objective = objective(PreferenceConfig(objective="dpo", dpo_loss_type=("sigmoid", "discopop", "sft")))
 
     samples = replace(PAIRS, reference_log_probs={}, packing=PAIRS.packing if packs else None)
     assert_sound(rehearse(f"{QWEN} --no-compile {flags}", samples, change)[0], graphs=0)
@@ -91,7 +91,12 @@ def test_the_reference_waits_once_for_a_round_of_micro_batches():
 def test_a_teacher_adds_no_wait_and_only_its_forward_pass():
     def teach(student):
         teacher = named_model(ANY_TRAINING.resolve(f"{QWEN} --model llama3-8b --vocab-size 151936".split()))
-        set_teacher(student, teacher, DistillationConfig(distillation_loss="jsd", distillation_weight=0.5), 151_665)
+        set_teacher(
+            student,
+            teacher,
+            DistillationConfig(teacher="8b", distillation_loss="jsd", distillation_weight=0.5),
+            151_665,
+        )
 
     flags = f"{QWEN} --tp 2 --dp 2 --zero-stage 3"
     taught, _ = rehearse(flags, PACKED, teach, rank=1)
