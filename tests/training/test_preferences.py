@@ -70,7 +70,7 @@ def test_each_loss_type_equals_trls(references, tmp_path, loss_type):
         ("tied", 4, "--pp 2 --pipeline-schedule zbv --zero-stage 3"),
         ("untied", 4, "--tp 2 --no-sequence-parallel --cp 2 --no-packing --micro-batch-size 4"),
         ("qwen3 moe", 4, "--ep 4 --tp 2 --micro-batch-size 2 --checkpoint-activations"),
-        ("gemma2", 2, "--deepspeed --zero-stage 2 --no-packing --micro-batch-size 3"),
+        ("gemma2", 2, "--deepspeed --zero-stage 3 --no-packing --micro-batch-size 3"),
     ],
 )
 def test_a_mix_of_losses_equals_trls_under_any_layout(references, tmp_path, model, ranks, layout):
