@@ -1,6 +1,5 @@
 """Every template that trl ships gives transformers' ids, and loss on the assistant's turns alone."""
 
-import importlib.util
 import re
 from pathlib import Path
 
@@ -16,7 +15,9 @@ from megatron_lite.data.sft.encoder import SftEncoder
 from megatron_lite.data.sft.examples import ExampleReader
 from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
 
-TEMPLATES = sorted((Path(importlib.util.find_spec("trl").origin).parent / "chat_templates").glob("*.jinja"))
+trl = pytest.importorskip("trl")  # a GPU machine may lack it
+
+TEMPLATES = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
 ALWAYS_OPENS_A_TURN = "llama3_1_v2"  # even after the last answer, where we leave that out
 PARAMETERS = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tides", "description": "GIVEN tool", "parameters": PARAMETERS}}]
