@@ -192,7 +192,7 @@ def weighted_names(words: list[str], flag: str) -> list[tuple[float | None, str]
     weights, prefixes = words[::2], words[1::2]
     require(
         len(weights) == len(prefixes) and all(map(is_number, weights)),
-        f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every name, as in "
+        f"{flag} is {textwrap.shorten(' '.join(words), 400)}. Put a weight before every prefix or file, as in "
         "0.7 web 0.3 code, or none.",
     )
     for weight, prefix in zip(weights, prefixes, strict=True):
