@@ -32,7 +32,8 @@ from megatron_lite.models.model import Model
 from megatron_lite.models.registry import presets
 from megatron_lite.planning.auto_layout import settle_layout
 from megatron_lite.training.callbacks.callback import Callback, Row
-from megatron_lite.training.job import Job, plan_job, require_installed
+from megatron_lite.training.job import Job
+from megatron_lite.training.job_plan import plan_job, require_installed
 from megatron_lite.training.load_plan import LoadPlan, as_eval_only
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.training.state import TrainState

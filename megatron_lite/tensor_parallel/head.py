@@ -93,17 +93,13 @@ class VocabParallelHead(VocabParallelTable):
 
         labels[i] follows the token rows[i], so a token may have several labels, and one without costs nothing.
         """
-        self.refresh_weight()
-        gathered, gathering = self.group.gather(hidden.detach(), tokens)
-        gathering.wait()
-        inputs, (columns, is_here) = gathered[rows], self.locate(labels)
+        columns, is_here = self.locate(labels)
         softmax = choose_softmax(self.weight, self.uses_triton)
         scores = hidden.new_empty(len(labels), 2, dtype=torch.float32)
         size = tokens_per_chunk(max(1, len(labels)), self._widest_shard, hidden.device.type, self._logits_per_chunk)
-        for start in range(0, len(labels), size):
-            chunk = slice(start, min(start + size, len(labels)))
+        for chunk, _, compute_logits in self.chunks(hidden, HeadTokens(tokens, rows), size):
             log_total, label_logit, rival = self._over_vocabulary(
-                softmax, self._padded_logits(inputs, chunk, [chunk]), columns[chunk, None], is_here[chunk, None]
+                softmax, compute_logits(), columns[chunk, None], is_here[chunk, None]
             )
             scores[chunk, 0], scores[chunk, 1] = label_logit - log_total, label_logit > rival
         return scores

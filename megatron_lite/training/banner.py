@@ -28,8 +28,6 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         *(["compiled"] if compute.compile else []),
         *([f"{compute.recompute} recomputation"] if compute.recompute else []),
     ]
-    state = job.load_plan.train_state
-    samples = job.batch_sizes.samples_in(max(0, job.steps - state.step), state.consumed_samples)
     growing = f"{job.batch_sizes.at(0)} to " if job.batch_sizes.earlier else ""
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     micro_batches = f"in micro-batches of {run.micro_batch_size}"
@@ -44,7 +42,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
         "start": [_describe_start(job)],
         "layout": [f"{layout.describe()} = {layout.world_size} on {compute.device}; " + ", ".join(traits)],
         "pipeline": [f"{layout.schedule}; layers per stage: {' '.join(map(str, partition.layer_counts()))}"],
-        "data": data.describe(samples),
+        "data": data.describe(job.total_samples),
         "run": [
             f"{job.steps:,} steps of {growing}{job.batch_sizes.full} samples{length}, "
             f"{micro_batches}; {job.settings.optimizer.optimizer}"

@@ -1,6 +1,6 @@
 """Splits a global batch over the data-parallel ranks into micro-batches, and reads ahead."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,6 +12,7 @@ from megatron_lite.data.sft.dataset import is_packed
 from megatron_lite.distributed.mesh import Group, Mesh
 
 _ROWS_PER_STAGE = 4  # fewer micro-batches would leave a pipeline idle for much of a step
+_MICRO_BATCHES_PER_ROUND = 64
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def make_micro_batches(
         arrays["labels"][len(real) * rows_per_sample :] = IGNORED_LABEL
         batches.append(HostBatch(filled, arrays, len(sample_indices), lengths_vary=sizes is not None, fillers=fillers))
     return batches
+
+
+def forward_rounds(sample_indices: Sequence[int], micro_batch_size: int, mesh: Mesh) -> Iterator[Sequence[int]]:
+    """Cuts samples that need no gradients into rounds, each of which goes through the pipeline as one."""
+    per_round = micro_batch_size * mesh.dp.size * _MICRO_BATCHES_PER_ROUND
+    return (sample_indices[start : start + per_round] for start in range(0, len(sample_indices), per_round))
 
 
 class BatchPrefetcher:

@@ -26,7 +26,8 @@ from megatron_lite.generation.generator import Generator
 from megatron_lite.generation.scorer import Scorer
 from megatron_lite.layers.preferences import PREFERENCE_OBJECTIVES
 from megatron_lite.training.example_order import choose_packing, with_resumed_mix
-from megatron_lite.training.job import Job, plan_job, require_installed
+from megatron_lite.training.job import Job
+from megatron_lite.training.job_plan import plan_job, require_installed
 from megatron_lite.training.load_plan import LoadPlan, as_eval_only
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.training.preference_plan import require_one_objective, with_planned_reference, without_own_dropout

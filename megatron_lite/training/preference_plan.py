@@ -30,10 +30,9 @@ def without_own_dropout(config: Architecture, settings: FinetuneSettings, notice
 
 
 def with_planned_reference(job: Job, splits: Mapping[str, SftDataset], source: ModelSource) -> Job:
-    settings, state = job.settings, job.load_plan.train_state
-    last = job.batch_sizes.samples_in(max(0, job.steps - state.step), state.consumed_samples)
+    settings, consumed = job.settings, job.load_plan.train_state.consumed_samples
     reads = [
-        (samples, range(state.consumed_samples, last) if split == "train" else range(samples.per_epoch))
+        (samples, range(consumed, job.total_samples) if split == "train" else range(samples.per_epoch))
         for split, samples in splits.items()
         if split == "train" or settings.output.eval_iters
     ]

@@ -19,7 +19,8 @@ from megatron_lite.data.samples import Samples
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.models.family import Transformer
 from megatron_lite.models.registry import default_family
-from megatron_lite.training.job import Job, plan_job, require_installed
+from megatron_lite.training.job import Job
+from megatron_lite.training.job_plan import plan_job, require_installed
 from megatron_lite.training.load_plan import as_eval_only
 from megatron_lite.training.model_source import ModelSource
 from megatron_lite.training.teacher import attach_teacher

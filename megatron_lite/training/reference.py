@@ -22,7 +22,7 @@ from megatron_lite.data.samples import Samples
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
-from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.batches import forward_rounds, make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.load_plan import LoadPlan
 from megatron_lite.utils.console import warn
@@ -32,7 +32,6 @@ from megatron_lite.utils.seeds import derive_seed
 
 LOG_PROBS_FILE = "reference_log_probs.bin"
 _RECORD = np.dtype([("digest", "<u8"), ("log_prob", "<f8")])
-_MICRO_BATCHES_PER_ROUND = 64
 _SECONDS_BETWEEN_LINES = 60
 
 _OpenModel = Callable[[str, str], StoredModel]  # takes a name and the flag that gave it
@@ -54,14 +53,12 @@ class Reference:
     def complete(self, engine: TrainEngine, micro_batch_size: int, report: Callable[[str], None]) -> dict[int, float]:
         """Returns all log-probabilities. Every rank calls this, while its engine has the reference's weights."""
         log_probs, pairs = dict(self.known), self.unscored.examples
-        per_round = micro_batch_size * engine.mesh.dp.size * _MICRO_BATCHES_PER_ROUND
         started = reported = time.perf_counter()
-        for start in range(0, len(pairs), per_round):
+        for numbers in forward_rounds(range(len(pairs)), micro_batch_size, engine.mesh):
             if time.perf_counter() - reported > _SECONDS_BETWEEN_LINES:
-                report(f"The reference has scored {start:,} of {len(pairs):,} pairs.")
+                report(f"The reference has scored {numbers[0]:,} of {len(pairs):,} pairs.")
                 self._keep(log_probs, engine)
                 reported = time.perf_counter()
-            numbers = range(start, min(start + per_round, len(pairs)))
             digests = [sequence.digest for number in numbers for sequence in pairs[number].sequences]
             log_probs.update(zip(digests, self._score(engine, numbers, micro_batch_size), strict=True))
         if reported > started:  # the pass was long, and the first checkpoint may be far off
@@ -77,7 +74,7 @@ class Reference:
             except OSError as error:
                 warn(f"Cannot write {self.partial_file} ({error.strerror}), so a stop would lose the reference's pass.")
 
-    def _score(self, engine: TrainEngine, numbers: range, micro_batch_size: int) -> list[float]:
+    def _score(self, engine: TrainEngine, numbers: Sequence[int], micro_batch_size: int) -> list[float]:
         mesh = engine.mesh
         batches = make_micro_batches(self.unscored, numbers, micro_batch_size, mesh.dp, mesh.pp.size)
         results = engine.outputs(batches)
@@ -85,7 +82,7 @@ class Reference:
         if results and mesh.tp.rank == mesh.cp.rank == 0:
             for batch, (of_batch,) in zip(batches, results, strict=True):
                 real = np.array(batch.sample_indices[: len(batch.sample_indices) - batch.fillers], np.int64)
-                scores.index_copy_(0, to_device(real - numbers.start, mesh.device), of_batch[: len(real)])
+                scores.index_copy_(0, to_device(real - numbers[0], mesh.device), of_batch[: len(real)])
         all_reduce(scores, mesh.world.group).wait()
         log_probs = scores.flatten().cpu().tolist()
         require(

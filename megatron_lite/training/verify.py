@@ -28,7 +28,7 @@ from megatron_lite.sharding.parameters import FROZEN, GRADIENT, WEIGHT, Slice
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.fp8 import check_fp8_model, fp8_layers
-from megatron_lite.training.job import require_installed, require_valid_terms
+from megatron_lite.training.job_plan import require_installed, require_valid_terms
 from megatron_lite.training.optimizer_checks import optimizer_notices
 from megatron_lite.training.z_loss import require_z_loss_applies
 from megatron_lite.utils.console import say

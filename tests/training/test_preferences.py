@@ -133,7 +133,7 @@ def test_a_stopped_pass_of_the_reference_goes_on_and_a_grown_one_opens_again(ref
     folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
     flags = f"--load {folder} --objective dpo --train-data {write(tmp_path / 'p.jsonl', pairs(16))} --train-iters 1"
     flags += f" --lr 0 --lr-decay-style constant --save {tmp_path}/run"
-    monkeypatch.setattr(reference, "_MICRO_BATCHES_PER_ROUND", 3)
+    monkeypatch.setattr("megatron_lite.training.batches._MICRO_BATCHES_PER_ROUND", 3)
     monkeypatch.setattr(reference, "_SECONDS_BETWEEN_LINES", -1)
     score = reference.Reference._score
     with monkeypatch.context() as patch:

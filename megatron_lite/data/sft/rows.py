@@ -1,8 +1,8 @@
 """The arrays of a causal model's micro-batch: a padded row for each sequence, or one packed row for all.
 
 Beside "tokens" and "labels", a micro-batch whose rows are not its samples has these for each token:
-"sample_numbers", "positions" within its sequence, "is_real", and for preference pairs "is_rejected". Its "sample_sizes"
-has an entry for each sample.
+"sample_numbers", "positions" within its sequence, and for preference pairs "is_rejected". Its "sample_sizes" has an
+entry for each sample. A packed row also has "documents" and "is_real".
 """
 
 from collections.abc import Sequence

@@ -27,7 +27,6 @@ class Checkpointer(Callback):
 
     def __init__(self, job: Job, world: World) -> None:
         self._job, self._world = job, world
-        self._teacher = job.teacher_fingerprint  # now, as its files may be gone by the time of a save
         self.saver = Saver(job.settings.checkpoint, world, job.record, job.tokenizer_files)
         self.saved_step = job.load_plan.train_state.step if job.load_plan.from_save_dir else None
         self._unannounced_step: int | None = None
@@ -103,7 +102,7 @@ class Checkpointer(Callback):
                 "unlogged_steps": trainer.step_logger.to_stored(),
                 "settings": job.noted_settings,
                 "reference": job.reference and job.reference.origin,
-                "teacher": self._teacher,
+                "teacher": job.teacher_fingerprint,
                 "example_mix": job.example_mix and job.example_mix.to_stored(),
                 "data": job.data_identity,
                 "mixes": job.mix_history.to_stored() if job.mix_history else None,

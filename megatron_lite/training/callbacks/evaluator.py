@@ -8,7 +8,7 @@ from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import Samples, group_positions
 from megatron_lite.distributed.trace import traced
 from megatron_lite.layers.objective import CROSS_ENTROPY, LOSS
-from megatron_lite.training.batches import make_micro_batches
+from megatron_lite.training.batches import forward_rounds, make_micro_batches
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
@@ -18,7 +18,6 @@ from megatron_lite.training.watchdog import SIGNALLED
 if TYPE_CHECKING:
     from megatron_lite.training.trainer import Trainer
 
-_MICRO_BATCHES_PER_ROUND = 64
 _SOURCES_ON_THE_CONSOLE = 12
 
 
@@ -112,10 +111,9 @@ class Evaluator(Callback):
         return sum(parts[1:], parts[0]), losses
 
     def _totals(self, samples: Samples, indices: Sequence[int]) -> Totals:
-        size, group, pp = self._micro_batch_size, self._engine.mesh.dp, self._engine.mesh.pp.size
-        per_round = size * group.size * _MICRO_BATCHES_PER_ROUND
-        rounds = (indices[start : start + per_round] for start in range(0, len(indices), per_round))
-        return self._engine.evaluate(make_micro_batches(samples, each, size, group, pp) for each in rounds)
+        size, mesh = self._micro_batch_size, self._engine.mesh
+        rounds = forward_rounds(indices, size, mesh)
+        return self._engine.evaluate(make_micro_batches(samples, each, size, mesh.dp, mesh.pp.size) for each in rounds)
 
     def _sample_indices(self, samples: Samples, batches: int) -> range:
         count = batches * self._job.batch_sizes.full
