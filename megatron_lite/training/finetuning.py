@@ -12,7 +12,7 @@ from megatron_lite.checkpoint.adapters import adapter_record
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.options import UnusedFlagRule, flag_name
-from megatron_lite.config.preferences import DPO, SFT
+from megatron_lite.config.preferences import DPO
 from megatron_lite.config.settings import FinetuneSettings
 from megatron_lite.data.pretrain.splits import already_open
 from megatron_lite.data.sft.dataset import SftDataset
@@ -46,7 +46,7 @@ def plan_finetuning(settings: FinetuneSettings) -> Job:
     output_folder = _output_folder(settings)
     settings = as_eval_only(settings, may_save=False)
     source = ModelSource(settings)
-    plan = _weights_only_if_another_task(source.load_plan(), settings.preferences.objective)
+    plan = source.load_plan()
     notices = source.notices
     require(plan.stored or source.names_sizes, "There is no model to tune. Give --load, or --model for random weights.")
     config, tokenizer = source.architecture(plan.stored), source.required_tokenizer(plan.stored)
@@ -112,20 +112,6 @@ def open_splits(
         prompt_key = config.source_field if "source_field" in settings.explicit else config.messages_field
         reader = PreferenceReader(config, settings.preferences, prompt_key, encoder, source.chat_template)
     return open_sft_splits(config, settings.instructions, reader, encoder, settings.run.seed, source.notices)
-
-
-def _weights_only_if_another_task(plan: LoadPlan, objective: str) -> LoadPlan:
-    """Takes only the weights of a run of another kind, as its steps and its schedule mean nothing to this one."""
-    if not plan.state:
-        return plan
-    is_pretraining = "sequence length" in plan.state["data"]
-    before = plan.state.get("settings", {}).get("objective", SFT)
-    if before == objective and not is_pretraining:
-        return plan
-    kind = "a pretraining run" if is_pretraining else f"a run with --objective {before}"
-    require(not plan.from_save_dir, f"--save {plan.name} holds {kind}. Give it as --load, with a new --save.")
-    notice = f"{plan.name} is {kind}, so only its weights are taken, as with --finetune."
-    return replace(plan, resumes=False, notices=(*plan.notices, notice))
 
 
 def _round_up_to_whole_steps(settings: FinetuneSettings, examples: int) -> FinetuneSettings:

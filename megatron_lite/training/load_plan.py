@@ -13,8 +13,9 @@ from megatron_lite.checkpoint.megatron.reader import find_megatron_step
 from megatron_lite.checkpoint.run_folder import read_scores, saved_steps
 from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
+from megatron_lite.config.preferences import SFT
 from megatron_lite.config.run import BatchSizes, RunConfig
-from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.config.settings import FinetuneSettings, TrainingSettings
 from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.training.goodput import Goodput
 from megatron_lite.training.state import BatchStage, TrainState
@@ -132,6 +133,22 @@ def as_eval_only(settings: AnyTraining, may_save: bool = True) -> AnyTraining:
     else:
         return settings
     return replace(settings, explicit=settings.explicit - {"save_optim", "async_save"})
+
+
+def weights_only_if_other_objective(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
+    """Takes only the weights of a run with another objective, whose steps and optimizer mean nothing to this one."""
+    if not plan.state:
+        return plan
+    before, is_finetuning = plan.state.get("settings", {}).get("objective", SFT), isinstance(settings, FinetuneSettings)
+    if is_finetuning and "sequence length" in plan.state["data"]:
+        kind = "a pretraining run"
+    elif before == settings.preferences.objective:
+        return plan
+    else:
+        kind = f"a run with --objective {before}" if is_finetuning else f"a run of finetune.py with the loss {before}"
+    require(not plan.from_save_dir, f"--save {plan.name} holds {kind}. Give it as --load, with a new --save.")
+    notice = f"{plan.name} is {kind}, so only its weights are taken, as with --finetune."
+    return replace(plan, resumes=False, notices=(*plan.notices, notice))
 
 
 def _may_be_empty(load: Path, config: CheckpointConfig) -> bool:

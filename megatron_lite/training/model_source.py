@@ -39,7 +39,7 @@ from megatron_lite.models.registry import (
 )
 from megatron_lite.training.decoder_notices import length_notices, training_notices
 from megatron_lite.training.expert_settings import review_experts, with_experts
-from megatron_lite.training.load_plan import LoadPlan
+from megatron_lite.training.load_plan import LoadPlan, weights_only_if_other_objective
 from megatron_lite.utils.errors import UserError, require
 
 
@@ -109,7 +109,8 @@ class ModelSource:
             self.notices.append(
                 "A larger vocabulary starts a new run, so only the weights are taken, as with --finetune."
             )
-        return replace(plan, stored=stored, resumes=resumes and not self.grown_from)
+        plan = replace(plan, stored=stored, resumes=resumes and not self.grown_from)
+        return weights_only_if_other_objective(plan, settings)
 
     def rows_of_new_tokens(self, stored: StoredModel) -> dict[str, int]:
         """Returns the embedding's and the head's first row of a token that --vocab-size or --tokenizer adds, by name.

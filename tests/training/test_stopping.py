@@ -13,7 +13,7 @@ from megatron_lite.training.engine import TrainEngine
 from megatron_lite.utils.errors import JobFailed
 from tests.commands import SMALL, assert_same_state, column, finish, pretrain, read_metrics, refusal, start, wait_until
 from tests.ranks import on_ranks, run_pretraining
-from tests.tuning import finetune, records, with_tokenizer, write
+from tests.tuning import finetune, pairs, records, with_tokenizer, write
 
 FLAGS = f"{SMALL} --mock-data --vocab-size 64 --lr-decay-style constant"
 
@@ -141,3 +141,16 @@ def test_finetuning_takes_only_the_weights_of_a_pretraining_run(references, tmp_
     pretrain(f"--device cpu --load {model} --mock-data --seq-length 8 --train-iters 3 --save {tmp_path}/run")
     rows, _ = finetune(f"--load {tmp_path}/run --train-data {data} --train-iters 2", tmp_path / "metrics")
     assert column(rows, "step") == [1, 2] and "only its weights" in capfd.readouterr().out
+
+
+def test_pretraining_takes_only_the_weights_of_a_dpo_run(references, tmp_path, capfd):
+    model, data = with_tokenizer(references.folder("tied"), tmp_path / "m"), write(tmp_path / "in.jsonl", pairs(4))
+    finetune(f"--load {model} --train-data {data} --objective dpo --save {tmp_path}/run", tmp_path / "tuned")
+    capfd.readouterr()
+    flags = "--device cpu --mock-data --seq-length 8 --train-iters 3 --log-interval 1 --override-lr-scheduler"
+    loaded = pretrain(f"{flags} --load {tmp_path}/run", tmp_path / "loaded")
+    said = capfd.readouterr().out
+    assert "only its weights" in said and "--objective" not in said
+    anew = pretrain(f"{flags} --load {tmp_path}/run --finetune", tmp_path / "anew")
+    assert column(loaded, "loss") == column(anew, "loss")
+    assert "with a new --save" in refusal("pretrain-llama", f"{flags} --save {tmp_path}/run")
