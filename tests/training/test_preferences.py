@@ -290,3 +290,20 @@ def test_a_bad_pair_or_flag_is_named(references, tmp_path, record, flags, messag
     if record:
         (row,), _ = finetune(f"{flags} --skip-bad-records", tmp_path / "m")
         assert row["loss"] == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", "chats", "alpaca"])
+def test_pairs_without_an_objective_are_recognised(references, tmp_path, form):
+    folder, pair = with_tokenizer(references.folder("tied"), tmp_path / "model"), PAIRS[0]
+    path = tmp_path / f"pairs.{form if form in ('csv', 'parquet') else 'jsonl'}"
+    if form == "csv":
+        path.write_text(f"{','.join(pair)}\n{','.join(pair.values())}\n")
+    elif form == "parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist([pair]), path)
+    elif form == "chats":
+        write(path, [{"prompt": chat("w1"), "chosen": ANSWER, "rejected": "w3"}])
+    else:
+        write(path, [{"instruction": "w1", "chosen": "w2", "rejected": "w3"}])
+    assert "Add --objective dpo" in refusal("finetune", f"--load {folder} --train-data {path}")

@@ -18,6 +18,7 @@ from megatron_lite.utils.errors import UserError, require
 
 _MESSAGES_KEYS = ("messages", "conversations", "conversation")
 _KNOWN_KEYS = (*_MESSAGES_KEYS, *CONTEXT_KEYS, *ALPACA_KEYS, "prompt", "completion", "source", "target")
+_PREFERENCE_KEYS = ("chosen", "rejected")
 _MOST_OMISSIONS = 12  # that are reported for one flag
 
 Example = TypeVar("Example")
@@ -62,6 +63,8 @@ class ExampleReader:
             alternatives = [[key] for key in _MESSAGES_KEYS]
             if self._has_default_fields(target_field):
                 alternatives += [["prompt", "completion"][:pair_length], ["instruction", "output"][:pair_length]]
+                if target_field:  # a table of these is opened only to be refused by name
+                    alternatives.append(list(_PREFERENCE_KEYS))
         reader = RecordReader(names, flag, keys, keys_flag, config, alternatives, _KNOWN_KEYS)
         return self._read_all(reader, lambda record: self._example(record, target_field), flag, limit, notices)
 
@@ -128,6 +131,13 @@ class ExampleReader:
         messages_key = None if is_pair else next((key for key in _MESSAGES_KEYS if key in keys), None)
         if key := self._config.messages_field or messages_key:
             return self._chat(record, [], _messages(record, key), has_answer, [key])
+        answer_keys = {"target", "completion", "output"} if self._has_default_fields(target_field) else {target_field}
+        if (
+            has_answer
+            and record.fields.keys() >= set(_PREFERENCE_KEYS)
+            and record.fields.keys().isdisjoint(answer_keys)
+        ):
+            raise UserError(f"{record.where} is a preference pair. Add --objective dpo, simpo or orpo.")
         if self._has_default_fields(target_field) and not is_pair:
             if "prompt" in keys and ("completion" in keys or source_field not in keys):
                 return self._pair(record, "prompt", "completion" if has_answer else None)
@@ -144,8 +154,6 @@ class ExampleReader:
                 completion = _messages(record, target_field)
             used = [source_field, target_field or "completion"]
             return self._chat(record, _messages(record, source_field), completion or [], bool(target_field), used)
-        if {"chosen", "rejected"} <= record.fields.keys() and target_field and target_field not in record.fields:
-            raise UserError(f"{record.where} is a preference pair. Add --objective dpo, simpo or orpo.")
         source = record.text(source_field, "--source-field")
         target = "" if target_field is None else record.text(target_field, "--target-field")
         # A file of prompts may well hold the answers too.
