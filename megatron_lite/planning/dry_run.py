@@ -52,7 +52,7 @@ def dry_run(job: Job) -> None:
         print(reason)
         return
     layout, compute = _rehearsable(settings.layout, settings.compute)
-    count = micro_batch_count(job.batch_sizes.full, settings.run.micro_batch_size, layout.replicas)
+    count = _micro_batch_count(job, data.train)
     batch = _largest_micro_batch(data.train, settings.run.micro_batch_size, job.load_plan.train_state.consumed_samples)
     cluster = settings.cluster
     print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
@@ -121,6 +121,18 @@ def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int)
     return 2 * layout.pp
 
 
+def _micro_batch_count(job: Job, samples: Samples) -> int:
+    """Counts a replica's micro-batches in a step. Packed steps differ, so it takes the one with the most tokens."""
+    batch, size, layout = job.batch_sizes.full, job.settings.run.micro_batch_size, job.settings.layout
+    if not is_packed(samples):
+        return micro_batch_count(batch, size, layout.replicas)
+    first = job.load_plan.train_state.consumed_samples
+    starts = range(first, min(job.total_samples, first + _SAMPLES_SEARCHED), batch)
+    steps = [range(start, start + batch) for start in starts]
+    fullest = max(steps, key=lambda step: sum(samples.sizes(step)))
+    return len(make_micro_batches(samples, fullest, size, Group(tuple(range(layout.replicas))), layout.pp))
+
+
 def _largest_micro_batch(samples: Samples, size: int, consumed: int) -> HostBatch:
     positions: Sequence[int] = range(consumed, consumed + size)  # earlier ones may be of sources that have gone
     if isinstance(samples, SizedSamples):
@@ -143,7 +155,9 @@ def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     settings, cluster = job.settings, job.settings.cluster
     if job.model.has_experts:
         yield "Tokens were taken to spread evenly over the experts. A rank whose experts draw more needs more memory."
-    if isinstance(samples, SizedSamples):
+    if is_packed(samples):
+        yield "This is the step with the most tokens, and each of its rows was taken to be full, so most steps cost less."
+    elif isinstance(samples, SizedSamples):
         yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
     yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.gpu_spec.flops:,.2f} s."
     is_unplanned = job.lora or job.teacher or isinstance(samples, SizedSamples)

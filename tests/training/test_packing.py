@@ -12,10 +12,11 @@ from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.packing import Packing, row_length
 from megatron_lite.distributed.mesh import Group
+from megatron_lite.planning import dry_run
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.finetuning import plan_finetuning
 from tests.cli.test_finetune import mean_loss
-from tests.commands import column, refusal
+from tests.commands import column, refusal, run
 from tests.ranks import assert_same_gradients, steps_of_job
 from tests.reference import gradients_of, load_model
 from tests.tuning import finetune, records, with_tokenizer, write
@@ -130,3 +131,16 @@ def test_files_are_mixed_by_weight_and_validated_apart(references, tmp_path, mon
         (tmp_path / year).mkdir()
         write(tmp_path / year / "t.jsonl", records(4))
     assert plan_finetuning(FINETUNE.resolve(f"{flags} --train-data 2023 2024".split())).open_data().train.per_epoch == 8
+
+
+def test_a_dry_run_counts_the_rows_that_packing_leaves(references, tmp_path, monkeypatch):
+    folder = with_tokenizer(references.folder("tied"), tmp_path / "model")
+    # The inputs have 30 tokens, and fifteen times 2: two rows, where padding takes sixteen.
+    rows = [{"source": "w1 " * 29, "target": "w2"}, *[{"source": "w1", "target": "w2"}] * 15]
+    flags = f"--dry-run --no-compile --load {folder} --train-data {write(tmp_path / 't.jsonl', rows)}"
+    costs, rehearse = [], dry_run._rehearse_rank
+    monkeypatch.setattr(dry_run, "_rehearse_rank", lambda *given: costs.append(rehearse(*given)) or costs[-1])
+    run("finetune", f"{flags} --global-batch-size 16 --train-iters 1")
+    run("finetune", f"{flags} --global-batch-size 2 --train-iters 1 --max-train-examples 1")
+    packed, two_longest = costs
+    assert packed.flops == pytest.approx(two_longest.flops)
