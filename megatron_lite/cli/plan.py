@@ -9,9 +9,9 @@ from megatron_lite.config.commands import PLAN, PRETRAIN_GPT
 from megatron_lite.config.flags import as_flags
 from megatron_lite.config.settings import PlanSettings
 from megatron_lite.planning.auto_layout import pinned_options
-from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 from megatron_lite.planning.step_time import step_timeline
+from megatron_lite.planning.timeline_svg import write_timeline
 from megatron_lite.training.model_source import named_model, pretraining_command
 from megatron_lite.training.teacher import TEACHER_IS_UNPLANNED
 from megatron_lite.utils.errors import require

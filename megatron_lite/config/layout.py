@@ -107,6 +107,11 @@ class LayoutConfig(OptionGroup):
     def stages(self) -> int:
         return self.pp * (self.virtual_stages or (2 if self.schedule in ("interleaved", "zbv") else 1))
 
+    @property
+    def defers_wgrads(self) -> bool:
+        """Returns whether the schedule computes weight gradients apart from the backward pass, to fill its bubble."""
+        return self.schedule in ("zero-bubble", "zbv")
+
     def check(self) -> None:
         require(self.zero_stage or not self.offload, "--offload moves what ZeRO shards, so it needs a stage above 0.")
         require(

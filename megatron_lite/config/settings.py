@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from megatron_lite.config.architecture import ModelChoice
 from megatron_lite.config.checkpoint import CheckpointConfig, ControlConfig
@@ -175,6 +175,9 @@ class TrainingSettings(RankSettings):
                 f"{self.layout.replicas}, so a step takes as long as one of {batch + idle}. The result is the same."
             )
         return notices
+
+
+AnyTraining = TypeVar("AnyTraining", bound=TrainingSettings)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,24 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from megatron_lite.config.flags import as_flags
-from megatron_lite.config.settings import TrainingSettings
+from megatron_lite.config.settings import AnyTraining, TrainingSettings
 from megatron_lite.layers.lora import adapter_tensors
 from megatron_lite.models.family import Transformer
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
-from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import Plan, rank_layouts
 from megatron_lite.planning.step_time import step_timeline
+from megatron_lite.planning.timeline_svg import write_timeline
 from megatron_lite.sharding.parameters import LogicalTensor
 from megatron_lite.training.job import Job
 from megatron_lite.utils.errors import UserError, require
 
-AnyTraining = TypeVar("AnyTraining", bound=TrainingSettings)
-
-_ROUND_MACHINES = (2, 4, 16)
+_ROUND_MACHINES = (2, 4, 16)  # smaller worlds are tried at multiples of this many machines
+# A smaller world wins over one that fits if it uses this fraction of the ranks, and takes this fraction of the time.
 _LEAST_USED, _CLEARLY_FASTER = 7 / 8, 0.9
 
 
@@ -29,12 +28,12 @@ def with_planned_layout(job: Job) -> Job:
     if job.settings.given_layout is None:
         return job
     has_lora_dropout = bool(job.lora and job.lora.lora_dropout)
-    settings, notices = settle_layout(_planned_model(job), job.settings, _trained_share(job), has_lora_dropout)
+    settings, notices = settle_layout(_planned_model(job), job.settings, _trained_fraction(job), has_lora_dropout)
     return replace(job, settings=settings, notices=[*notices, *job.notices, *settings.layout_notices()])
 
 
 def settle_layout(
-    model: Model, settings: AnyTraining, trained_share: float = 1.0, has_lora_dropout: bool = False
+    model: Model, settings: AnyTraining, trained_fraction: float = 1.0, has_lora_dropout: bool = False
 ) -> tuple[AnyTraining, list[str]]:
     """Returns the settings with the planner's choices in them, and the notices that tell the user of those."""
     if settings.given_layout is None:
@@ -46,7 +45,7 @@ def settle_layout(
     )
     pinned, notices = pinned_options(model, settings, has_lora_dropout)
     try:
-        plan = _best_plan(model, settings, pinned, trained_share)
+        plan = _best_plan(model, settings, pinned, trained_fraction)
     except UserError as error:
         raise UserError(" ".join([str(error), *notices])) from None
     candidate = plan.candidate
@@ -67,7 +66,7 @@ def settle_layout(
     return settled, [choice, *notices]
 
 
-def _best_plan(model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_share: float) -> Plan:
+def _best_plan(model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_fraction: float) -> Plan:
     """Plans for all ranks, and for a few smaller worlds, which win if they alone fit or are clearly faster."""
     best, refusals = None, []
     for size in _world_sizes(settings):
@@ -75,7 +74,7 @@ def _best_plan(model: Model, settings: TrainingSettings, pinned: Mapping[str, An
             break
         try:
             smaller = replace(settings, cluster=replace(settings.cluster, gpus=size))
-            (plan,) = rank_layouts(model, smaller, 1, pinned, trained_share)
+            (plan,) = rank_layouts(model, smaller, 1, pinned, trained_fraction)
         except UserError as error:
             refusals.append(error)
             continue
@@ -125,7 +124,7 @@ def pinned_options(
 
 
 def _planned_model(job: Job) -> Model:
-    """A preference pair is planned as one sample of twice the length."""
+    """Returns the model to plan for. A preference pair counts as one sample of twice the length."""
     if not job.settings.preferences.reads_pairs:
         return job.model
     assert isinstance(job.model, Transformer)
@@ -133,7 +132,7 @@ def _planned_model(job: Job) -> Model:
     return type(job.model)(job.model.config.with_context(length), length)
 
 
-def _trained_share(job: Job) -> float:
+def _trained_fraction(job: Job) -> float:
     """Returns the share of the parameters that has gradients and optimizer state.
 
     Frozen tensors count as trained, as they may all lie on other ranks than the fullest.

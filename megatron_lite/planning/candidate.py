@@ -1,4 +1,4 @@
-"""One way to run a model, with the facts that the memory and the time model both start from."""
+"""A model under one layout, micro-batch and recomputation, from which its memory and step time are predicted."""
 
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -11,8 +11,9 @@ from megatron_lite.config.run import micro_batch_count
 from megatron_lite.models.model import Model
 from megatron_lite.optim.adamw import AdamW
 from megatron_lite.optim.optimizer import Optimizer
-from megatron_lite.planning.blocks import BlockShare, BlockSplit, block_kinds, block_shares
-from megatron_lite.planning.stages import Stages, count_stages
+from megatron_lite.planning.local_blocks import BlockSplit, LocalBlock, block_kinds, local_blocks
+from megatron_lite.planning.stage_counts import StageCounts, count_stages
+from megatron_lite.planning.steady_state import micro_batches_to_simulate
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +36,10 @@ class Candidate:
     micro_batch: int
     global_batch: int
     optimizer: type[Optimizer] = AdamW
-    trained_share: float = 1.0  # of the parameters; LoRA's adapters count as a share of the weights that they adapt
+    trained_fraction: float = 1.0  # of the parameters, or for LoRA the adapters' size over the model's
 
     @cached_property
-    def stages(self) -> Stages:
+    def stages(self) -> StageCounts:
         return count_stages(self.model, self.layout, self.compute.recomputed_layers)
 
     @cached_property
@@ -47,10 +48,10 @@ class Candidate:
         return BlockSplit(layout.tp, layout.cp, layout.ep, layout.sequence_parallel, self.micro_batch)
 
     @cached_property
-    def blocks(self) -> tuple[BlockShare, ...]:
+    def blocks(self) -> tuple[LocalBlock, ...]:
         """Returns a rank's share of each kind of block, in the order of the columns of `stages`."""
         plain = _without_recomputation(self.compute)
-        return block_shares(self.model, self.split, plain, None) + block_shares(
+        return local_blocks(self.model, self.split, plain, None) + local_blocks(
             self.model, self.split, plain, self.compute.recompute
         )
 
@@ -64,17 +65,8 @@ class Candidate:
         return micro_batch_count(self.global_batch, self.micro_batch, self.layout.replicas)
 
     @cached_property
-    def enough_micro_batches(self) -> int:
-        """Returns how many fill the pipeline as all do. Each further one takes the same time, and no more memory."""
-        pp, count = self.layout.pp, self.micro_batches
-        if count < 4 * pp:
-            return count
-        if self.layout.schedule != "interleaved":
-            return 3 * pp
-        # A rank holds parts of at most three rounds, so it takes three of each size that the real rounds have.
-        rounds = count // pp
-        size, larger = divmod(count, rounds)
-        return min(3, larger) * (size + 1) + min(3, rounds - larger) * size
+    def simulated_micro_batches(self) -> int:
+        return micro_batches_to_simulate(self.layout.schedule, self.layout.pp, self.micro_batches)
 
 
 @lru_cache(maxsize=1024)
@@ -89,14 +81,12 @@ def _without_recomputation(compute: ComputeConfig) -> ComputeConfig:
 
 
 @lru_cache(maxsize=2048)
-def _rank_parameters(model: Model, stages: Stages, tp: int, ep: int) -> RankParameters:
-    shares, kind_of = (
-        block_shares(model, BlockSplit(tp, 1, ep, True, 1), ComputeConfig(), None),
-        block_kinds(model).kind_of,
-    )
+def _rank_parameters(model: Model, stages: StageCounts, tp: int, ep: int) -> RankParameters:
+    by_kind = local_blocks(model, BlockSplit(tp, 1, ep, True, 1), ComputeConfig(), None)
+    kind_of = block_kinds(model).kind_of
     rows = []
     for rank in range(len(stages.by_rank)):
-        blocks = [shares[kind_of[index]] for index in stages.partition.blocks_of(rank)]
+        blocks = [by_kind[kind_of[index]] for index in stages.partition.blocks_of(rank)]
         sizes = [sum(block.dense.values()) + block.experts for block in blocks]
         layers = sum(sum(block.dense.values()) for block in blocks if block.is_layer)
         # By name, as a tied embedding is held once.

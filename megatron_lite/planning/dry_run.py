@@ -12,27 +12,28 @@ from megatron_lite.distributed.mesh import Group, World
 from megatron_lite.models.costs import Cost
 from megatron_lite.models.model import Model
 from megatron_lite.pipeline.partition import Partition, partition_blocks, teacher_layout
-from megatron_lite.pipeline.schedules import W, interleaved_rounds, training_schedule
 from megatron_lite.planning.candidate import Candidate
 from megatron_lite.planning.memory import peak_memory
-from megatron_lite.planning.picture import write_timeline
 from megatron_lite.planning.search import USABLE_MEMORY
+from megatron_lite.planning.steady_state import micro_batches_to_rehearse
 from megatron_lite.planning.step_time import step_time, step_timeline
+from megatron_lite.planning.timeline_svg import write_timeline
 from megatron_lite.rehearsal.steps import rehearse_steps
 from megatron_lite.training.banner import describe_job
 from megatron_lite.training.batches import HostBatch, make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
 from megatron_lite.training.reference import with_reference
+from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
 _AXES = {"tp": "TP", "cp": "CP", "ep": "EP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
-_SAMPLES_SEARCHED = 100_000  # for the longest
+_SAMPLES_SEARCHED = 100_000  # for the longest, and for the fullest packed step
 
 
 @dataclass(frozen=True)
 class RankCost:
-    """One step on the first GPU of a pipeline rank, which has the largest shares."""
+    """One step on the first GPU of a pipeline rank, whose shards are the largest."""
 
     peak_memory: int
     flops: float
@@ -46,17 +47,17 @@ def dry_run(job: Job) -> None:
     settings, data = job.settings, job.open_data()
     data = with_reference(data, {}) if job.reference else data  # no rehearsed step reads a value
     partition = partition_blocks(job.model.blocks(), settings.layout)
-    print(describe_job(job, partition, data), flush=True)
+    say(describe_job(job, partition, data))
     _require_usable_save(job)
     if reason := job.reason_not_to_run() or ("No step is trained, so none is rehearsed." if not job.steps else None):
-        print(reason)
+        say(reason)
         return
     layout, compute = _rehearsable(settings.layout, settings.compute)
     count = _micro_batch_count(job, data.train)
     batch = _largest_micro_batch(data.train, settings.run.micro_batch_size, job.load_plan.train_state.consumed_samples)
     cluster = settings.cluster
-    print(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
-    print(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}", flush=True)
+    say(f"\nA step, rehearsed for {cluster.gpus} x {cluster.gpu}. Rows are the pipeline ranks that differ:\n")
+    say(f"rank  peak GiB     TFLOP  waits  GB sent:{''.join(f'{name:>9}' for name in _AXES.values())}")
     costs = []
     ranks = _distinct_ranks(partition, layout)
     if teacher := job.model.teacher:
@@ -65,27 +66,30 @@ def dry_run(job: Job) -> None:
         costs.append(cost := _rehearse_rank(job, layout, compute, batch, count, rank))
         traffic = "".join(f"{cost.sent[axis] / 1e9:9,.2f}" for axis in _AXES)
         figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits.total():7}"
-        print(f"{rank:4}{figures}{'':10}{traffic}", flush=True)
+        say(f"{rank:4}{figures}{'':10}{traffic}")
     peak, usable = max(cost.peak_memory for cost in costs), USABLE_MEMORY * cluster.memory_bytes
     memory = f"{peak / 2**30:,.2f} GiB on the fullest GPU, of which {usable / 2**30:,.1f} are usable"
-    print(f"\nPeak memory: {memory}.")
-    # FP8 has twice the rate.
-    print(*_remarks(job, data.train, max(cost.flops - cost.fp8_flops / 2 for cost in costs)), sep="\n")
+    say(f"\nPeak memory: {memory}.")
+    flops = max(cost.flops - cost.fp8_flops / 2 for cost in costs)  # FP8 has twice the rate
+    say("\n".join(_remarks(job, data.train, flops)))
     require(
         peak <= usable,
         f"This job would not fit: it needs {memory}. Lower --micro-batch-size, or add --recompute-granularity, "
         "a higher --zero-stage, --tp or --pp. The planner lists layouts that fit.",
     )
-    print("The job would start and fit.")
+    say("The job would start and fit.")
 
 
 def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> set[int]:
-    """Of pipeline ranks with like blocks, the first holds the most activations, and the last defers the most wgrads."""
+    """Returns the pipeline ranks to rehearse.
+
+    Of those with like blocks, the first holds the most activations, and the last defers the most wgrads.
+    """
     alike: dict[tuple[Cost, ...], list[int]] = defaultdict(list)
     for rank in range(layout.pp):
         alike[tuple(partition.blocks[index].cost for index in partition.blocks_of(rank))].append(rank)
     chosen = {partition.placement[-1], *(ranks[0] for ranks in alike.values())}
-    if W in training_schedule(layout.schedule, layout.pp, layout.stages, 1).kinds:
+    if layout.defers_wgrads:
         chosen |= {ranks[-1] for ranks in alike.values()}
     return chosen
 
@@ -93,12 +97,12 @@ def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> set[int]:
 def _rehearse_rank(
     job: Job, layout: LayoutConfig, compute: ComputeConfig, batch: HostBatch, count: int, pipeline_rank: int
 ) -> RankCost:
-    """Memory peaks once the pipeline is full, and further micro-batches each add the same, so few are rehearsed."""
+    """Rehearses a few of a step's `count` micro-batches, and extrapolates FLOPs and traffic to the rest."""
 
     def new_engine(world: World) -> TrainEngine:
         return replace(job, settings=replace(job.settings, layout=layout, compute=compute)).build_engine(world)
 
-    few, enough = 1, min(count, _micro_batches_to_fill(layout, count, pipeline_rank))
+    few, enough = 1, micro_batches_to_rehearse(layout.schedule, layout.pp, count, pipeline_rank)
     rank = pipeline_rank * layout.world_size // layout.pp
     first, second = (
         step.counts for step in rehearse_steps(new_engine, [[batch] * few, [batch] * enough], rank, layout.world_size)
@@ -113,14 +117,6 @@ def _rehearse_rank(
     return RankCost(second.peak_memory, flops, fp8_flops, sent, second.waits)
 
 
-def _micro_batches_to_fill(layout: LayoutConfig, count: int, pipeline_rank: int) -> int:
-    if layout.schedule == "1f1b":
-        return layout.pp - pipeline_rank + 1
-    if layout.schedule == "interleaved":
-        return 2 * max(map(len, interleaved_rounds(layout.pp, count)))
-    return 2 * layout.pp
-
-
 def _micro_batch_count(job: Job, samples: Samples) -> int:
     """Counts a replica's micro-batches in a step. Packed steps differ, so it takes the one with the most tokens."""
     batch, size, layout = job.batch_sizes.full, job.settings.run.micro_batch_size, job.settings.layout
@@ -129,7 +125,7 @@ def _micro_batch_count(job: Job, samples: Samples) -> int:
     first = job.load_plan.train_state.consumed_samples
     starts = range(first, min(job.total_samples, first + _SAMPLES_SEARCHED), batch)
     steps = [range(start, start + batch) for start in starts]
-    fullest = max(steps, key=lambda step: sum(samples.sizes(step)))
+    fullest = max(steps, key=lambda step: sum(samples.sizes(step)), default=range(first, first + batch))
     return len(make_micro_batches(samples, fullest, size, Group(tuple(range(layout.replicas))), layout.pp))
 
 
@@ -145,9 +141,9 @@ def _largest_micro_batch(samples: Samples, size: int, consumed: int) -> HostBatc
 
 def _rehearsable(layout: LayoutConfig, compute: ComputeConfig) -> tuple[LayoutConfig, ComputeConfig]:
     if layout.deepspeed:
-        print("note     DeepSpeed's transfers cannot be counted, so the native engine stands in at the same stage.")
+        say("note     DeepSpeed's transfers cannot be counted, so the native engine stands in at the same stage.")
     if compute.use_apex:
-        print("note     Apex cannot run without a device, so the default kernels stand in for it.")
+        say("note     Apex cannot run without a device, so the default kernels stand in for it.")
     return replace(layout, deepspeed=False), replace(compute, use_apex=False)
 
 
@@ -156,7 +152,7 @@ def _remarks(job: Job, samples: Samples, flops: float) -> Iterator[str]:
     if job.model.has_experts:
         yield "Tokens were taken to spread evenly over the experts. A rank whose experts draw more needs more memory."
     if is_packed(samples):
-        yield "This is the step with the most tokens, and each of its rows was taken to be full, so most steps cost less."
+        yield "This is the step with the most tokens, with every row taken to be full, so most steps cost less."
     elif isinstance(samples, SizedSamples):
         yield "Every micro-batch was taken to hold the longest examples, so most steps cost less."
     yield f"At the card's peak rate the busiest GPU's arithmetic takes {flops / cluster.gpu_spec.flops:,.2f} s."

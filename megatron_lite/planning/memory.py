@@ -9,9 +9,9 @@ from megatron_lite.config.layout import LayoutConfig
 from megatron_lite.optim.optimizer import MatrixOptimizer
 from megatron_lite.pipeline.schedules import training_schedule
 from megatron_lite.pipeline.simulator import pass_order, peak_activations
-from megatron_lite.planning.blocks import BlockShare, element_bytes, largest_layer_matrix
 from megatron_lite.planning.candidate import Candidate, RankParameters
-from megatron_lite.planning.stages import Stages
+from megatron_lite.planning.local_blocks import LocalBlock, element_bytes, largest_layer_matrix
+from megatron_lite.planning.stage_counts import StageCounts
 from megatron_lite.zero.matrix_owners import ROUND_ELEMENTS
 
 
@@ -33,14 +33,14 @@ class Memory:
 def peak_memory(candidate: Candidate) -> Memory:
     """Returns the memory of the fullest rank."""
     activations, in_blocks = _activations(
-        candidate.stages, candidate.blocks, candidate.layout.schedule, candidate.enough_micro_batches
+        candidate.stages, candidate.blocks, candidate.layout.schedule, candidate.simulated_micro_batches
     )
     working = np.maximum(_working(candidate, in_blocks), _whole_matrices(candidate) - activations)
     by_rank = np.array([*_model_state(candidate), activations, working])
     return Memory(*by_rank[:, by_rank.sum(axis=0).argmax()].tolist())
 
 
-def least_memory(candidate: Candidate) -> float:
+def memory_lower_bound(candidate: Candidate) -> float:
     """Returns a bound that needs no schedule: the model state of the fullest rank."""
     return float(np.sum(_model_state(candidate), axis=0).max())
 
@@ -49,7 +49,7 @@ def _model_state(candidate: Candidate) -> tuple[np.ndarray, np.ndarray, np.ndarr
     """Returns the bytes of weights, gradients and optimizer state on each pipeline rank."""
     element, state_bytes = element_bytes(candidate.compute), candidate.optimizer.state_bytes
     moments = state_bytes("matrix"), state_bytes("embedding")
-    return _state(candidate.parameters, candidate.layout, element, moments, candidate.trained_share)
+    return _state(candidate.parameters, candidate.layout, element, moments, candidate.trained_fraction)
 
 
 @lru_cache(maxsize=16)
@@ -69,7 +69,7 @@ def _state(
 
 @lru_cache(maxsize=256)
 def _activations(
-    stages: Stages, blocks: tuple[BlockShare, ...], schedule: str, micro_batches: int
+    stages: StageCounts, blocks: tuple[LocalBlock, ...], schedule: str, micro_batches: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each pipeline rank's peak of kept activations, and the most that one of its blocks adds to them."""
     order = _pass_order(schedule, len(stages.by_rank), len(stages.by_stage), micro_batches)
@@ -84,7 +84,7 @@ def _pass_order(schedule: str, ranks: int, stages: int, micro_batches: int) -> n
 
 
 def _working(candidate: Candidate, in_blocks: np.ndarray) -> np.ndarray:
-    layout, counts, gradient_bytes = candidate.layout, candidate.parameters, 4 * candidate.trained_share
+    layout, counts, gradient_bytes = candidate.layout, candidate.parameters, 4 * candidate.trained_fraction
     # gloo's reduce-scatter receives every other rank's term before it adds.
     receives = candidate.compute.device == "cpu" and layout.zero_stage
     receiving = counts.largest_block * (gradient_bytes * (1 - 1 / layout.dp_shard) if receives else 0)
@@ -99,7 +99,7 @@ def _whole_matrices(candidate: Candidate) -> np.ndarray | float:
     """Returns the buffers of a matrix optimizer's update, which TP and ZeRO cannot make smaller than one matrix."""
     if not issubclass(candidate.optimizer, MatrixOptimizer):
         return 0.0
-    layout, counts, trained = candidate.layout, candidate.parameters, candidate.trained_share
+    layout, counts, trained = candidate.layout, candidate.parameters, candidate.trained_fraction
     in_shards = trained * (counts.layers / layout.dp_shard + counts.experts / layout.edp_shard)
     stage_ranks = layout.world_size // layout.pp
     mean_owned = trained * (counts.layers * layout.tp + counts.experts * layout.ep) / stage_ranks

@@ -17,10 +17,10 @@ from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.models.model import Model
 from megatron_lite.optim.registry import optimizer_named
 from megatron_lite.planning.candidate import Candidate
-from megatron_lite.planning.choices import Choices, recomputing
-from megatron_lite.planning.memory import Memory, least_memory, peak_memory
-from megatron_lite.planning.passes import whole_model_seconds
-from megatron_lite.planning.step_time import StepTime, least_pipeline_seconds, least_seconds, step_time
+from megatron_lite.planning.memory import Memory, memory_lower_bound, peak_memory
+from megatron_lite.planning.search_space import SearchSpace, recomputing
+from megatron_lite.planning.stage_times import whole_model_seconds
+from megatron_lite.planning.step_time import StepTime, pipeline_lower_bound, step_lower_bound, step_time
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.garbage import without_garbage_collection
 
@@ -67,15 +67,15 @@ def rank_layouts(
     settings: TrainingSettings,
     count: int,
     pinned: Mapping[str, Any] | None = None,
-    trained_share: float = 1.0,
+    trained_fraction: float = 1.0,
 ) -> list[Plan]:
     """Returns up to `count` plans, the fastest first, of which no two have the same mesh and schedule."""
-    search, cluster = _Search(model, settings, pinned or {}, trained_share), settings.cluster
+    search, cluster = _Search(model, settings, pinned or {}, trained_fraction), settings.cluster
     plans = [Plan(each, peak_memory(each), step_time(each, cluster)) for each in itertools.islice(search.run(), count)]
     require(
         plans or search.smallest < math.inf,
         f"No layout divides this model and {settings.run.global_batch_size} samples among {cluster.gpus} x "
-        f"{cluster.gpu} with these flags. {search.choices.refusal}".strip(),
+        f"{cluster.gpu} with these flags. {search.space.refusal}".strip(),
     )
     require(
         plans,
@@ -87,9 +87,9 @@ def rank_layouts(
 
 class _Search:
     def __init__(
-        self, model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_share: float
+        self, model: Model, settings: TrainingSettings, pinned: Mapping[str, Any], trained_fraction: float
     ) -> None:
-        self.choices, self._cluster = Choices(model, settings, pinned), settings.cluster
+        self.space, self._cluster = SearchSpace(model, settings, pinned), settings.cluster
         self.usable = USABLE_MEMORY * self._cluster.memory_bytes
         self.smallest = math.inf  # the least memory that any layout has been found to need
         self._new_candidate = partial(
@@ -98,12 +98,12 @@ class _Search:
             compute=settings.compute,
             global_batch=settings.run.global_batch_size or 0,
             optimizer=optimizer_named(settings.optimizer.optimizer),
-            trained_share=trained_share,
+            trained_fraction=trained_fraction,
         )
 
     def run(self) -> Iterator[Candidate]:
         """Yields the best candidate of each mesh and schedule, the fastest first."""
-        # A branch's path through the choices breaks ties.
+        # A branch's path through the options breaks ties.
         queue: list[tuple[float, tuple[int, ...], _Branch]] = []
 
         def add(branches: Iterator[_Branch], path: tuple[int, ...]) -> None:
@@ -126,7 +126,7 @@ class _Search:
                 yield branch.candidate
 
     def _meshes(self) -> Iterator[_Branch]:
-        for layout, micro_batch in self.choices.meshes():
+        for layout, micro_batch in self.space.meshes():
             candidate = self._new_candidate(layout=layout, micro_batch=micro_batch)
             # Without recomputation or deferred weight gradients, which can only add time.
             plain = replace(candidate, layout=replace(layout, pipeline_schedule="1f1b", virtual_stages=None))
@@ -134,35 +134,35 @@ class _Search:
             yield _Branch(one_pass * candidate.micro_batches / layout.pp, candidate, self._pipelines)
 
     def _pipelines(self, mesh: Candidate) -> Iterator[_Branch]:
-        for layout in self.choices.pipelines(mesh.layout):
+        for layout in self.space.pipelines(mesh.layout):
             candidate = replace(mesh, layout=layout)
-            yield _Branch(least_pipeline_seconds(candidate, self._cluster), candidate, self._zero_stages)
+            yield _Branch(pipeline_lower_bound(candidate, self._cluster), candidate, self._zero_stages)
 
     def _zero_stages(self, pipeline: Candidate) -> Iterator[_Branch]:
-        for layout in self.choices.zero_stages(pipeline.layout):
+        for layout in self.space.zero_stages(pipeline.layout):
             candidate = replace(pipeline, layout=layout)
             # Hybrid sharding needs more memory, and so at least this much recomputation.
-            if bounds := [least_pipeline_seconds(each, self._cluster) for each in self._fitting(candidate)]:
+            if bounds := [pipeline_lower_bound(each, self._cluster) for each in self._fitting(candidate)]:
                 yield _Branch(min(bounds), candidate, self._shardings)
 
     def _shardings(self, sharded: Candidate) -> Iterator[_Branch]:
-        for layout in self.choices.shardings(sharded.layout):
+        for layout in self.space.shardings(sharded.layout):
             for candidate in self._fitting(replace(sharded, layout=layout)):
-                yield _Branch(least_seconds(candidate, self._cluster), candidate, self._simulated)
+                yield _Branch(step_lower_bound(candidate, self._cluster), candidate, self._simulated)
 
     def _simulated(self, candidate: Candidate) -> Iterator[_Branch]:
         yield _Branch(step_time(candidate, self._cluster).seconds, candidate, None)
 
     def _fitting(self, candidate: Candidate) -> list[Candidate]:
         """Returns the candidate if it fits, or else one for each granularity with the fewest layers that make room."""
-        if (state := least_memory(candidate)) > self.usable:
+        if (state := memory_lower_bound(candidate)) > self.usable:
             self.smallest = min(self.smallest, state)
             return []
         if self._fits(candidate):
             return [candidate]
         most = max(candidate.stages.partition.layer_counts())
         fitting: list[Candidate] = []
-        for granularity in reversed(self.choices.granularities()):
+        for granularity in reversed(self.space.granularities()):
             with_layers = partial(_recomputing, candidate, granularity, most)
             if self._fits(with_layers(most)):
                 fitting.insert(0, self._first_to_fit(with_layers, most))

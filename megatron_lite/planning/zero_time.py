@@ -5,26 +5,26 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_lite.config.cluster import ClusterConfig
-from megatron_lite.planning.blocks import element_bytes
 from megatron_lite.planning.candidate import Candidate
-from megatron_lite.planning.links import links_of
-from megatron_lite.planning.passes import Passes
+from megatron_lite.planning.interconnect import interconnect_of
+from megatron_lite.planning.local_blocks import element_bytes
+from megatron_lite.planning.stage_times import StageTimes
 
 _UPDATE_BYTES = 34  # for each parameter: the norm's pass and AdamW's
 _HOST_BANDWIDTH = 10e9  # bytes/s for each rank, at which an offloaded update is assumed to run
 
 
 class ZeroTime(NamedTuple):
-    """The figures of the pipeline rank that is delayed the most."""
+    """What ZeRO costs in a step. The two single figures are those of the pipeline rank with the most."""
 
-    exposed: float  # seconds that a step is longer for them
-    occupied: np.ndarray  # seconds in a step, for each pipeline rank and each link
+    exposed: float  # seconds by which its transfers and the update lengthen the step
+    link_seconds: np.ndarray  # in a step, for each pipeline rank and each link
     sent: float  # bytes in a step
 
 
-def zero_time(candidate: Candidate, cluster: ClusterConfig, passes: Passes) -> ZeroTime:
-    layout, counts, links = candidate.layout, candidate.parameters, links_of(cluster)
-    stage, count, trained = layout.zero_stage, candidate.micro_batches, candidate.trained_share
+def zero_time(candidate: Candidate, cluster: ClusterConfig, times: StageTimes) -> ZeroTime:
+    layout, counts, links = candidate.layout, candidate.parameters, interconnect_of(cluster)
+    stage, count, trained = layout.zero_stage, candidate.micro_batches, candidate.trained_fraction
     dense = counts.layers + counts.tables
     total = np.maximum(1, dense + counts.experts)
     gradient_bytes = trained * (2 if candidate.compute.grad_reduce_in_bf16 else 4)
@@ -44,8 +44,8 @@ def zero_time(candidate: Candidate, cluster: ClusterConfig, passes: Passes) -> Z
         sharded, summed, updated = sharded + among_shards, summed + among_replicas, updated + trained * size / shards
     # Each block is a collective of its own, whose ring delays it on the slower link.
     blocks = candidate.stages.by_rank.sum(axis=1)[:, None]
-    hops = blocks * links.hop * (layout.dp_shard - 1) * (sharding > 0) if stage else 0.0
-    summing = gradient_bytes * summing + blocks * links.hop * 2 * np.log2(layout.dp_replicate) * (summing > 0)
+    hops = blocks * links.hop_latency * (layout.dp_shard - 1) * (sharding > 0) if stage else 0.0
+    summing = gradient_bytes * summing + blocks * links.hop_latency * 2 * np.log2(layout.dp_replicate) * (summing > 0)
     gather, reduction = weight_bytes * sharding + hops, gradient_bytes * sharding + hops
     # ZeRO-3 gathers again for backward, except for the embedding, the head and the weights that are still whole.
     again = np.maximum(0, counts.layers + counts.experts - 2 * counts.largest_block) / total * (stage == 3)
@@ -54,25 +54,25 @@ def zero_time(candidate: Candidate, cluster: ClusterConfig, passes: Passes) -> Z
     # The first block's weights are needed first and its gradients come last, so they have nothing to hide behind.
     first = (counts.first_block / total)[:, None]
     last = reduction + summing
-    forward, backward = _windows(candidate, passes)
+    forward, backward = _windows(candidate, times)
     exposed = np.maximum(gather - forward, first * gather).max(axis=1)
     exposed += np.maximum(last + regather - backward, first * last).max(axis=1)
     if stage == 3:
-        exposed += (count - 1) * np.maximum(0, gather - passes.free_in_forward).max(axis=1)
+        exposed += (count - 1) * np.maximum(0, gather - times.free_in_forward).max(axis=1)
     if stage >= 2:
-        exposed += (count - 1) * np.maximum(0, reduction + regather - passes.free_in_backward).max(axis=1)
+        exposed += (count - 1) * np.maximum(0, reduction + regather - times.free_in_backward).max(axis=1)
     sent = sharded * (gathers * weight_bytes * (1 + again) + reductions * gradient_bytes) + summed * gradient_bytes
-    exposed += links.copy * sent
+    exposed += links.cpu_seconds_per_byte * sent
     exposed += _UPDATE_BYTES * updated / (_HOST_BANDWIDTH if layout.offload else cluster.gpu_spec.memory_bandwidth)
-    occupied = gathers * (gather + regather) + reductions * reduction + summing
-    return ZeroTime(float(exposed.max()), occupied, float(sent.max()))
+    link_seconds = gathers * (gather + regather) + reductions * reduction + summing
+    return ZeroTime(float(exposed.max()), link_seconds, float(sent.max()))
 
 
-def _windows(candidate: Candidate, passes: Passes) -> tuple[np.ndarray, np.ndarray]:
+def _windows(candidate: Candidate, times: StageTimes) -> tuple[np.ndarray, np.ndarray]:
     """Returns the free time of each link behind which a step's first gathers and its last reductions can hide."""
     layout = candidate.layout
-    # A whole round of micro-batches passes one stage before the rank's next stage needs its weights.
+    # A whole round of micro-batches times one stage before the rank's next stage needs its weights.
     chunks = layout.stages // layout.pp
     in_round = min(layout.pp, candidate.micro_batches) if layout.zero_stage < 2 else 1
     micro_batches = (1 + (chunks - 1) * in_round) / chunks
-    return micro_batches * passes.free_in_forward, micro_batches * passes.free_in_backward
+    return micro_batches * times.free_in_forward, micro_batches * times.free_in_backward

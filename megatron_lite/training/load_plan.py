@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.checkpoint.megatron.reader import find_megatron_step
@@ -15,13 +15,11 @@ from megatron_lite.checkpoint.stored_model import StoredModel
 from megatron_lite.config.checkpoint import CheckpointConfig
 from megatron_lite.config.preferences import SFT
 from megatron_lite.config.run import BatchSizes, RunConfig
-from megatron_lite.config.settings import FinetuneSettings, TrainingSettings
+from megatron_lite.config.settings import AnyTraining, FinetuneSettings, TrainingSettings
 from megatron_lite.data.pretrain.mix_history import MixHistory
 from megatron_lite.training.goodput import Goodput
 from megatron_lite.training.state import BatchStage, TrainState
 from megatron_lite.utils.errors import require
-
-AnyTraining = TypeVar("AnyTraining", bound=TrainingSettings)
 
 # What Megatron-LM, DeepSpeed, transformers, torchtitan, Lightning and NeMo leave in a run's folder.
 _FOREIGN_CHECKPOINT = re.compile(

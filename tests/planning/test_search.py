@@ -6,9 +6,9 @@ import pytest
 
 from megatron_lite.config.commands import PLAN
 from megatron_lite.planning.candidate import Candidate
-from megatron_lite.planning.choices import Choices, recomputing
 from megatron_lite.planning.memory import peak_memory
 from megatron_lite.planning.search import USABLE_MEMORY, rank_layouts
+from megatron_lite.planning.search_space import SearchSpace, recomputing
 from megatron_lite.planning.step_time import step_time
 from megatron_lite.training.model_source import named_model
 
@@ -21,13 +21,13 @@ def best(flags):
 
 
 def every_candidate(model, settings):
-    choices = Choices(model, settings, {})
-    for mesh, micro_batch in choices.meshes():
-        staged = (layout for pipeline in choices.pipelines(mesh) for layout in choices.zero_stages(pipeline))
-        for layout in (layout for each in staged for layout in choices.shardings(each)):
+    space = SearchSpace(model, settings, {})
+    for mesh, micro_batch in space.meshes():
+        staged = (layout for pipeline in space.pipelines(mesh) for layout in space.zero_stages(pipeline))
+        for layout in (layout for each in staged for layout in space.shardings(each)):
             plain = Candidate(model, layout, settings.compute, micro_batch, settings.run.global_batch_size)
             yield plain
-            for granularity in choices.granularities():
+            for granularity in space.granularities():
                 for layers in range(1, max(plain.stages.partition.layer_counts()) + 1):
                     yield replace(plain, compute=recomputing(settings.compute, granularity, layers))
 

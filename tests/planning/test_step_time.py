@@ -13,8 +13,8 @@ from megatron_lite.config.resolve import Environment
 from megatron_lite.pipeline.schedules import training_schedule
 from megatron_lite.pipeline.simulator import pass_order, peak_activations
 from megatron_lite.planning.candidate import Candidate
-from megatron_lite.planning.links import links_of
-from megatron_lite.planning.passes import passes_of
+from megatron_lite.planning.interconnect import interconnect_of
+from megatron_lite.planning.stage_times import stage_times
 from megatron_lite.planning.step_time import step_time, step_timeline
 from megatron_lite.planning.zero_time import zero_time
 from megatron_lite.training.model_source import named_model
@@ -41,20 +41,20 @@ def on_cpu(flags, gbps):
 def test_a_few_micro_batches_stand_for_all(schedule, batch):
     candidate = candidate_of(f"--model llama3-8b --pp 4 --pipeline-schedule {schedule} --global-batch-size {batch}")
     layout, cluster = candidate.layout, ClusterConfig(gpus=4, gpus_per_node=1)
-    update = zero_time(candidate, cluster, passes_of(candidate, cluster)).exposed
+    update = zero_time(candidate, cluster, stage_times(candidate, cluster)).exposed
     whole = step_timeline(candidate, cluster).duration + update
     assert step_time(candidate, cluster).seconds == pytest.approx(whole, rel=0.01)
     sizes = np.arange(1.0, layout.stages + 1)
     few, every = (
         peak_activations(pass_order(training_schedule(layout.schedule, 4, layout.stages, count)), sizes, sizes[::-1])
-        for count in (candidate.enough_micro_batches, batch)
+        for count in (candidate.simulated_micro_batches, batch)
     )
-    assert candidate.enough_micro_batches < batch and few.tolist() == every.tolist()
+    assert candidate.simulated_micro_batches < batch and few.tolist() == every.tolist()
 
 
 @pytest.mark.quick
 def test_a_collective_uses_the_network_links_of_all_its_members_in_a_machine():
-    links = links_of(ClusterConfig(gpus=64))
+    links = interconnect_of(ClusterConfig(gpus=64))
     assert links.ring(8, 1)[1] == 0 and links.ring(4, 2)[1] == 0
     assert links.ring(8, 8)[1] == pytest.approx(8 * links.ring(64, 1)[1])
     assert links.all_to_all(16, 1)[1] == pytest.approx(8 / 15 * links.sends(16, 1)[1])
@@ -73,7 +73,7 @@ def test_zero_hides_less_where_experts_use_the_same_network():
     def passes(ep):
         model = "--model olmoe-1b-7b --seq-length 4096 --micro-batch-size 4 --global-batch-size 512"
         cluster = ClusterConfig(gpus=64, gpus_per_node=1, network_gbps=25)
-        return passes_of(candidate_of(f"{model} --dp 64 --ep {ep}"), cluster)
+        return stage_times(candidate_of(f"{model} --dp 64 --ep {ep}"), cluster)
 
     alone, shared = passes(1), passes(8)
     assert shared.costs[0].forward > alone.costs[0].forward

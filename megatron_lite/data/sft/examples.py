@@ -132,11 +132,7 @@ class ExampleReader:
         if key := self._config.messages_field or messages_key:
             return self._chat(record, [], _messages(record, key), has_answer, [key])
         answer_keys = {"target", "completion", "output"} if self._has_default_fields(target_field) else {target_field}
-        if (
-            has_answer
-            and record.fields.keys() >= set(_PREFERENCE_KEYS)
-            and record.fields.keys().isdisjoint(answer_keys)
-        ):
+        if has_answer and set(_PREFERENCE_KEYS) <= record.fields.keys() and answer_keys.isdisjoint(record.fields):
             raise UserError(f"{record.where} is a preference pair. Add --objective dpo, simpo or orpo.")
         if self._has_default_fields(target_field) and not is_pair:
             if "prompt" in keys and ("completion" in keys or source_field not in keys):

@@ -1,6 +1,6 @@
-"""Which links a transfer crosses, and for how long it occupies each.
+"""A cluster's interconnect: which links a transfer crosses, and for how long it occupies each.
 
-A GPU has two: one to the other GPUs of its machine, and one to the network. CPU ranks all share a single link.
+A GPU has two links: NVLink or PCIe within its machine, and the network. CPU ranks all share a single link.
 """
 
 import math
@@ -13,8 +13,8 @@ from megatron_lite.config.cluster import ClusterConfig
 
 
 @dataclass(frozen=True)
-class Links:
-    """A cluster's links. Its methods return the seconds for which each byte that a rank sends occupies each link."""
+class Interconnect:
+    """Its methods return the seconds for which a byte that a rank sends occupies the local link and the network."""
 
     ranks: int
     per_node: int
@@ -22,8 +22,8 @@ class Links:
     network_rate: float
     is_shared: bool  # whether all ranks and both directions use one link
     latency: float  # of a collective or a send
-    hop: float  # for each member of a collective's ring
-    copy: float  # seconds of the rank's own processor for each byte that it sends, which nothing can hide
+    hop_latency: float  # for each member of a collective's ring
+    cpu_seconds_per_byte: float  # that the sending rank's own processor spends, which nothing can hide
 
     def ring(self, members: int, stride: int) -> np.ndarray:
         """Rates a collective among every `stride`-th rank. It uses the network links of all members in a machine."""
@@ -58,10 +58,21 @@ class Links:
 
 
 @lru_cache(maxsize=8)
-def links_of(cluster: ClusterConfig) -> Links:
+def interconnect_of(cluster: ClusterConfig) -> Interconnect:
     local, network = cluster.gpu_spec.link_bandwidth, cluster.network_gbps * 1e9 / 8
     if cluster.is_cpu:  # fitted to the timings in docs/performance.md
-        return Links(cluster.gpus, cluster.gpus, local, network, True, latency=1e-3, hop=0.0, copy=1 / local)
+        return Interconnect(
+            cluster.gpus,
+            cluster.gpus,
+            local,
+            network,
+            True,
+            latency=1e-3,
+            hop_latency=0.0,
+            cpu_seconds_per_byte=1 / local,
+        )
     efficiency = 0.75  # this and the delays are assumptions
     rates = efficiency * local, efficiency * min(local, network)
-    return Links(cluster.gpus, cluster.gpus_per_node, *rates, False, latency=20e-6, hop=5e-6, copy=0.0)
+    return Interconnect(
+        cluster.gpus, cluster.gpus_per_node, *rates, False, latency=20e-6, hop_latency=5e-6, cpu_seconds_per_byte=0.0
+    )

@@ -18,7 +18,7 @@ from megatron_lite.tensor_parallel.group import TensorParallelGroup
 from megatron_lite.tensor_parallel.head_chunks import tokens_per_chunk
 from megatron_lite.tensor_parallel.linear import LocalLinear
 
-_SELECTIVE_SHARE = 0.1  # of a forward pass, that selective recomputation repeats
+_SELECTIVE_FRACTION = 0.1  # of a forward pass, that selective recomputation repeats
 
 
 class BlockSplit(NamedTuple):
@@ -32,7 +32,7 @@ class BlockSplit(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class BlockShare:
+class LocalBlock:
     """A block on the first rank of TP and EP, whose shards are the largest. Sizes are in bytes, for one micro-batch."""
 
     is_layer: bool
@@ -40,9 +40,9 @@ class BlockShare:
     experts: int  # the elements of the local experts
     flops: Cost
     recomputed: float  # the share of the forward pass that runs twice
-    is_selective: bool  # which repeats no transfer
-    kept: float  # from forward to backward
-    kept_for_weights: float  # from then to a deferred weight gradient
+    is_selective: bool  # selective recomputation repeats no transfer
+    kept: float  # activations saved from forward to backward
+    kept_for_weights: float  # those that a deferred wgrad needs for longer
     working: float  # what lives only within the block
     output: float
     tp_bytes: float  # these three are sent in a forward pass
@@ -52,7 +52,7 @@ class BlockShare:
 
 
 class BlockKinds(NamedTuple):
-    """A model's blocks, of which alike layers are of one kind, so that each kind is worked out once."""
+    """Groups a model's equal layers into kinds, so that each kind's costs are worked out once."""
 
     blocks: tuple[BlockInfo, ...]
     examples: tuple[int, ...]  # the first block of each kind
@@ -68,10 +68,10 @@ def block_kinds(model: Model) -> BlockKinds:
 
 
 @lru_cache(maxsize=4096)
-def block_shares(model: Model, split: BlockSplit, compute: ComputeConfig, mode: str | None) -> tuple[BlockShare, ...]:
+def local_blocks(model: Model, split: BlockSplit, compute: ComputeConfig, mode: str | None) -> tuple[LocalBlock, ...]:
     """Returns a rank's share of each kind of block, if layers recompute as `mode` says."""
     kinds = block_kinds(model)
-    return tuple(_block_share(model, index, kinds.blocks[index], split, compute, mode) for index in kinds.examples)
+    return tuple(_local_block(model, index, kinds.blocks[index], split, compute, mode) for index in kinds.examples)
 
 
 def largest_layer_matrix(model: Model) -> int:
@@ -85,9 +85,9 @@ def element_bytes(compute: ComputeConfig) -> int:
     return DTYPES[compute.precision or "fp32"].itemsize
 
 
-def _block_share(
+def _local_block(
     model: Model, index: int, block: BlockInfo, split: BlockSplit, compute: ComputeConfig, mode: str | None
-) -> BlockShare:
+) -> LocalBlock:
     mode = mode if block.is_layer else None
     if compute.mlp_chunk_size:  # which recomputes the MLP
         mode = {None: "mlp", "attention": "full"}.get(mode, mode)
@@ -112,7 +112,7 @@ def _block_share(
     if compute.fp8_format and block.is_layer:
         tokens_per_channel = samples * model.seq_length**2 / max(usage.output, 1)  # of the hidden size
         working += _fp8_bytes(max(own.dense.values(), default=0), tokens_per_channel, compute)
-    if split.cp > 1:  # two visitors' keys and values, and three fp32 gradients of them
+    if split.cp > 1:  # the keys and values of two other ranks, and three fp32 gradients of them
         working += usage.cp_comm * samples * share * (2 * element + 12)
     if routing := usage.routing:
         local_experts, tokens = -(-routing.experts // split.ep), usage.output * samples * element / split.tp
@@ -121,12 +121,12 @@ def _block_share(
             sent_tokens = tokens * split.ep * chance_of_visit(routing.experts, local_experts, routing.top_k)
         working += 2 * routing.top_k * tokens + 2 * sent_tokens  # two copies for each expert, and those on their way
     cost, part = block.cost, samples * share
-    return BlockShare(
+    return LocalBlock(
         is_layer=block.is_layer,
         dense=own.dense,
         experts=experts,
         flops=Cost(cost.forward * part, cost.input_gradient * part, cost.weight_gradient * part),
-        recomputed=_SELECTIVE_SHARE if mode == "selective" else usage.recomputed,
+        recomputed=_SELECTIVE_FRACTION if mode == "selective" else usage.recomputed,
         is_selective=mode == "selective",
         kept=size(usage.kept) + (sent_tokens if routing and routing.keeps_tokens else 0.0),
         kept_for_weights=size(usage.kept_for_weights),

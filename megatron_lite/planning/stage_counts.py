@@ -6,15 +6,18 @@ from functools import lru_cache
 
 import numpy as np
 
-from megatron_lite.config.layout import LayoutConfig
+from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.models.model import Model
-from megatron_lite.pipeline.partition import Partition, partition_blocks
-from megatron_lite.planning.blocks import block_kinds
+from megatron_lite.pipeline.partition import Partition, partition_blocks, recompute_mode
+from megatron_lite.planning.local_blocks import block_kinds
 
 
 @dataclass(frozen=True, eq=False)
-class Stages:
-    """The columns of the counts are each kind of block without recomputation, and then each with it."""
+class StageCounts:
+    """Counts the blocks of each stage and of each pipeline rank.
+
+    There is a column for each kind of block without recomputation, and then one for each kind with it.
+    """
 
     partition: Partition
     by_stage: np.ndarray
@@ -30,7 +33,7 @@ class Stages:
         return ((self.by_rank > 0) * values).max(axis=1)
 
 
-def count_stages(model: Model, layout: LayoutConfig, recomputed_layers: int | None) -> Stages:
+def count_stages(model: Model, layout: LayoutConfig, recomputed_layers: int | None) -> StageCounts:
     """Counts the blocks, where the first `recomputed_layers` of each stage recompute, or all for None."""
     return _counted(model, layout.pp, layout.schedule, layout.stages, layout.pipeline_layers, recomputed_layers)
 
@@ -38,16 +41,16 @@ def count_stages(model: Model, layout: LayoutConfig, recomputed_layers: int | No
 @lru_cache(maxsize=2048)
 def _counted(
     model: Model, pp: int, schedule: str, stages: int, layers: tuple[int, ...], recomputed_layers: int | None
-) -> Stages:
+) -> StageCounts:
     kinds, partition = block_kinds(model), _partition(model, pp, schedule, stages, layers)
     count = len(kinds.examples)
+    compute = ComputeConfig(recompute_granularity="full", recompute_num_layers=recomputed_layers)  # any mode will do
     by_stage, by_rank = np.zeros((stages, 2 * count)), np.zeros((pp, 2 * count))
     for number, stage in enumerate(partition.stages):
-        recomputing = set([index for index in stage if kinds.blocks[index].is_layer][:recomputed_layers])
         for index in stage:
-            by_stage[number, kinds.kind_of[index] + (count if index in recomputing else 0)] += 1
+            by_stage[number, kinds.kind_of[index] + (count if recompute_mode(index, partition, compute) else 0)] += 1
     np.add.at(by_rank, list(partition.placement), by_stage)
-    return Stages(partition, by_stage, by_rank)
+    return StageCounts(partition, by_stage, by_rank)
 
 
 @lru_cache(maxsize=256)

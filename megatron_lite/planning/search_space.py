@@ -14,14 +14,14 @@ from megatron_lite.models.model import Model
 from megatron_lite.pipeline.partition import require_layout
 from megatron_lite.utils.errors import UserError
 
-_SHORTEST_SHARE = 4096  # tokens; with fewer, a ring's transfers cannot hide
+_FEWEST_TOKENS_PER_CP_RANK = 4096  # with fewer, a ring's transfers cannot hide
 _MOST_PP, _MOST_EP, _MOST_VIRTUAL_STAGES = 32, 64, 8
 _MICRO_BATCHES = (1, 2, 4, 8)
 _SHARDING_MACHINES = (1, 4, 16, 64)  # over which hybrid sharding is tried
 _RECOMPUTE_OPTIONS = {"checkpoint_activations", "recompute_granularity", "recompute_num_layers", "recompute_method"}
 
 
-class Choices:
+class SearchSpace:
     """Lists the options of one job in the order in which the search settles them. In a tie, the earlier one wins."""
 
     def __init__(self, model: Model, settings: TrainingSettings, pinned: Mapping[str, Any]) -> None:
@@ -39,15 +39,13 @@ class Choices:
         """Yields each mesh that the model takes, with each micro-batch size. Given sizes must divide the world."""
         cluster, model = self._cluster, self._model
         counts = _divisors(cluster.gpus)
-        LayoutConfig(**{axis: self._fixed.get(axis, 1) for axis in ("tp", "pp", "cp")}).in_world(
-            cluster.gpus, "There are"
-        )
+        given = LayoutConfig(**{axis: self._fixed.get(axis, 1) for axis in ("tp", "pp", "cp")})
+        given.in_world(cluster.gpus, "There are")  # raises unless those sizes divide the world
+        cp_sizes = [count for count in counts if count == 1 or model.seq_length >= count * _FEWEST_TOKENS_PER_CP_RANK]
         for tp, pp, cp, ep in itertools.product(
             self._values("tp", [count for count in counts if count <= cluster.gpus_per_node]),
             self._values("pp", [count for count in counts if count <= min(_MOST_PP, self._block_count)]),
-            self._values(
-                "cp", [count for count in counts if count == 1 or model.seq_length >= count * _SHORTEST_SHARE]
-            ),
+            self._values("cp", cp_sizes),
             self._values("ep", [count for count in counts if count <= (_MOST_EP if model.has_experts else 1)]),
         ):
             if cluster.gpus % (tp * pp * cp):
