@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 1024, 4
+from megatron_lite.kernels.operators import launch_options
+
+BLOCK, OPTIONS = 1024, launch_options(warps=4)
 
 
 @triton.jit
@@ -14,7 +16,7 @@ def adamw_kernel(
     means: tl.tensor,
     variances: tl.tensor,
     weights: tl.tensor,
-    count: int,
+    count: tl.int64,  # Triton takes `int` for 32 bits
     grad_scale: float,
     mean_rate: float,
     variance_rate: float,
@@ -73,5 +75,5 @@ def adamw(
         shrinkage=lr * decay,
         HAS_WEIGHTS=weights is not None,
         BLOCK=BLOCK,
-        num_warps=WARPS,
+        **OPTIONS,
     )

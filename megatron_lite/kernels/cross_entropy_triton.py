@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 4096, 8  # two 16-byte loads of bf16 for each thread
+from megatron_lite.kernels.operators import launch_options
+
+BLOCK, OPTIONS = 4096, launch_options(warps=8)  # two 16-byte loads of bf16 for each thread
 
 
 @triton.jit
@@ -58,7 +60,7 @@ def softmax_gradient_kernel(
 
 def log_sum_exp(logits: Tensor, columns: Tensor, is_here: Tensor, log_sums: Tensor, rivals: Tensor) -> None:
     rows, width = logits.shape
-    log_sum_exp_kernel[(rows,)](logits, columns, is_here, log_sums, rivals, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    log_sum_exp_kernel[(rows,)](logits, columns, is_here, log_sums, rivals, WIDTH=width, BLOCK=BLOCK, **OPTIONS)
 
 
 def softmax_gradient(
@@ -66,4 +68,4 @@ def softmax_gradient(
 ) -> None:
     rows, width = logits.shape
     launch = softmax_gradient_kernel[(rows * triton.cdiv(width, BLOCK),)]
-    launch(logits, log_totals, weights, label_weights, columns, is_here, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    launch(logits, log_totals, weights, label_weights, columns, is_here, WIDTH=width, BLOCK=BLOCK, **OPTIONS)

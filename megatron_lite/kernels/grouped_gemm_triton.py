@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megatron_lite.kernels.operators import launch_options
+
 # A program computes a square of BLOCK x BLOCK results, and sums DEPTH products at a time.
-BLOCK, DEPTH, WARPS = 128, 32, 8
+BLOCK, DEPTH, OPTIONS = 128, 32, launch_options(warps=8)
 
 
 @triton.jit
@@ -91,7 +93,7 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor, out: Tensor) ->
         OUT_STRIDE=matrices.stride(2),
         BLOCK=BLOCK,
         DEPTH=DEPTH,
-        num_warps=WARPS,
+        **OPTIONS,
     )
 
 
@@ -108,5 +110,5 @@ def grouped_wgrad(grad: Tensor, rows: Tensor, ends: Tensor, out: Tensor, accumul
         OUT=out_features,
         BLOCK=BLOCK,
         DEPTH=DEPTH,
-        num_warps=WARPS,
+        **OPTIONS,
     )

@@ -10,6 +10,11 @@ NAMESPACE = "megatron_lite_kernels"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 
+def launch_options(warps: int) -> dict[str, Any]:
+    """Returns a kernel's options. Triton 3.9 warns unless they ask for fused multiply-adds, and 3.10 drops those."""
+    return {"num_warps": warps, "enable_fp_fusion": True}
+
+
 def define_kernel(schema: str, module: str) -> Callable[..., None]:
     """Defines an operator that writes into its arguments.
 

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK, WARPS = 1024, 4
+from megatron_lite.kernels.operators import launch_options
+
+BLOCK, OPTIONS = 1024, launch_options(warps=4)
 
 
 @triton.jit
@@ -23,4 +25,4 @@ def sum_rows_kernel(
 def sum_rows(rows: Tensor, slots: Tensor, out: Tensor) -> None:
     tokens, width = out.shape
     grid = (tokens, triton.cdiv(width, BLOCK))
-    sum_rows_kernel[grid](rows, slots, out, CHOICES=slots.shape[1], WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    sum_rows_kernel[grid](rows, slots, out, CHOICES=slots.shape[1], WIDTH=width, BLOCK=BLOCK, **OPTIONS)

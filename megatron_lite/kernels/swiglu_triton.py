@@ -5,8 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_lite.config.experts import SWIGLU_ALPHA
+from megatron_lite.kernels.operators import launch_options
 
-BLOCK, WARPS = 1024, 4
+BLOCK, OPTIONS = 1024, launch_options(warps=4)
 ALPHA = tl.constexpr(SWIGLU_ALPHA)
 
 
@@ -85,11 +86,11 @@ def swiglu_backward_kernel(
 def swiglu(gate_up: Tensor, scales: Tensor, out: Tensor, *options: Tensor | float | None) -> None:
     rows, width = out.shape
     grid = (rows, triton.cdiv(width, BLOCK))
-    swiglu_kernel[grid](gate_up, scales, out, *options, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    swiglu_kernel[grid](gate_up, scales, out, *options, WIDTH=width, BLOCK=BLOCK, **OPTIONS)
 
 
 def swiglu_backward(
     gate_up: Tensor, scales: Tensor, grad: Tensor, out: Tensor, *options: Tensor | float | None
 ) -> None:
     rows, width = grad.shape
-    swiglu_backward_kernel[(rows,)](gate_up, scales, grad, out, *options, WIDTH=width, BLOCK=BLOCK, num_warps=WARPS)
+    swiglu_backward_kernel[(rows,)](gate_up, scales, grad, out, *options, WIDTH=width, BLOCK=BLOCK, **OPTIONS)
