@@ -18,8 +18,8 @@ def attention_kernel(name: str | None) -> AbstractContextManager[object]:
     """
     if name is None:
         return nullcontext()
-    first = SDPBackend.CUDNN_ATTENTION if name == "cudnn" else SDPBackend.FLASH_ATTENTION
-    return sdpa_kernel([first, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH], set_priority=True)
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *kernels] if name == "cudnn" else kernels, set_priority=True)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
@@ -42,10 +42,12 @@ def attend(
     is_plain = mask is None and query.dtype != torch.float32
     if query.is_cpu or (is_plain and compute_capability(query.device) >= 8):
         grouped = key.shape[1] != query.shape[1]
-        attn_out = F.scaled_dot_product_attention(
-            query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped
-        )
-        return attn_out.transpose(1, 2)
+        # cuDNN rounds a dropout rate to sixteenths, and not every release of PyTorch avoids it for that.
+        rules_out_cudnn = not query.is_cpu and dropout * 16 != int(dropout * 16)
+        with attention_kernel("flash" if rules_out_cudnn else None):
+            return F.scaled_dot_product_attention(
+                query, key, value, mask, dropout, is_causal=is_causal, scale=scale, enable_gqa=grouped
+            ).transpose(1, 2)
     # Masks, fp32 and old GPUs need this kernel, which takes neither grouped heads nor a mask that is a view.
     if key.shape[1] != query.shape[1]:
         key, value = (heads.repeat_interleave(query.shape[1] // heads.shape[1], dim=1) for heads in (key, value))

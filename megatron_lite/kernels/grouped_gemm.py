@@ -7,9 +7,12 @@ twin loops over the experts, for which the host must wait for a GPU.
 import torch
 from torch import Tensor
 
+from megatron_lite.distributed.device import compute_capability
 from megatron_lite.kernels.gemm import matmul
 from megatron_lite.kernels.operators import define_kernel
 from megatron_lite.kernels.permutation import Permutation
+
+_MOST_TORCH_GROUPS = 1023
 
 _matmul = define_kernel(
     "grouped_matmul(Tensor rows, Tensor matrices, Tensor ends, Tensor(a!) out) -> ()", "grouped_gemm_triton"
@@ -50,4 +53,4 @@ def grouped_wgrad(
 def _has_torch_kernel(matrices: Tensor) -> bool:
     if matrices.is_cpu or matrices.dtype != torch.bfloat16 or any(size % 8 for size in matrices.shape[1:]):
         return False
-    return matrices.is_meta or torch.cuda.get_device_capability(matrices.device)[0] in (9, 10)
+    return len(matrices) <= _MOST_TORCH_GROUPS and compute_capability(matrices.device) in (9, 10)

@@ -147,6 +147,8 @@ class RehearsedDevice(TorchDispatchMode):
         takes_mask = name == "index" and any(index.dtype == torch.bool for index in costs.tensors_in(args[1]))
         if takes_mask or (torch.Tag.dynamic_output_shape in op.tags and name != "index"):
             raise RehearsalError(f"The shape of {op}'s result depends on values, so the host would wait for the GPU.")
+        if op.namespace == KERNELS:
+            _require_contiguous(op, args)
         if name in costs.MATMULS:
             self._count_matmul(name, *costs.matmul_operands(name, args))
         result = kwargs.get("out") if op in _NOT_RUN else op(*args, **kwargs)
@@ -179,3 +181,10 @@ class RehearsedDevice(TorchDispatchMode):
     def _count(self, kernel: str, moved: int) -> None:
         self.counts.launches[kernel] += 1
         self.counts.moved[kernel] += moved
+
+
+def _require_contiguous(kernel: OpOverload, args: Any) -> None:
+    """Our Triton kernels get only the addresses of tensors, apart from the strides of the experts' `matrices`."""
+    for argument, value in zip(kernel._schema.arguments, args, strict=True):
+        if isinstance(value, Tensor) and argument.name != "matrices" and not value.is_contiguous():
+            raise RehearsalError(f"The argument {argument.name} of {kernel._opname} is not contiguous.")

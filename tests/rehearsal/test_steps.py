@@ -12,6 +12,9 @@ from benchmarks import counts
 from megatron_lite.data.sft.dataset import SftDataset
 from megatron_lite.data.sft.example import SftExample
 from megatron_lite.distributed.mesh import Group, World
+from megatron_lite.kernels.cross_entropy import TritonSoftmax
+from megatron_lite.kernels.grouped_gemm import grouped_matmul
+from megatron_lite.kernels.permutation import Permutation
 from megatron_lite.layers.mlp import MLP
 from megatron_lite.layers.transformer import TransformerLayer
 from megatron_lite.rehearsal.device import RehearsalError
@@ -20,6 +23,7 @@ from megatron_lite.training import block_options
 from megatron_lite.training.batches import make_micro_batches
 from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.model_source import named_model
+from megatron_lite.utils.errors import UserError
 from megatron_lite.zero.replicas import compare_replicas
 from tests.commands import ROOT
 from tests.ranks import RaggedSamples, build_engine, read_flags
@@ -103,6 +107,13 @@ def test_z_loss_and_layer_grad_norms_add_no_wait_and_no_collective(flags):
     assert on.matmul_flops == off.matmul_flops
 
 
+def test_our_grouped_matmul_takes_more_experts_than_pytorchs():
+    rows, matrices = (torch.empty(*shape, 8, dtype=torch.bfloat16, device="meta") for shape in ((4,), (1024, 8)))
+    with rehearsed_rank(0, 1) as (_, device):
+        grouped_matmul(rows, matrices, Permutation.of(torch.empty(4, 1, device="meta"), 1024), uses_triton=True)
+    assert device.counts.launches["grouped_matmul"] == 1
+
+
 def test_experts_compile_once_for_all_lengths():
     flags = "--model qwen1.5-moe-a2.7b --num-layers 1 --num-experts 64 --micro-batch-size 3"
     assert_sound(rehearse(f"{flags} --moe-router-load-balancing-type seq_aux_loss", varying_pairs(False), steps=4))
@@ -148,6 +159,19 @@ def test_attention_takes_the_kernel_for_its_case():
     for layout in ("", "--cp 2"):
         assert all("cudnn" in kernel for kernel in attention_calls(layout))
         assert all("flash" in kernel for kernel in attention_calls(f"{layout} --attention-backend flash"))
+
+
+@pytest.mark.parametrize("flags", ["--attention-dropout 0.1", "--attention-backend cudnn --kv-channels 256"])
+def test_flash_attention_takes_what_cudnn_cannot(flags):
+    """cuDNN would round that rate to sixteenths. Without FlashAttention, grouped heads would keep all their scores."""
+    assert all("flash" in kernel for kernel in attention_calls(flags))
+
+
+def test_bf16_training_is_refused_before_ampere(monkeypatch):
+    monkeypatch.setattr("megatron_lite.zero.build.compute_capability", lambda device: 7)
+    with pytest.raises(UserError, match="--fp16"):
+        rehearse(f"{ONE_LAYER} --no-compile")
+    assert_sound(rehearse(f"{ONE_LAYER} --no-compile --fp16", steps=1, micro_batches=1), graphs=0, dtype="float16")
 
 
 def test_uncompiled_norms_are_one_kernel_as_on_a_gpu():
@@ -196,6 +220,12 @@ def test_a_planted_fault_is_caught(monkeypatch, message, fault):
     monkeypatch.setattr(MLP, "forward", lambda mlp, hidden: fault(forward(mlp, hidden)))
     with pytest.raises((RehearsalError, AssertionError), match=message):
         assert_sound(rehearse(f"{ONE_LAYER} --no-compile"), graphs=0)
+
+
+def test_a_strided_argument_of_a_triton_kernel_is_caught():
+    with rehearsed_rank(0, 1), pytest.raises(RehearsalError, match="logits of log_sum_exp"):
+        column = torch.zeros(8, 1, dtype=torch.int64, device="meta")
+        TritonSoftmax().log_sum_exp(torch.empty(8, 128, device="meta")[:, :100], column, column.bool())
 
 
 def test_offload_through_unpinned_memory_is_caught(monkeypatch):
