@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from megatron_lite.config.commands import PREPROCESS
 from megatron_lite.data.indexed.preprocess import preprocess
-from megatron_lite.data.tokenizers.tokenizer import encode_on_calling_thread
+from megatron_lite.data.tokenizers.huggingface import encode_on_calling_thread
 
 
 def main(argv: Sequence[str]) -> None:

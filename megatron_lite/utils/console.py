@@ -3,7 +3,10 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import TextIO
+
+Notify = Callable[[str], object]  # takes a notice for the user
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 

@@ -1,6 +1,6 @@
 """Joining pairs of token files into one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -11,12 +11,13 @@ from megatron_lite.data.indexed.dataset import IndexedDataset
 from megatron_lite.data.indexed.meta import DatasetMeta, compare_tokenizers, read_meta
 from megatron_lite.data.indexed.writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.pretrain.sources import open_loss_mask
+from megatron_lite.utils.console import Notify
 from megatron_lite.utils.errors import UserError, require
 
 _ANY_ID = 1 << 31
 
 
-def merge(prefixes: Sequence[str], output_prefix: str, notify: Callable[[str], object] = lambda notice: None) -> None:
+def merge(prefixes: Sequence[str], output_prefix: str, notify: Notify = lambda notice: None) -> None:
     """Joins corpora into one, whose tokens are uint16 if every input fits that type, and int32 otherwise."""
     corpora = [IndexedDataset(prefix) for prefix in prefixes]
     meta = _common_meta(prefixes, notify)
@@ -55,7 +56,7 @@ def _joined_boundaries(corpora: Sequence[IndexedDataset]) -> np.ndarray:
     return np.concatenate([[0], *(each.boundaries()[1:] + first for each, first in zip(corpora, firsts, strict=False))])
 
 
-def _common_meta(prefixes: Sequence[str], notify: Callable[[str], object]) -> DatasetMeta | None:
+def _common_meta(prefixes: Sequence[str], notify: Notify) -> DatasetMeta | None:
     """Returns metadata that says only what is true of every input, or None if their tokenizers may differ."""
     metas = {prefix: read_meta(prefix) for prefix in prefixes}
     differences = compare_tokenizers(metas)

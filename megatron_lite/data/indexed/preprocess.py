@@ -19,7 +19,9 @@ from megatron_lite.data.indexed.resume_point import Output, ResumePoint
 from megatron_lite.data.indexed.writer import DatasetWriter, explain_write_errors
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.reader import Cursor, RecordReader
-from megatron_lite.data.tokenizers.tokenizer import Ids, Tokenizer, load_configured_tokenizer, speed_hint
+from megatron_lite.data.tokenizers.huggingface import speed_hint
+from megatron_lite.data.tokenizers.tokenizer import Ids, Tokenizer, load_configured_tokenizer
+from megatron_lite.utils.console import Notify
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.machine import usable_cores
 
@@ -35,7 +37,7 @@ Result = TypeVar("Result")
 
 
 def preprocess(
-    config: PreprocessConfig, show_progress: bool = False, notify: Callable[[str], object] = lambda notice: None
+    config: PreprocessConfig, show_progress: bool = False, notify: Notify = lambda notice: None
 ) -> list[Output]:
     keys, keys_flag = (keys_of(config), "--fields") if config.uses_fields else (config.json_keys, "--json-keys")
     reader = RecordReader(config.input, "--input", keys, keys_flag, config)
@@ -78,7 +80,7 @@ class _OutputFiles:
         self._resume_point = ResumePoint([writer.folder for writer in self._writers], config, tokenizer, inputs)
         self._saved_at = time.monotonic()
 
-    def begin(self, notify: Callable[[str], object]) -> Cursor:
+    def begin(self, notify: Notify) -> Cursor:
         cursor, earlier = self._resume_point.load() or (Cursor(), [])
         pairs = zip(self._writers, earlier, strict=False)
         if earlier and all(writer.holds(output.documents, output.tokens) for writer, output in pairs):

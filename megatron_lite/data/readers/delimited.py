@@ -1,7 +1,7 @@
 """Reading CSV and TSV. The header is the first row that names the wanted columns, which also settles the delimiter."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import TextIO
@@ -10,6 +10,7 @@ from megatron_lite.config.reading import ReadingConfig
 from megatron_lite.data.readers.files import InputFile
 from megatron_lite.data.readers.record import MAX_RECORD_CHARACTERS, BadRecord, Record, list_keys, too_long
 from megatron_lite.data.readers.streams import bounded_lines
+from megatron_lite.utils.console import Notify
 from megatron_lite.utils.errors import UserError, require
 
 _HEADER_WITHIN_LINES = 50
@@ -41,7 +42,7 @@ def read_delimited(
     optional_keys: Sequence[str],
     flag: str,
     config: ReadingConfig,
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> Iterator[Record | BadRecord]:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _whole_lines(file, text)
