@@ -113,7 +113,7 @@ def _examples(
         files = {Path(file.path).resolve() for file in find_input_files(config.input, "--input", prompts.input_format)}
         is_input = config.output and Path(config.output).expanduser().resolve() in files
         require(not is_input, f"--output {config.output} is part of --input, and would be overwritten.")
-        examples = reader.read(config.input, "--input", None, None, notices)
+        examples = reader.read(config.input, "--input", None, None, lambda notice: notices.append(f"--input: {notice}"))
         require(examples, f"--input {' '.join(config.input)} holds no prompts.")
     if not config.chat:
         return examples

@@ -6,6 +6,7 @@ from itertools import groupby
 from megatron_lite.checkpoint.tokenizer_files import stop_ids
 from megatron_lite.config.commands import INSPECT_EXAMPLES
 from megatron_lite.data.sft.example import SftExample
+from megatron_lite.data.sft.summary import describe_examples
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.training.finetuning import open_splits
 from megatron_lite.training.model_source import ModelSource
@@ -25,13 +26,11 @@ def main(argv: Sequence[str]) -> None:
     most = max(len(samples.examples) for samples in splits.values())
     require(max(numbers) < most, f"--example {max(numbers)} is beyond the {most:,} examples, which count from 0.")
     for split, samples in splits.items():
-        say(f"{split}: {samples.describe()}")
+        say(f"{split}: {describe_examples(samples)}")
+        roles = (", chosen", ", rejected") if samples.holds_pairs else ("",)
         for number in numbers:
             if number < len(samples.examples):
-                sequences = samples.examples[number].sequences
-                for sequence, role in zip(
-                    sequences, (", chosen", ", rejected") if samples.holds_pairs else ("",), strict=True
-                ):
+                for sequence, role in zip(samples.examples[number].sequences, roles, strict=True):
                     say("\n".join(_marked(f"{split} example {number}{role}", sequence, tokenizer)))
     for notice in (*settings.notices, *source.notices):
         say(f"note: {printable(notice)}")

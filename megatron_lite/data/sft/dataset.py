@@ -10,11 +10,11 @@ from typing import TypeGuard
 import numpy as np
 
 from megatron_lite.data import _native
-from megatron_lite.data.samples import IGNORED_LABEL, Samples, padded_rows
+from megatron_lite.data.samples import Samples
 from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.sft.packing import Packing
-from megatron_lite.data.sft.rows import Arrays, packed_batch, padded_batch
+from megatron_lite.data.sft.rows import Arrays, encoder_decoder_batch, packed_batch, padded_batch
 from megatron_lite.utils.seeds import derive_seed
 
 
@@ -43,7 +43,7 @@ class SftDataset:
 
     def number_at(self, position: int) -> int:
         """Returns the number of the example that is read at a position of the run."""
-        numbers, name = range(len(self.examples)), "pairs"
+        numbers, name = range(len(self.examples)), "pairs"  # the name seeds the shuffle, so it must never change
         if self.mix:
             source, position = self.mix.locate(position)
             numbers, name = list(self.sources.values())[source], self.mix.digests[source]
@@ -60,14 +60,9 @@ class SftDataset:
 
     def batch(self, positions: Sequence[int]) -> Arrays:
         examples = [self.at(position) for position in positions]
-        if not self.has_encoder:
-            return self._with_reference(padded_batch(examples), examples)
-        return {
-            "source": padded_rows([example.source for example in examples]),
-            "labels": padded_rows([example.target for example in examples], IGNORED_LABEL),
-            "source_lengths": np.array([len(example.source) for example in examples]),
-            "target_lengths": np.array([len(example.target) for example in examples]),
-        }
+        if self.has_encoder:
+            return encoder_decoder_batch(examples)
+        return self._with_reference(padded_batch(examples), examples)
 
     def packed_rows(
         self, positions: Sequence[int], micro_batch_size: int, rank: int, ranks: int, fewest: int
@@ -93,43 +88,6 @@ class SftDataset:
             digest.update(repr(list(self.mix.weights)).encode())
         return digest.hexdigest()[:16]
 
-    def describe(self) -> str:
-        sources = sum(each.source_tokens_cut > 0 for each in self.sequences())
-        targets = sum(each.target_tokens_cut > 0 for each in self.sequences())
-        tokens = sum(each.length for each in self.sequences())
-        trained = sum(int(each.loss_mask.sum()) for each in self.sequences())
-        return (
-            f"{len(self.examples):,} {'pairs' if self.holds_pairs else 'examples'}, {tokens:,} tokens, "
-            f"{trained:,} with loss; {sources:,} sources and {targets:,} targets were cut"
-        )
-
-    def describe_mix(self) -> list[str]:
-        """Returns a line for each source that has a weight."""
-        weights = self.mix.weights if self.mix else ()
-        shares = [weight / sum(weights) for weight in weights]
-        return [
-            f"{name}: {len(numbers):,} of them, {share:.1%} of the run, "
-            f"read {share * self.per_epoch / len(numbers):,.2f} times in an epoch"
-            for share, (name, numbers) in zip(shares, self.sources.items(), strict=False)
-        ]
-
-    def cut_notices(self, split: str) -> list[str]:
-        """Returns notices of how many tokens each length limit cuts, and which limit would keep them all."""
-        sequences = list(self.sequences())
-        sides = {
-            "source": [(len(each.source), each.source_tokens_cut) for each in sequences if each.source_tokens_cut],
-            "target": [(len(each.target), each.target_tokens_cut) for each in sequences if each.target_tokens_cut],
-        }
-        notices = []
-        for side, cuts in sides.items():
-            if cuts:
-                total, longest = sum(lost for _, lost in cuts), max(kept + lost for kept, lost in cuts)
-                notices.append(
-                    f"{len(cuts):,} of the {len(sequences):,} {split} {side}s are cut, and lose {total:,} tokens. "
-                    f"--max-{side}-length {longest} would keep all."
-                )
-        return notices
-
     @cached_property
     def _longest(self) -> int:
         return max(sum(_input_lengths(example)) for example in self.examples)
@@ -149,5 +107,5 @@ def is_packed(samples: Samples) -> TypeGuard[SftDataset]:
 
 
 def _input_lengths(example: SftExample) -> list[int]:
-    """A causal model does not read a sequence's last token."""
+    """Returns each sequence's length without its last token, which a causal model does not read."""
     return [sequence.length - 1 for sequence in example.sequences]

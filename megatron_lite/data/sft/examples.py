@@ -14,6 +14,7 @@ from megatron_lite.data.readers.record import BadRecord, Record, list_keys, requ
 from megatron_lite.data.sft.chat.conversation import ALPACA_KEYS, CONTEXT_KEYS, alpaca_turns, decoded, read_conversation
 from megatron_lite.data.sft.chat.template import Chat, ChatTemplate
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
+from megatron_lite.utils.console import Notify
 from megatron_lite.utils.errors import UserError, require
 
 _MESSAGES_KEYS = ("messages", "conversations", "conversation")
@@ -49,7 +50,7 @@ class ExampleReader:
         self._omissions = Counter[str]()
 
     def read(
-        self, names: Sequence[str], flag: str, target_field: str | None, limit: int | None, notices: list[str]
+        self, names: Sequence[str], flag: str, target_field: str | None, limit: int | None, notify: Notify
     ) -> list[TextExample | Chat]:
         """Returns the examples of the named files. Without a `target_field` they are prompts alone."""
         config, pair_length = self._config, 1 if target_field is None else 2
@@ -66,22 +67,18 @@ class ExampleReader:
                 if target_field:  # a table of these is opened only to be refused by name
                     alternatives.append(list(_PREFERENCE_KEYS))
         reader = RecordReader(names, flag, keys, keys_flag, config, alternatives, _KNOWN_KEYS)
-        return self._read_all(reader, lambda record: self._example(record, target_field), flag, limit, notices)
+        return self._read_all(reader, lambda record: self._example(record, target_field), limit, notify)
 
     def _read_all(
-        self,
-        reader: RecordReader,
-        convert: Callable[[Record], Example],
-        flag: str,
-        limit: int | None,
-        notices: list[str],
+        self, reader: RecordReader, convert: Callable[[Record], Example], limit: int | None, notify: Notify
     ) -> list[Example]:
         self._omissions.clear()
         examples = list(islice(reader.read(convert), limit))
         self._omissions.update(omission for each in examples if isinstance(each, Chat) for omission in each.omissions)
         commonest = sorted(self._omissions.items(), key=lambda item: (-item[1], item[0]))[:_MOST_OMISSIONS]
         counted = [f"{count:,} of {len(examples):,} records {omission}." for omission, count in commonest]
-        notices += [f"{flag}: {notice}" for notice in (*reader.notices(), *counted)]
+        for notice in (*reader.notices(), *counted):
+            notify(notice)
         return examples
 
     @cached_property

@@ -16,6 +16,7 @@ from megatron_lite.data.sft.chat.template import Chat
 from megatron_lite.data.sft.encoder import SftEncoder, shared_start
 from megatron_lite.data.sft.example import SftExample
 from megatron_lite.data.sft.examples import ExampleReader, TextExample, is_chat
+from megatron_lite.utils.console import Notify
 from megatron_lite.utils.errors import UserError
 
 _FIELD_FLAGS = "--chosen-field and --rejected-field"
@@ -41,10 +42,10 @@ class PreferenceReader(ExampleReader):
         self._answer_keys = preferences.chosen_field, preferences.rejected_field
         self._prompt_keys = (prompt_key,) if prompt_key else ("prompt", "conversations")
 
-    def read_pairs(self, names: Sequence[str], flag: str, limit: int | None, notices: list[str]) -> list[SftExample]:
+    def read_pairs(self, names: Sequence[str], flag: str, limit: int | None, notify: Notify) -> list[SftExample]:
         optional_keys = (*self._prompt_keys, *_QUESTION_KEYS, *CONTEXT_KEYS)
         reader = RecordReader(names, flag, self._answer_keys, _FIELD_FLAGS, self._config, (), optional_keys)
-        return self._read_all(reader, self._encoded_pair, flag, limit, notices)
+        return self._read_all(reader, self._encoded_pair, limit, notify)
 
     def _encoded_pair(self, record: Record) -> SftExample:
         fields = record.fields

@@ -1,4 +1,4 @@
-"""The arrays of a causal model's micro-batch: a padded row for each sequence, or one packed row for all.
+"""The arrays of a micro-batch: a padded row for each sequence, or for a causal model one packed row for all.
 
 Beside "tokens" and "labels", a micro-batch whose rows are not its samples has these for each token:
 "sample_numbers", "positions" within its sequence, and for preference pairs "is_rejected". Its "sample_sizes" has an
@@ -17,7 +17,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def padded_batch(examples: Sequence[SftExample]) -> Arrays:
-    """Padding needs no mask here, as no token sees what follows it."""
+    """Returns a row for each sequence. The padding needs no mask, as no token sees what follows it."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     tokens = padded_rows([sequence.tokens[:-1] for sequence in sequences])
     arrays = {"tokens": tokens, "labels": padded_rows([sequence.labels for sequence in sequences], IGNORED_LABEL)}
@@ -43,6 +43,16 @@ def packed_batch(examples: Sequence[SftExample], are_pairs: bool) -> Arrays:
     }
     arrays = {name: np.concatenate(each)[None] for name, each in parts.items()}
     return arrays | _samples_of(arrays["documents"], len(examples) + 1, are_pairs)
+
+
+def encoder_decoder_batch(examples: Sequence[SftExample]) -> Arrays:
+    """Returns padded sources and targets with their lengths, for a T5."""
+    return {
+        "source": padded_rows([example.source for example in examples]),
+        "labels": padded_rows([example.target for example in examples], IGNORED_LABEL),
+        "source_lengths": np.array([len(example.source) for example in examples]),
+        "target_lengths": np.array([len(example.target) for example in examples]),
+    }
 
 
 def _samples_of(sequence_numbers: np.ndarray, samples: int, are_pairs: bool) -> Arrays:

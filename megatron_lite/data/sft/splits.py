@@ -18,6 +18,7 @@ from megatron_lite.data.sft.examples import ExampleReader, TextExample
 from megatron_lite.data.sft.instructions import InstructionTasks
 from megatron_lite.data.sft.mix import ExampleMix
 from megatron_lite.data.sft.preferences import PreferenceReader
+from megatron_lite.data.sft.summary import cut_notices, describe_examples, describe_mix
 from megatron_lite.data.shuffle import shuffled_indices
 from megatron_lite.utils.errors import require
 
@@ -44,7 +45,7 @@ def open_sft_splits(
         samples = opener.from_tasks(split, folders) if folders else opener.from_files(split)
         if samples.examples:
             splits[split] = samples
-            notices += samples.cut_notices(split)
+            notices += cut_notices(samples, split)
     require(splits, "There are no examples. Give --train-data FILE, --valid-data FILE to only evaluate, or --data-dir.")
     return splits
 
@@ -53,7 +54,7 @@ def as_datasets(splits: Mapping[str, SftDataset]) -> Datasets:
     train, valid = splits.get("train") or SftDataset((), has_encoder=False), splits.get("valid")
     summary = []
     for split, samples in splits.items():
-        summary += [f"{split}: {samples.describe()}", *samples.describe_mix()]
+        summary += [f"{split}: {describe_examples(samples)}", *describe_mix(samples)]
     data = Datasets(train, valid, splits.get("test"), None, fingerprint=train.fingerprint(), summary=summary)
     if not (valid and valid.sources):
         return data
@@ -115,15 +116,16 @@ class _SplitOpener:
     def _read(
         self, split: str, names: Sequence[str], flag: str, limit: int | None, label: str = ""
     ) -> list[SftExample]:
-        """`label` takes the flag's place in notices."""
-        config, notices = self.config, list[str]()
+        """`label` begins each notice on these files, which by default the flag does."""
+
+        def notify(notice: str) -> None:
+            self.notices.append(f"{label or flag}: {notice}")
+
         if isinstance(self.reader, PreferenceReader):
-            examples = self._fraction(split, self.reader.read_pairs(names, flag, limit, notices))
-        else:
-            target = config.target_field if split == "train" else config.eval_target_field or config.target_field
-            examples = self._encoded(split, self.reader.read(names, flag, target, limit, notices))
-        self.notices.extend((label or flag) + notice.removeprefix(flag) for notice in notices)
-        return examples
+            return self._fraction(split, self.reader.read_pairs(names, flag, limit, notify))
+        config = self.config
+        target = config.target_field if split == "train" else config.eval_target_field or config.target_field
+        return self._encoded(split, self.reader.read(names, flag, target, limit, notify))
 
     def _encoded(self, split: str, examples: Sequence[TextExample | Chat]) -> list[SftExample]:
         examples = self._fraction(split, examples)

@@ -118,6 +118,6 @@ def test_a_template_gets_the_bos_and_eos_that_the_settings_do_not_name(tmp_path,
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "tokenizer_class": kind}))
     messages, reference = chat("a test", "the end"), transformers.AutoTokenizer.from_pretrained(tmp_path)
     reader = ExampleReader(SftDataConfig(), load_tokenizer(tmp_path), has_encoder=False)
-    (example,) = reader.read([str(write(tmp_path / "in.jsonl", [{"messages": messages}]))], "", "target", None, [])
+    (example,) = reader.read([str(write(tmp_path / "in.jsonl", [{"messages": messages}]))], "", "target", None, print)
     assert example.text == reference.apply_chat_template(messages, tokenize=False)
     assert batch_of(tmp_path, messages, tmp_path)[0][0] == reference.bos_token_id
