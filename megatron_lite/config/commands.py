@@ -15,9 +15,9 @@ from megatron_lite.config.distillation import DistillationConfig
 from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.lora import LoraConfig
 from megatron_lite.config.megatron.defaults import DefaultsConfig
+from megatron_lite.config.megatron.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import flag_name
 from megatron_lite.config.preferences import PreferenceConfig

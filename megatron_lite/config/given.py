@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megatron_lite.config.flags import ParsedFlags, Words, as_flags, describe_unknown, other_flags
-from megatron_lite.config.legacy import LegacyConfig
+from megatron_lite.config.megatron.legacy import LegacyConfig
 from megatron_lite.config.megatron.review import Review, review
 from megatron_lite.config.megatron.spellings import TRANSLATED
 from megatron_lite.config.megatron.translation import Translation

@@ -12,8 +12,8 @@ from megatron_lite.config.decoding import DecodingConfig, ScoringConfig
 from megatron_lite.config.distillation import DistillationConfig
 from megatron_lite.config.health import HealthConfig
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
-from megatron_lite.config.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.megatron.defaults import DefaultsConfig
+from megatron_lite.config.megatron.legacy import LegacyConfig, LegacyPreprocessConfig
 from megatron_lite.config.optimizer import LearningRateConfig, LossScaleConfig, OptimizerConfig
 from megatron_lite.config.options import OptionGroup, UnusedFlagRule, flag_name
 from megatron_lite.config.preferences import PreferenceConfig

@@ -1,4 +1,4 @@
-"""Flags of Megatron's scripts that --help lists and that have nothing to do here. megatron/tables.py has the rest."""
+"""Those of Megatron's flags without effect that have a type and are listed by --help. tables.py has the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from typing import Any
 
 from megatron_lite.config.options import OptionGroup, flag_name, option
 
+_REFUSED = ("moe_expert_capacity_factor", "moe_input_jitter_eps", "moe_router_force_load_balancing")
 _NO_PADDING = "Padding is never part of the model here: any vocabulary splits over any TP."
 _FROM_TOKENIZER = "The token files depend on the tokenizer's own size alone."
 _FILES_ONLY = "The tokenizer's files are read directly, and none of its code is run."
@@ -43,8 +44,7 @@ class LegacyConfig(_WithoutEffect):
 
     @classmethod
     def refusals(cls, values: Mapping[str, Any]) -> list[str]:
-        refused = {name: each.help for name, each in cls.options().items() if each.help.startswith("Refused")}
-        return [f"{flag_name(name)}. {why}" for name, why in refused.items() if values.get(name)]
+        return [f"{flag_name(name)}. {cls.options()[name].help}" for name in _REFUSED if values.get(name)]
 
 
 @dataclass(frozen=True, kw_only=True)
