@@ -135,8 +135,8 @@ def _score(
     model.objective = objective = LabelLosses()
     compute = replace(settings.compute, compile=False)  # one pass would not repay it
     engine = frozen_engine(model, stored, replace(settings, compute=compute), world)
-    data, run = step.job.open_data(), settings.run
-    losses = objective.measure(engine, data.train, step.indices, run.eval_micro_batch_size or run.micro_batch_size)
+    data = step.job.open_data()
+    losses = objective.measure(engine, data.train, step.indices, settings.run.forward_micro_batch_size)
     engine.zero.wait()
     return [*_lines(step, data, losses), _on_weights(stored, step.number)] if world.rank == 0 else []
 

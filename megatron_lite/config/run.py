@@ -104,6 +104,11 @@ class RunConfig(OptionGroup):
             len(self.rampup_batch_size) in (0, 3), "--rampup-batch-size takes three numbers: FIRST INCREMENT SAMPLES."
         )
 
+    @property
+    def forward_micro_batch_size(self) -> int:
+        """Returns the samples in a pass that needs no gradients."""
+        return self.eval_micro_batch_size or self.micro_batch_size
+
     def samples_per_step(self, dp: int) -> int:
         unit = self.micro_batch_size * dp
         return self.global_batch_size or math.ceil(DEFAULT_GLOBAL_BATCH / unit) * unit

@@ -23,7 +23,12 @@ class HostBatch:
     arrays: dict[str, np.ndarray]
     step_samples: int  # in the whole global batch, without fillers
     lengths_vary: bool = False  # from one micro-batch of the run to another
-    fillers: int = 0  # its last samples, which have no labels
+    fillers: int = 0  # how many of its last samples only fill it up. They have no labels.
+
+    @property
+    def real_indices(self) -> Sequence[int]:
+        """Returns the sample indices without the fillers'."""
+        return self.sample_indices[: len(self.sample_indices) - self.fillers]
 
     @property
     def is_real(self) -> np.ndarray:
@@ -35,8 +40,7 @@ class HostBatch:
         """Counts what terms are divided by, in the order of `COUNTED`."""
         has_label = self.arrays["labels"] != IGNORED_LABEL
         is_chosen = has_label & ~self.arrays.get("is_rejected", np.False_)
-        samples = len(self.sample_indices) - self.fillers
-        return np.array([has_label.sum(), samples, self.is_real.sum(), is_chosen.sum()], np.float64)
+        return np.array([has_label.sum(), len(self.real_indices), self.is_real.sum(), is_chosen.sum()], np.float64)
 
 
 def total_counts(batches: Sequence[HostBatch]) -> np.ndarray:

@@ -12,9 +12,6 @@ from torch import Tensor, nn
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.context_parallel.batch_split import local_cp_tokens
-from megatron_lite.distributed.async_work import AsyncWork
-from megatron_lite.distributed.backends import MAX
-from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import DTYPES, peak_memory_mib, to_device
 from megatron_lite.distributed.mesh import Mesh, World
 from megatron_lite.distributed.trace import traced
@@ -37,7 +34,7 @@ from megatron_lite.training.batches import HostBatch, total_counts
 from megatron_lite.training.block_options import prepare_block
 from megatron_lite.training.expert_load import ExpertLoad, load_metrics
 from megatron_lite.training.layer_grad_norms import LayerGradNorms
-from megatron_lite.training.totals import LossGradients, Totals
+from megatron_lite.training.totals import LossGradients, Totals, reduce_over_world
 from megatron_lite.training.z_loss import NEEDS_THE_HEAD, Z_LOSS, attach_z_loss
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.seeds import derive_seed
@@ -69,7 +66,10 @@ class StepResult:
 
 
 class TrainEngine:
-    """Every rank of the world creates one, and all call its methods together. Its weights start as zeros."""
+    """Runs the forward pass, the backward pass and the update of one rank's part of a model.
+
+    Every rank of the world creates one, and all call its methods together. Its weights start as zeros.
+    """
 
     def __init__(
         self,
@@ -150,30 +150,37 @@ class TrainEngine:
             grad_squares = self.zero.finish_gradients()
         weight_squares = self.zero.squared_weights() if with_parameter_norm else torch.zeros_like(grad_squares)
         load = self._expert_load.measure(sums.tokens_per_expert)
-        by_layer = self._layer_grad_norms.local_squares() if with_layer_grad_norms else []
-        on_device = [*by_layer, grad_squares, weight_squares, *load, *self._local_sums(results, sums)]
+        to_sum = {
+            "layers": self._layer_grad_norms.local_squares() if with_layer_grad_norms else [],
+            "squares": [grad_squares, weight_squares],
+            "experts": load,
+            "terms": self._local_sums(results, sums),
+        }
         own = to_maximise()
-        summed, (memory, *maxima) = self._over_all_ranks(
-            on_device, self._local_counts(batches), [peak_memory_mib(self.mesh.device), *own.values()]
+        reduced = reduce_over_world(
+            self.mesh.world, to_sum, self._local_counts(batches), [peak_memory_mib(self.mesh.device), *own.values()]
         )
-        total_grad_squares, total_weight_squares, *numbers = summed[len(by_layer) :]
-        totals = self._totals(numbers[len(load) :])
+        total_grad_squares, total_weight_squares = reduced.sums["squares"]
+        memory, *maxima = reduced.maxima
+        totals = Totals.of(self.terms, reduced.sums["terms"], reduced.counts)
         scale = 1 / (token_weight * max(totals.counts["label"], 1))
         weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
         if self._z_loss:
             weighted[Z_LOSS] = totals.sums[Z_LOSS] * scale
         return StepResult(
-            metrics=totals.means() | weighted | load_metrics(numbers[: len(load)]),
+            metrics=totals.means() | weighted | load_metrics(reduced.sums["experts"]),
             grad_norm=total_grad_squares**0.5 * scale,
             grad_scale=scale,
             parameter_norm=total_weight_squares**0.5,
-            layer_grad_norms=self._layer_grad_norms.norms(summed[: len(by_layer)], scale) if by_layer else {},
+            layer_grad_norms=self._layer_grad_norms.norms(reduced.sums["layers"], scale)
+            if with_layer_grad_norms
+            else {},
             peak_memory_mib=memory,
             maxima=dict(zip(own, maxima, strict=True)),
         )
 
     def measure_first_load(self, batches: Sequence[HostBatch]) -> None:
-        """Counts the experts' tokens in a pass of its own, where a balancing loss needs a last step and has none."""
+        """Counts the experts' tokens before the first step, for a balancing loss that uses the previous step's."""
         if self.model.needs_last_load:
             sums = NamedSums(self._declared_terms)
             self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
@@ -193,7 +200,7 @@ class TrainEngine:
         return self._run(schedule, batches, sums or NamedSums(self._declared_terms))
 
     def outputs(self, batches: Sequence[HostBatch]) -> list[Activations]:
-        """Returns the same for micro-batches that are still on the host."""
+        """Returns what `forward` does, for micro-batches that are still on the host."""
         return self.forward([self._on_device(batch, 1.0, training=False) for batch in batches])
 
     def evaluate(self, rounds: Iterable[Sequence[HostBatch]]) -> Totals:
@@ -202,11 +209,12 @@ class TrainEngine:
         for batches in rounds:
             results += self.forward([self._on_device(batch, 1.0, training=False) for batch in batches], sums)
             counts += self._local_counts(batches)
-        return self._totals(self._over_all_ranks(self._local_sums(results, sums), counts)[0])
+        reduced = reduce_over_world(self.mesh.world, {"terms": self._local_sums(results, sums)}, counts)
+        return Totals.of(self.terms, reduced.sums["terms"], reduced.counts)
 
     @contextmanager
     def observing(self, observer: Observer) -> Iterator[None]:
-        """Shows `observer` what each block takes and gives meanwhile."""
+        """Shows `observer` each block's inputs and outputs, within this context."""
         for stage in self._stages.values():
             stage.observer = observer
         yield
@@ -282,24 +290,8 @@ class TrainEngine:
         is_first = self.mesh.tp.rank == self.mesh.cp.rank == self.mesh.pp.rank == 0
         return total_counts(batches) if is_first else np.zeros(len(COUNTED))
 
-    def _totals(self, numbers: Sequence[float]) -> Totals:
-        sums, counts = numbers[: len(self.terms)], numbers[len(self.terms) :]
-        return Totals(self.terms, dict(zip(self.terms, sums, strict=True)), dict(zip(COUNTED, counts, strict=True)))
-
-    def _over_all_ranks(
-        self, on_device: list[Tensor], on_host: np.ndarray, to_maximise: Sequence[float] = ()
-    ) -> tuple[list[float], list[float]]:
-        """Returns the sums of the first two, and the maxima. Every rank gets the same bits, so all decide alike."""
-        numbers = to_device(np.array([*on_host, *to_maximise], np.float64), self.mesh.device)
-        numbers, group = torch.cat([torch.stack(on_device), numbers]), self.mesh.world.group
-        count = len(on_device) + len(on_host)
-        summing = all_reduce(numbers[:count], group)
-        AsyncWork([summing, all_reduce(numbers[count:], group, MAX) if to_maximise else None]).wait()
-        totals = numbers.cpu().tolist()
-        return totals[:count], totals[count:]
-
 
 def _teacher_engine(teacher: Model, world: World, layout: LayoutConfig, compute: ComputeConfig) -> TrainEngine:
-    """FP8's rounding would change what is taught, so a teacher keeps the run's half precision."""
+    """Returns a frozen engine for the teacher. It has no FP8, whose rounding would change what is taught."""
     plain = replace(compute, fp8_format=None)
     return TrainEngine(teacher, world, teacher_layout(teacher, layout), plain, OptimizerConfig(), adapt=freeze)

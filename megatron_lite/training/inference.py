@@ -2,17 +2,15 @@
 
 from dataclasses import replace
 
-from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.config.optimizer import OptimizerConfig
 from megatron_lite.config.settings import RankSettings
 from megatron_lite.distributed.mesh import World
 from megatron_lite.kernels.apex import require_apex
 from megatron_lite.models.model import Model
 from megatron_lite.sharding.freezing import freeze
-from megatron_lite.sharding.parameters import FROZEN
 from megatron_lite.training.engine import TrainEngine
+from megatron_lite.training.loading import load_frozen
 from megatron_lite.training.model_source import ModelSource
 
 TRAINING_OPTIONS = (
@@ -32,7 +30,5 @@ def inference_source(settings: RankSettings) -> ModelSource:
 def frozen_engine(model: Model, stored: StoredModel, settings: RankSettings, world: World) -> TrainEngine:
     """Returns this rank's part of the model, with its weights and without gradients or an optimizer's state."""
     engine = TrainEngine(model, world, settings.layout, settings.compute, OptimizerConfig(), adapt=freeze)
-    require_intact(stored, world.group)
-    with keeping_files_open():
-        engine.zero.load(FROZEN, stored.weights)
+    load_frozen(engine, stored)
     return engine

@@ -14,7 +14,12 @@ from megatron_lite.training.engine import TrainEngine
 
 
 def find_origin(engine: TrainEngine, batches: Sequence[HostBatch], loss_scale: float) -> str:
-    """Returns a sentence that names the first place. All ranks call it together, in place of that step's update."""
+    """Returns words on where the value first arose. All ranks call it together, in place of that step's update."""
+    on_teacher = " Values from --teacher first show in the head, so evaluate it alone." if engine.teacher else ""
+    return _first_place(engine, batches, loss_scale) + on_teacher
+
+
+def _first_place(engine: TrainEngine, batches: Sequence[HostBatch], loss_scale: float) -> str:
     world, blocks = engine.mesh.world, engine.partition.blocks
     here = describe_rank(world, world.rank)
     # By their place in a step: the weights, each forward pass, each backward pass, and the weights' gradients.
@@ -23,7 +28,7 @@ def find_origin(engine: TrainEngine, batches: Sequence[HostBatch], loss_scale: f
     def look(block: int, micro_batch: int, backward: bool, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
         if _are_finite(inputs) and not _are_finite(outputs):
             batch = batches[micro_batch]
-            samples = ", ".join(map(str, batch.sample_indices[: len(batch.sample_indices) - batch.fillers or None]))
+            samples = ", ".join(map(str, batch.real_indices or batch.sample_indices))
             findings.setdefault(
                 2 * len(blocks) - block if backward else 1 + block,
                 f"It first arose in the {'backward' if backward else 'forward'} pass of {blocks[block].name}, on "

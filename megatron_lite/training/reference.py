@@ -81,7 +81,7 @@ class Reference:
         scores = torch.zeros(len(numbers), 2, dtype=torch.float64, device=mesh.device)
         if results and mesh.tp.rank == mesh.cp.rank == 0:
             for batch, (of_batch,) in zip(batches, results, strict=True):
-                real = np.array(batch.sample_indices[: len(batch.sample_indices) - batch.fillers], np.int64)
+                real = np.array(batch.real_indices, np.int64)
                 scores.index_copy_(0, to_device(real - numbers[0], mesh.device), of_batch[: len(real)])
         all_reduce(scores, mesh.world.group).wait()
         log_probs = scores.flatten().cpu().tolist()

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_lite.distributed.async_work import AsyncWork
+from megatron_lite.distributed.backends import MAX
 from megatron_lite.distributed.collectives import all_reduce
 from megatron_lite.distributed.device import to_device
-from megatron_lite.distributed.mesh import Mesh
+from megatron_lite.distributed.mesh import Mesh, World
 from megatron_lite.layers.objective import COUNTED, Loss, Metric, TotalLoss
 from megatron_lite.training.batches import HostBatch, total_counts
 
@@ -22,6 +26,11 @@ class Totals:
     sums: Mapping[str, float]
     counts: Mapping[str, float]  # by what a term is per
 
+    @staticmethod
+    def of(terms: Mapping[str, Metric], sums: Sequence[float], counts: Sequence[float]) -> "Totals":
+        """Names the sums, which are in the order of `terms`, and the counts, which are in that of `COUNTED`."""
+        return Totals(terms, dict(zip(terms, sums, strict=True)), dict(zip(COUNTED, counts, strict=True)))
+
     def __add__(self, other: "Totals") -> "Totals":
         sums = {name: self.sums[name] + other.sums[name] for name in self.sums}
         return Totals(self.terms, sums, {name: self.counts[name] + other.counts[name] for name in self.counts})
@@ -31,6 +40,29 @@ class Totals:
         weighted = {name: term.weight * means[name] for name, term in self.terms.items() if isinstance(term, Loss)}
         totals = {name: term.parts for name, term in self.terms.items() if isinstance(term, TotalLoss)}
         return means | {name: sum(weighted[part] for part in parts) for name, parts in totals.items()}
+
+
+class Reduced(NamedTuple):
+    sums: dict[str, list[float]]
+    counts: list[float]
+    maxima: list[float]
+
+
+def reduce_over_world(
+    world: World, to_sum: Mapping[str, Sequence[Tensor]], counts: np.ndarray, to_maximise: Sequence[float] = ()
+) -> Reduced:
+    """Sums the device's scalars and the host's counts over all ranks, and maximises the rest, with one wait.
+
+    Every rank gets the same bits, so all decide alike.
+    """
+    on_device = [scalar for scalars in to_sum.values() for scalar in scalars]
+    from_host = to_device(np.array([*counts, *to_maximise], np.float64), world.device)
+    numbers, summed = torch.cat([torch.stack(on_device), from_host]), len(on_device) + len(counts)
+    summing = all_reduce(numbers[:summed], world.group)
+    AsyncWork([summing, all_reduce(numbers[summed:], world.group, MAX) if to_maximise else None]).wait()
+    results = iter(numbers.cpu().tolist())
+    sums = {name: list(islice(results, len(scalars))) for name, scalars in to_sum.items()}
+    return Reduced(sums, list(islice(results, len(counts))), list(results))
 
 
 class LossGradients:

@@ -4,21 +4,17 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
-from megatron_lite.checkpoint.loading import require_intact
 from megatron_lite.checkpoint.run_folder import step_folder
-from megatron_lite.checkpoint.stored_model import StoredModel
-from megatron_lite.checkpoint.stored_tensors import keeping_files_open
 from megatron_lite.data.samples import SizedSamples
 from megatron_lite.distributed.mesh import World
 from megatron_lite.distributed.signals import on_stop_signals
 from megatron_lite.distributed.trace import traced
-from megatron_lite.sharding.parameters import FROZEN, TensorSource
 from megatron_lite.training.banner import describe_job
-from megatron_lite.training.batches import BatchPrefetcher
+from megatron_lite.training.batches import BatchPrefetcher, HostBatch
 from megatron_lite.training.callbacks.callback import Callback, Row
 from megatron_lite.training.callbacks.checkpointer import Checkpointer
 from megatron_lite.training.callbacks.evaluator import Evaluator
@@ -26,12 +22,13 @@ from megatron_lite.training.callbacks.metric_writers import MetricWriters
 from megatron_lite.training.callbacks.profiler import Profiler
 from megatron_lite.training.callbacks.step_logger import StepLogger
 from megatron_lite.training.callbacks.stragglers import StragglerDetector
-from megatron_lite.training.corruption import require_equal_replicas
 from megatron_lite.training.engine import StepResult, TrainEngine
 from megatron_lite.training.job import Job
+from megatron_lite.training.loading import load_job
 from megatron_lite.training.non_finite import find_origin
 from megatron_lite.training.outliers import OutlierRule
-from megatron_lite.training.reference import LOG_PROBS_FILE, Reference, log_probs_file, with_reference
+from megatron_lite.training.reference import LOG_PROBS_FILE, log_probs_file, with_reference
+from megatron_lite.training.replica_check import ReplicaCheck
 from megatron_lite.training.stopping import StopConditions
 from megatron_lite.training.watchdog import Watchdog
 from megatron_lite.utils.console import say
@@ -71,7 +68,6 @@ class Trainer:
         self.metric_writers = MetricWriters(job.settings.output, is_writer=world.rank == 0)
         self.checkpointer: Checkpointer | None = None
         self._first_step = self.state.step
-        self._replicas_equal_at: int | None = None
         self._stop_conditions = StopConditions(job.settings.control, self.watchdog)
         self._skipped_steps = job.settings.control.skipped_steps()
         self._callbacks: list[Callback] = []
@@ -94,7 +90,7 @@ class Trainer:
         self._stop_conditions.is_requested = True
 
     def call(self, event: str, *arguments: Any) -> None:
-        """Calls that method of every callback."""
+        """Calls the method named `event` of every callback."""
         for callback in self._callbacks:
             is_users = any(callback is each for each in self.job.callbacks)
             with self.saving_on_failure("a callback failed") if is_users else nullcontext():
@@ -102,7 +98,7 @@ class Trainer:
 
     @contextmanager
     def saving_on_failure(self, reason: str) -> Iterator[None]:
-        """Encloses work whose failure leaves the state sound. It may fail on one rank alone."""
+        """Saves the last step if the enclosed work fails, even on one rank alone. That work must not change weights."""
         try:
             yield
         except Exception:
@@ -138,16 +134,11 @@ class Trainer:
         self._data = job.open_data()
         self.engine = job.build_engine(world)
         self.say(describe_job(job, self.engine.partition, self._data))
-        if job.reference and job.reference.model:  # the engine borrows its weights, before it gets its own
-            self._load(self.engine, job.reference.model, job.starting_weights(job.reference.model))
-            self._score_with_reference(job.reference)
-        self._load(self.engine, job.load_plan.stored, job.tensor_sources())
-        if job.reference and not job.reference.model:
-            self._score_with_reference(job.reference)
-        if job.teacher and self.engine.teacher:
-            self._load(self.engine.teacher, job.teacher, {FROZEN: job.teacher.weights})
-            self.engine.teacher.zero.wait()
-        self.engine.zero.optimizer.updates = self.state.updates
+        if (log_probs := load_job(job, self.engine, self.say)) is not None:
+            self._data = with_reference(self._data, log_probs)
+            if self.checkpointer and self.rank == 0:
+                self.checkpointer.saver.state_files[LOG_PROBS_FILE] = log_probs_file(log_probs)
+        self._replica_check = ReplicaCheck(self.engine, job.settings.health.replica_check_interval)
         self._batches = BatchPrefetcher(self._data.train, job.settings.run.micro_batch_size, self.engine.mesh)
         self.evaluator = Evaluator(job, self._data, self.engine)
         self._stragglers = StragglerDetector(self.engine.mesh, job.settings.health.straggler_threshold)
@@ -160,20 +151,6 @@ class Trainer:
             *([self.checkpointer] if self.checkpointer else []),
             self.evaluator,
         ]
-
-    def _load(self, engine: TrainEngine, stored: StoredModel | None, sources: Mapping[str, TensorSource]) -> None:
-        if stored:
-            require_intact(stored, self.world.group)
-        with keeping_files_open():
-            for state_name, source in sources.items():
-                engine.zero.load(state_name, source)
-
-    def _score_with_reference(self, reference: Reference) -> None:
-        run = self.job.settings.run
-        log_probs = reference.complete(self.engine, run.eval_micro_batch_size or run.micro_batch_size, self.say)
-        self._data = with_reference(self._data, log_probs)
-        if self.checkpointer and self.rank == 0:
-            self.checkpointer.saver.state_files[LOG_PROBS_FILE] = log_probs_file(log_probs)
 
     def _train(self) -> None:
         self.call("on_train_start")
@@ -189,44 +166,28 @@ class Trainer:
 
     def _step(self) -> Row:
         """Trains on the next batch, and returns the step's figures."""
-        step = self.state.step + 1
-        indices = self._sample_indices(self.state.consumed_samples)
-        samples = self._data.train
-        tokens = (
-            sum(samples.sizes(indices))
-            if isinstance(samples, SizedSamples)
-            else len(indices) * self.job.model.seq_length
-        )
-        lr = self.job.schedule.rate(self.state.updated_samples)
+        step, indices = self.state.step + 1, self._sample_indices(self.state.consumed_samples)
+        tokens, lr = self._count_tokens(indices), self.job.schedule.rate(self.state.updated_samples)
         if any(step in steps for steps in self._skipped_steps):
             self._advance(None, lr, len(indices), tokens)
             self.stop_reason = self._stop_conditions.reason_to_stop(step, {})
             return {"step": step, "skipped": 1, "lr": lr, **self._consumed()}
+
         loss_scale = self.loss_scale.scale if self.loss_scale else None
         started = time.perf_counter()
         with traced("read data"), self.saving_on_failure("its data could not be read"):
             batches = self._batches.take(indices, self._sample_indices(indices.stop))
         has_data = time.perf_counter()
-        if not self.state.updates:
-            self.engine.measure_first_load(batches)
-        is_logged = self.job.logs_at(step)  # an outlier is logged too, but is known only afterwards
-        by_layer = self.job.settings.output.log_layer_grad_norms and (is_logged or self.outliers.is_on)
-        result = self.engine.compute_gradients(batches, self._to_maximise, loss_scale or 1.0, is_logged, by_layer)
+        result = self._compute_gradients(step, batches, loss_scale or 1.0)
         has_gradients = time.perf_counter()
-        if not result.is_finite and self.checkpointer:
-            self.checkpointer.finish(self)  # as this may end the run
-        self._review(step, result.maxima)
-        self._check_replicas(step, result)
+        self._review(step, result)
         outlier = self.outliers.reason_to_skip(result.loss, result.grad_norm)
         try:
             self._advance(result, lr, len(indices), tokens, is_outlier=bool(outlier))
         except NotFinite as error:
-            origin = find_origin(self.engine, batches, loss_scale or 1.0)
-            or_teacher = (
-                " Values from --teacher first show in the head, so evaluate it alone." if self.job.teacher else ""
-            )
-            raise UserError(f"{error} {origin}{or_teacher}") from None
+            raise UserError(f"{error} {find_origin(self.engine, batches, loss_scale or 1.0)}") from None
         ended = time.perf_counter()
+
         if step > self._first_step + 1:  # the first is mostly compilation and connecting
             self.goodput.step_seconds += ended - started
         if not result.is_finite:
@@ -240,7 +201,7 @@ class Trainer:
             "grad_norm": result.grad_norm,
             **result.layer_grad_norms,
             "lr": lr,
-            **({"param_norm": result.parameter_norm} if is_logged else {}),
+            **({"param_norm": result.parameter_norm} if self.job.logs_at(step) else {}),
             **self._consumed(),
             "batch_size": len(indices),
             "step_time_s": ended - started,
@@ -252,25 +213,29 @@ class Trainer:
             **({"loss_scale": loss_scale} if loss_scale else {}),
         }
 
+    def _compute_gradients(self, step: int, batches: Sequence[HostBatch], loss_scale: float) -> StepResult:
+        if not self.state.updates:
+            self.engine.measure_first_load(batches)
+        is_logged = self.job.logs_at(step)  # an outlier is logged too, but is known only afterwards
+        by_layer = self.job.settings.output.log_layer_grad_norms and (is_logged or self.outliers.is_on)
+        return self.engine.compute_gradients(batches, self._to_maximise, loss_scale, is_logged, by_layer)
+
     def _to_maximise(self) -> dict[str, float]:
         """Returns what this rank adds to the all-reduce that ends a step, which makes all ranks decide alike."""
         clock_flags = self.checkpointer.clock_flags() if self.checkpointer else {}
         return self._stop_conditions.stop_flags() | clock_flags | self._stragglers.candidates()
 
-    def _review(self, step: int, maxima: Mapping[str, float]) -> None:
-        self.stop_reason = self._stop_conditions.reason_to_stop(step, maxima)
-        self._stragglers.review(step, maxima)
+    def _review(self, step: int, result: StepResult) -> None:
+        """Before the update, decides whether to stop or to save, and looks for slow and for corrupted ranks."""
+        if not result.is_finite and self.checkpointer:
+            self.checkpointer.finish(self)  # as this may end the run
+        self.stop_reason = self._stop_conditions.reason_to_stop(step, result.maxima)
+        self._stragglers.review(step, result.maxima)
         if self.checkpointer:
-            self.checkpointer.review(maxima)
-
-    def _check_replicas(self, step: int, result: StepResult) -> None:
-        """Compares them at the interval, before a save, and when a corrupted one may be why the run is about to end."""
-        interval = self.job.settings.health.replica_check_interval
-        will_save = self.checkpointer and self.checkpointer.is_due(self, step)
-        if interval and (step % interval == 0 or will_save or not (result.is_finite or self.loss_scale)):
-            with traced("compare replicas"):
-                require_equal_replicas(self.engine, step, self._replicas_equal_at)
-            self._replicas_equal_at = step
+            self.checkpointer.review(result.maxima)
+        will_save = self.checkpointer is not None and self.checkpointer.is_due(self, step)
+        will_fail = not (result.is_finite or self.loss_scale)  # for which a corrupted replica may be the cause
+        self._replica_check.run_if_due(step, is_forced=will_save or will_fail)
 
     def _consumed(self) -> Row:
         samples = self.state.consumed_samples
@@ -280,10 +245,15 @@ class Trainer:
     def _sample_indices(self, consumed: int) -> range:
         return range(consumed, consumed + self.job.batch_sizes.at(consumed))
 
+    def _count_tokens(self, indices: range) -> int:
+        if isinstance(self._data.train, SizedSamples):
+            return sum(self._data.train.sizes(indices))
+        return len(indices) * self.job.model.seq_length
+
     def _advance(
         self, result: StepResult | None, lr: float, samples: int, tokens: int, is_outlier: bool = False
     ) -> None:
-        """Makes the state that of the next step. There is no `result` if the user has it skipped."""
+        """Updates the weights and the counters. `result` is None for a step of --skip-train-iteration-range."""
         state = self.state
         with self.watchdog.advancing(state.step + 1), traced("update"):
             self.scores = {}

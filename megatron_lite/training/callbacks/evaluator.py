@@ -22,11 +22,13 @@ _SOURCES_ON_THE_CONSOLE = 12
 
 
 class Evaluator(Callback):
+    """Evaluates the validation split at its interval, and the test split too at the run's end."""
+
     def __init__(self, job: Job, data: Datasets, engine: TrainEngine) -> None:
         self._job, self._run_data, self._engine = job, data, engine
         self._data = data  # of the mix that is being evaluated
         self._batches = job.settings.output.eval_iters
-        self._micro_batch_size = job.settings.run.eval_micro_batch_size or job.settings.run.micro_batch_size
+        self._micro_batch_size = job.settings.run.forward_micro_batch_size
         self._splits = [split for split in ("valid", "test") if self._batches and getattr(data, split) is not None]
         self._evaluated_step: int | None = None
 
