@@ -39,6 +39,7 @@ from megatron_lite.training.inference import TRAINING_OPTIONS, inference_source
 from megatron_lite.utils.errors import UserError, require
 
 _DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS = 2048, 256  # the harness's own
+_NO_LIMIT = int(1e30)  # transformers' model_max_length for that
 _GENERATION_OPTIONS = (
     "until",
     "max_gen_toks",
@@ -72,7 +73,7 @@ class MegatronLiteLM(TemplateLM):
         self._stop_ids = stop_ids(*source.record(stored, self._config), self._tokenizer)
         self._chats = ExampleReader(PromptConfig(), self._tokenizer, self._has_encoder, source.chat_template)
         self.backend = "seq2seq" if self._has_encoder else "causal"
-        self.max_length = settings.harness.max_length or self._config.context_length or _DEFAULT_MAX_LENGTH
+        self.max_length = settings.harness.max_length or self._config.context_length or self._tokenizer_length()
         model = self._model(self.max_length)
         partition_model(model, settings.layout)
         stored.weights.require_match(model.logical_tensors())
@@ -189,6 +190,11 @@ class MegatronLiteLM(TemplateLM):
         """The tokens that the tokenizer puts before each text, such as BOS."""
         (whole,), (bare,) = (self._tokenizer.encode_batch(["a"], adds) for adds in (True, False))
         return whole[: whole.index(bare[0])] if bare else []
+
+    def _tokenizer_length(self) -> int:
+        """Returns the length that the tokenizer's settings give, as the harness does for a model without a context."""
+        length = self._tokenizer.settings.values.get("model_max_length")
+        return length if isinstance(length, int) and 0 < length < _NO_LIMIT else _DEFAULT_MAX_LENGTH
 
     def _model(self, length: int) -> Transformer:
         return self._model_class(self._config, length, length if self._has_encoder else 0)

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import yaml
 
 from megatron_lite import UserError
 from megatron_lite.generation.generator import Generator
+from tests.checkpoint.test_settings import update
 from tests.commands import ROOT, finish, refusal, run
 from tests.tuning import WORDS, with_tokenizer, write
 
@@ -178,6 +180,13 @@ def test_greedy_continuations_empty_texts_beams_and_samples(models):
     samples = ours.generate_until(repeats)
     assert len(set(samples)) == 3
     assert samples == MegatronLiteLM(native, device="cpu", batch_size=1).generate_until(repeats)
+
+
+def test_a_t5_reads_as_many_tokens_as_its_tokenizer_says(models, tmp_path):
+    folder = shutil.copytree(models("t5")[1], tmp_path / "model")
+    for length in (12, int(1e30)):  # the second is how transformers writes that there is no limit
+        update(folder / "tokenizer_config.json", model_max_length=length)
+        assert MegatronLiteLM(folder, device="cpu").max_length == HFLM(str(folder), device="cpu").max_length
 
 
 def test_generation_ends_at_a_stop_text_of_several_tokens(models, monkeypatch):
