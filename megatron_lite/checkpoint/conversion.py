@@ -57,14 +57,16 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
     """Like the other exports, it returns notices."""
     record = stored.record
     family = family_named(record.family)
-    if needs_plain_norms(family, family.stored_config(record.config)):
+    architecture = family.stored_config(record.config)
+    if needs_plain_norms(family, architecture):
         notices = export_huggingface(with_plain_norms(stored), destination, precision, shard_bytes)
         rounding = "" if precision == "fp32" else f" {precision} rounds a small w away; --dtype fp32 keeps it."
         return [*notices, f"No family has this model with norms of 1 + w, so the export's hold that sum.{rounding}"]
     dtype = DTYPES[precision]
     dtype_name = str(dtype).removeprefix("torch.")
     config = _huggingface_config(record) | {"dtype": dtype_name, "torch_dtype": dtype_name}
-    tensor_map = family_named(config["model_type"]).tensor_map(family.stored_config(record.config))
+    exported_family = family_named(config["model_type"])
+    tensor_map = exported_family.tensor_map(architecture)
     shapes = {tensor.name: tensor.shape for tensor in _model_tensors(stored)}
     forms = tensor_map.file_tensors(shapes)
     if record.config["tie_embeddings"] and not config["tie_word_embeddings"]:  # config.json cannot always say so
@@ -95,8 +97,8 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
             f"The heads for multi-token prediction are copied from {carried.folder}. They are not trained, so they "
             "are stale if the model was."
         )
-    if config.get("scale_decoder_outputs") and not config["tie_word_embeddings"]:
-        notices.append("transformers 4 cannot scale the outputs of an untied T5, so open this with transformers 5.")
+    if lacking := exported_family.lacking_in_transformers_4(architecture):
+        notices.append(f"transformers 4 cannot {lacking}, so open this with transformers 5.")
     return notices
 
 

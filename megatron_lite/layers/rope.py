@@ -51,7 +51,7 @@ def batch_tables(config: DecoderConfig, length: int, device: torch.device) -> di
 @lru_cache(maxsize=4)
 def rotary_tables(config: DecoderConfig, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """cos and sin, [length, 1, rotated channels]. They stay fp32 in any precision: bf16 cannot count past 256."""
-    frequencies, scale = _frequencies(config, length)
+    frequencies, scale = _frequencies(config, length), attention_factor(config)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)[:, None]
     cos, sin = angles.cos() * scale, angles.sin() * scale
     pair_dim = -1 if config.rotary_interleaved else -2
@@ -66,17 +66,25 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -
     return (heads * cos + pairs.flatten(-2) * sin).to(heads.dtype)
 
 
-def _frequencies(config: DecoderConfig, length: int) -> tuple[Tensor, float]:
-    """Returns each pair's frequency, and the factor on cos and sin."""
+def attention_factor(config: DecoderConfig) -> float:
+    """Returns the factor on cos and sin."""
+    factor, context = config.rope_scaling_factor, config.rope_original_length or 0
+    if config.rope_scaling == "longrope":
+        return config.rope_attention_factor or math.sqrt(1 + math.log(factor, context))
+    if config.rope_scaling == "yarn":
+        return config.rope_attention_factor or 1 + 0.1 * math.log(factor)
+    return 1.0
+
+
+def _frequencies(config: DecoderConfig, length: int) -> Tensor:
+    """Returns each pair's frequency."""
     pairs = torch.arange(config.rotary_size // 2, dtype=torch.float32)
     plain = 1.0 / config.rope_theta ** (2 * pairs / config.rotary_size)
     factor, context = config.rope_scaling_factor, config.rope_original_length or 0
     if config.rope_scaling == "longrope":
         # The run's length decides. transformers looks at each batch's, which would follow the micro-batch.
         stretches = config.rope_long_factors if length > context else config.rope_short_factors
-        scale = config.rope_attention_factor or math.sqrt(1 + math.log(factor, context))
-        return plain / torch.tensor(stretches), scale
-    scale = 1.0
+        return plain / torch.tensor(stretches)
     # Each pair is a mix of its plain frequency and its stretched one, by how often it turns in the original context.
     if config.rope_scaling == "llama3":
         slow, fast = config.rope_slow_turns, config.fast_turns
@@ -90,7 +98,6 @@ def _frequencies(config: DecoderConfig, length: int) -> tuple[Tensor, float]:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, config.rotary_size - 1)
         stretched = ((pairs - first) / ((last - first) or 1e-3)).clamp(0, 1)
-        scale = config.rope_attention_factor or 1 + 0.1 * math.log(factor)
     else:
-        return plain / factor, scale
-    return torch.lerp(plain, plain / factor, stretched), scale
+        return plain / factor
+    return torch.lerp(plain, plain / factor, stretched)

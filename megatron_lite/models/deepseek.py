@@ -75,6 +75,9 @@ class DeepseekV2(Llama):
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return write_latent_attention(config) | write_deepseek_experts(config, is_sigmoid=False)
 
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        return "apply YaRN's mscale_all_dim to a DeepSeek-V2's attention" if config.softmax_scale else None
+
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         return deepseek_tensor_map(config)
 

@@ -100,6 +100,10 @@ class Family:
         """Returns the content of config.json, or None if this family's cannot describe that architecture."""
         return None
 
+    def lacking_in_transformers_4(self, config: Any) -> str | None:
+        """Returns the end of "transformers 4 cannot ...", if only transformers 5 computes that architecture."""
+        return None
+
     def tensor_map(self, config: Any) -> TensorMap:
         """Returns how Hugging Face's files hold the tensors of that architecture."""
         return TensorMap(renamed=self.renamed)

@@ -17,6 +17,13 @@ _GPT_2 = CLASSIC_LAYERS | {
     **{"vocab_size": 50257, "max_position_embeddings": 1024},
 }
 _DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+# Other names of keys. In transformers they win.
+_ALIASES = {
+    "num_hidden_layers": "n_layer",
+    "hidden_size": "n_embd",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
 _RENAMED = {
     r"^model\.embed_tokens\.": "transformer.wte.",
     r"^model\.embed_positions\.": "transformer.wpe.",
@@ -60,11 +67,16 @@ class Gpt2(Llama):
         **{"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
     }
     own_keys = (
+        *_ALIASES,
         *("n_inner", "embd_pdrop", "scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention"),
         # These concern other heads, or only the rounding.
         *("n_ctx", "reorder_and_upcast_attn", "summary_type", "summary_use_proj", "summary_activation"),
         *("summary_proj_to_labels", "summary_first_dropout"),
     )
+
+    def read_config(self, stored: Mapping[str, Any]) -> DecoderConfig:
+        aliased = {key: stored[alias] for alias, key in _ALIASES.items() if stored.get(alias) is not None}
+        return super().read_config({**stored, **aliased})
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):

@@ -56,8 +56,9 @@ class GptNeoX(Llama):
         return super().read_positions({**stored, **usual_keys})
 
     def write_positions(self, config: DecoderConfig) -> dict[str, Any]:
-        own = {"rotary_emb_base": config.rope_theta, "rotary_pct": config.rotary_percent}
-        return own | {"rope_scaling": write_rope(config)["rope_scaling"]}
+        stored = write_rope(config)
+        stored["rotary_emb_base"] = stored.pop("rope_theta")
+        return stored | {"rotary_pct": config.rotary_percent}
 
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         parts = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -76,6 +76,9 @@ class GptOss(Llama):
         stored = super().write_positions(config)
         return stored | {"rope_scaling": stored["rope_scaling"] or {"rope_type": "default"}}
 
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        return "apply another swiglu_limit than 7" if config.swiglu_limit != 7 else None
+
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         return TensorMap(
             fused=[Fused("gate_up_proj", ("gate_proj", "up_proj"), groups=config.expert_width)],

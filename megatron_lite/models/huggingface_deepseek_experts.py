@@ -71,7 +71,9 @@ def deepseek_tensor_map(config: DecoderConfig) -> TensorMap:
     """The layers after the last are those of multi-token prediction."""
     own_layers = "|".join(map(str, range(config.num_layers)))
     return TensorMap(
-        renamed={r"\.shared_expert\.": ".shared_experts."}, carried=[rf"^model\.layers\.(?!({own_layers})\.)\d+\."]
+        renamed={r"\.shared_expert\.": ".shared_experts."},
+        carried=[rf"^model\.layers\.(?!({own_layers})\.)\d+\."],
+        in_fp32=[r"\.mlp\.gate\.(weight|e_score_correction_bias)$"],  # as transformers keeps them
     )
 
 

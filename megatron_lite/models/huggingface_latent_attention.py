@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.layers.rope import attention_factor
 from megatron_lite.models.huggingface_experts import whole_number
 from megatron_lite.models.huggingface_rope import read_rope, rotary_settings, write_rope
 from megatron_lite.utils.errors import require
@@ -57,7 +58,7 @@ def write_latent_attention(config: DecoderConfig) -> dict[str, Any]:
     if config.rope_scaling == "yarn" and config.rope_scaling_factor > 1 and config.softmax_scale:
         slope = 0.1 * math.log(config.rope_scaling_factor)
         on_all_channels = math.sqrt(config.softmax_scale * config.query_size**0.5)
-        on_rotated = on_all_channels * (config.rope_attention_factor or 1 + slope)
+        on_rotated = on_all_channels * attention_factor(config)
         stored["rope_scaling"] |= {
             "mscale": round((on_rotated - 1) / slope, 10),
             "mscale_all_dim": round((on_all_channels - 1) / slope, 10),

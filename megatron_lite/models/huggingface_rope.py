@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.layers.rope import attention_factor
 from megatron_lite.models.huggingface_windows import FULL, SLIDING
 from megatron_lite.utils.errors import UserError, require
 
@@ -65,7 +66,7 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[s
         return flags
     context = config["max_position_embeddings"]
     original = config.get("original_max_position_embeddings") or rope.get("original_max_position_embeddings") or context
-    factor = float(rope.get("factor") or context / original)
+    factor = float(rope.get("factor") or max(1, context / original))
     flags |= {"rope_scaling": kind, "rope_scaling_factor": factor}
     if kind in _TURN_KEYS:
         slow, fast = (rope.get(key) for key in _TURN_KEYS[kind])
@@ -89,11 +90,14 @@ def read_rope_by_layer_type(config: Mapping[str, Any], window_theta: float) -> d
     by_type = config.get("rope_parameters") or {}
     require(set(by_type) <= {FULL, SLIDING}, f"rope_parameters must have settings for {FULL} and {SLIDING}.")
     full = {**(by_type.get(FULL) or {}), **(config.get("rope_scaling") or {})}
-    in_window = read_rope(
-        {**config, "rope_scaling": None, "rope_parameters": by_type.get(SLIDING), "rope_theta": window_theta}
-    )
+    shared = {**config, "rope_scaling": None, "original_max_position_embeddings": None}  # as transformers ignores it
+    in_window = read_rope(shared | {"rope_parameters": by_type.get(SLIDING), "rope_theta": window_theta})
     require("rope_scaling" not in in_window, f"Rotary scaling is not supported for {SLIDING}, only for {FULL}.")
-    flags = read_rope({**config, "rope_scaling": None, "rope_parameters": full})
+    flags = read_rope(shared | {"rope_parameters": full})
+    require(
+        flags.get("rope_truncate", True),
+        "The rotary truncate is false, which transformers 4 applies to this family and 5 does not. Remove it.",
+    )
     return flags | {"window_rope_theta": in_window["rope_theta"]}
 
 
@@ -106,7 +110,7 @@ def write_rope_by_layer_type(config: DecoderConfig) -> dict[str, Any]:
 
 
 def write_rope(config: DecoderConfig) -> dict[str, Any]:
-    """Returns rope_theta and rope_scaling for a config.json. transformers 4 reads them, and 5 converts them."""
+    """Returns the rotary keys of a config.json. transformers 4 reads them, and 5 converts them."""
     stored: dict[str, Any] = {"rope_theta": config.rope_theta, "rope_scaling": None}
     if (kind := config.rope_scaling) == "none":
         return stored
@@ -118,6 +122,10 @@ def write_rope(config: DecoderConfig) -> dict[str, Any]:
         scaling |= {slow: config.rope_slow_turns, fast: config.fast_turns}
     if kind == "longrope":
         scaling |= {key: list(getattr(config, name)) for name, key in _FACTOR_KEYS.items()}
+        # transformers 4 reads the original length only here, and derives the factor from it.
+        stored["original_max_position_embeddings"] = original = config.rope_original_length or 1
+        if config.rope_scaling_factor != config.max_position_embeddings / original:
+            scaling["attention_factor"] = attention_factor(config)
     if kind in ("yarn", "longrope") and config.rope_attention_factor:
         scaling["attention_factor"] = config.rope_attention_factor
     if kind == "yarn" and not config.rope_truncate:

@@ -140,7 +140,7 @@ class Llama(Family):
 
     def unread_keys(self, stored: Mapping[str, Any]) -> list[str]:
         read = (*self.keys.values(), self.activation_key, *ROPE_KEYS, *self.own_keys)
-        unread = [key for key, value in stored.items() if value not in (None, False) and key not in read]
+        unread = [key for key, value in stored.items() if value not in (None, False, []) and key not in read]
         window = stored.get("sliding_window") if "sliding_window" in unread else None
         require(
             not isinstance(window, int) or window >= (stored.get("max_position_embeddings") or 0),
@@ -150,6 +150,8 @@ class Llama(Family):
         return unread + unread_rope_keys(stored)
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any] | None:
+        if self.name == Llama.name and config.hidden_size % config.num_attention_heads:
+            return None  # LlamaConfig of transformers 5 refuses that, and its relatives' classes do not
         stored = {key: getattr(config, name) for name, key in self.keys.items()} | self.write_positions(config)
         names = (self.defaults.get(self.activation_key, "silu"), *_ACTIVATIONS)
         activation = next((name for name in names if _ACTIVATIONS[name] == config.activation_func), "silu")

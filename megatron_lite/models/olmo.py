@@ -35,6 +35,9 @@ class Olmo2(Llama):
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return {"attention_bias": config.qkv_bias}
 
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        return "open an OLMo 2 with this rotary scaling" if config.rope_scaling != "none" else None
+
 
 class Olmo3(Olmo2):
     """OLMo 2 with three layers with a window for each full one, which alone stretches its RoPE."""
@@ -62,3 +65,7 @@ class Olmo3(Olmo2):
 
     def write_positions(self, config: DecoderConfig) -> dict[str, Any]:
         return write_rope_by_layer_type(config)
+
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        has_two_bases = config.window_rope_theta not in (None, config.rope_theta)
+        return "give an OLMo 3's layers with a window their own rotary base" if has_two_bases else None

@@ -11,6 +11,7 @@ from megatron_lite.utils.errors import require
 
 _PHI_3 = {"vocab_size": 32064, "max_position_embeddings": 4096, "sliding_window": 2047}
 _PHI_4 = {"vocab_size": 100352, "max_position_embeddings": 16384, "rope_theta": 250000.0}
+_LONG_ROPE_KEYS = ("short_factor", "long_factor", "attention_factor")
 
 
 class Phi3(Llama):
@@ -51,6 +52,17 @@ class Phi3(Llama):
         if kind != "default":  # the other two are LongRoPE's old names
             stored = {**stored, "rope_scaling": rope | {"rope_type": "longrope"}}
         return super().read_positions(stored)
+
+    def write_positions(self, config: DecoderConfig) -> dict[str, Any]:
+        stored = super().write_positions(config)
+        if config.rope_scaling == "longrope":  # in the published form, as transformers 4 refuses any other
+            factors = {key: value for key, value in stored["rope_scaling"].items() if key in _LONG_ROPE_KEYS}
+            stored["rope_scaling"] = {"type": "longrope", **factors}
+        return stored
+
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        has_own_scale = "attention_factor" in (self.write_positions(config)["rope_scaling"] or ())
+        return "give a Phi-3's LongRoPE another scale than its context implies" if has_own_scale else None
 
     def tensor_map(self, config: DecoderConfig) -> TensorMap:
         return TensorMap(

@@ -59,6 +59,11 @@ class Qwen2Moe(Llama):
             "shared_expert_intermediate_size": config.moe_shared_expert_intermediate_size,
         }
 
+    def lacking_in_transformers_4(self, config: DecoderConfig) -> str | None:
+        if config.attention_width != config.hidden_size:
+            return "give a Qwen2-MoE a head_dim of its own"
+        return "give a Qwen2-MoE a window in only some layers" if config.full_attention_layers else None
+
 
 class Qwen3Moe(Llama):
     """Qwen3 with routed experts."""

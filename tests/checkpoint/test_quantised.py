@@ -107,11 +107,11 @@ def test_other_quantisations_are_refused_by_name(references, tmp_path, settings,
     assert expected in refusal("convert", f"--load {folder} --save {tmp_path}/out --to native")
 
 
-def test_the_routers_bias_is_exported_in_fp32(references, tmp_path):
+def test_the_router_and_its_bias_are_exported_in_fp32(references, tmp_path):
     source = references.folder("deepseek v3")
     run("convert", f"--load {source} --save {tmp_path}/hf --to hf --dtype bf16 --verify")
     expected = {
-        name: tensor if name.endswith("correction_bias") else tensor.bfloat16()
+        name: tensor if name.endswith(("correction_bias", "mlp.gate.weight")) else tensor.bfloat16()
         for name, tensor in load_file(source / WEIGHTS).items()
     }
     assert {tensor.dtype for tensor in expected.values()} == {torch.float32, torch.bfloat16}

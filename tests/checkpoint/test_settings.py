@@ -59,6 +59,7 @@ def test_windows_in_some_layers_survive_an_export(references, tmp_path, kind):
         ("qwen2", {"use_sliding_window": False}, "no sliding_window"),
         ("mistral", {"layer_types": MIXED[:2]}, "each of the 3 layers"),
         ("mistral", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+        ("gemma3", {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "truncate": False}}, "truncate is false"),
         ("t5", {"tie_encoder_decoder": True}, "tie_encoder_decoder"),
     ],
 )
@@ -74,6 +75,9 @@ def test_keys_that_change_the_result_are_refused_by_name(references, tmp_path, m
         ("untied", {"sliding_window": 64, "scale_emb": 12}, "sliding_window, scale_emb"),
         ("untied", {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
+        ("gpt2", {"n_head": 2, "num_attention_heads": 6, "hidden_size": 24}, None),
+        ("qwen3.5", {"mlp_only_layers": []}, None),
+        ("olmo3", {"original_max_position_embeddings": 64}, None),
         ("flan", {"n_positions": 512, "output_past": True, "d_ff": 41, "num_heads": 1, "num_attention_heads": 4}, None),
     ],
 )

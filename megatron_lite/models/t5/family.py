@@ -98,6 +98,9 @@ class T5Family(Family):
             "scale_decoder_outputs": config.scale_outputs,
         }
 
+    def lacking_in_transformers_4(self, config: T5Config) -> str | None:
+        return "scale the outputs of an untied T5" if config.scale_outputs and not config.tie_embeddings else None
+
 
 class MT5Family(T5Family):
     """T5 v1.1 with a vocabulary for many languages."""
