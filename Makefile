@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-gpu gpu-report test-tokenizers-1 test-installs test-torch fuzz lint benchmark install
+.PHONY: demo test test-quick test-gpu gpu-report test-tokenizers-1 test-installs test-torch test-combinations fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
@@ -34,6 +34,10 @@ test-torch: .venv/dev-installed
 	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --target .venv-torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
 		tests/training/test_layouts.py tests/models/test_t5.py tests/generation tests/checkpoint/test_resume.py $(ARGS)
+
+DRAWS ?= 300
+test-combinations: .venv/dev-installed
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/training/test_combinations.py --combinations $(DRAWS) $(ARGS)
 
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.data.fuzz $(ARGS)

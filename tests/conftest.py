@@ -8,6 +8,15 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--combinations", type=int, default=6, help="how many random jobs test_combinations.py draws")
+
+
+def pytest_generate_tests(metafunc):
+    if "combination_seed" in metafunc.fixturenames:
+        metafunc.parametrize("combination_seed", range(metafunc.config.getoption("combinations")))
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():  # ranks share a card where they must

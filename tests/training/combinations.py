@@ -1,0 +1,83 @@
+"""Draws a job and two layouts for it from a seed, among all combinations that the manual allows."""
+
+import random
+from dataclasses import dataclass
+
+from megatron_lite.checkpoint.loading import open_model
+from tests.reference import ALL_MODELS, T5_MODELS
+
+MOST_RANKS = 6
+_OBJECTIVES = ("pretraining", "pretraining", "sft", "sft", "dpo", "simpo", "orpo")
+_SCHEDULES = {"1f1b": 1, "interleaved": 2, "zero-bubble": 1, "zbv": 2}  # with the stages on each rank
+_RECOMPUTATION = ("selective", "attention", "mlp", "full")
+
+
+@dataclass(frozen=True)
+class Combination:
+    family: str
+    objective: str
+    teacher: str | None
+    precision: str
+    has_experts: bool
+    flags: str  # all others that change the result
+    layouts: tuple[str, str]
+
+
+def draw_combination(seed, references):
+    rng = random.Random(seed)
+    family = rng.choice(sorted(ALL_MODELS))
+    is_t5 = family in T5_MODELS
+    config = open_model(str(references.folder(family))).record.config
+    experts = config.get("num_experts") or 0
+    objective = rng.choice(_OBJECTIVES[:4] if is_t5 else _OBJECTIVES)
+    can_distil = objective in ("pretraining", "sft")
+    teachers = sorted(name for name in ALL_MODELS if (name in T5_MODELS) == is_t5)
+    teacher = rng.choice(teachers) if can_distil and rng.random() < 0.25 else None
+    flags = [f"--global-batch-size {rng.randint(3, 7)}", f"--optimizer {rng.choice(('adam', 'muon', 'sgd'))}"]
+    optional = ["--hidden-dropout 0.1", "--clip-grad 0"]
+    if can_distil:
+        optional.append("--z-loss-coeff 0.01")
+    if teacher:
+        optional += ["--distillation-weight 0.5", f"--distillation-loss {rng.choice(('reverse_kl', 'jsd'))}"]
+    if objective != "pretraining":
+        optional.append("--lora-rank 3")
+    if objective != "pretraining" and not is_t5:
+        optional.append("--no-packing")
+    if objective == "pretraining" and not is_t5:
+        optional.append("--reset-attention-mask --reset-position-ids --eod-mask-loss")
+    if experts:
+        balancing = rng.choice(("seq_aux_loss", "global_aux_loss"))
+        optional += [
+            f"--moe-aux-loss-coeff 0.1 --moe-router-load-balancing-type {balancing}",
+            "--moe-z-loss-coeff 0.01",
+        ]
+    flags += [each for each in optional if rng.random() < 0.35]
+    precision = rng.choice(("fp32", "fp32", "fp32", "bf16", "fp16"))
+    layouts = tuple(_draw_layout(rng, config, is_t5, experts, precision) for _ in range(2))
+    return Combination(family, objective, teacher, precision, bool(experts), " ".join(flags), layouts)
+
+
+def _draw_layout(rng, config, is_t5, experts, precision):
+    tp = pp = cp = dp = MOST_RANKS
+    while not 1 < tp * pp * cp * dp <= MOST_RANKS:
+        tp, pp, cp, dp = (rng.choice((1, 1, 2, 2, 3)) for _ in range(4))
+        cp = 1 if is_t5 else cp
+    ep = rng.choice([size for size in range(1, max(experts, 1) + 1) if dp * cp * tp % size == 0])
+    stage = rng.randrange(4)
+    flags = [f"--tp {tp} --pp {pp} --cp {cp} --dp {dp} --zero-stage {stage} --micro-batch-size {rng.randint(1, 3)}"]
+    if pp > 1:
+        fitting = [name for name, stages in _SCHEDULES.items() if stages * pp <= config["num_layers"] + 2]
+        flags.append(f"--pipeline-schedule {rng.choice(fitting)}")
+    optional = [f"--recompute-granularity {rng.choice(_RECOMPUTATION)}", "--no-async-save"]
+    if tp > 1:
+        optional += ["--no-sequence-parallel", "--no-tp-comm-overlap"]
+    if ep > 1:
+        flags.append(f"--ep {ep}")
+        optional.append("--no-ep-comm-overlap")
+    if stage:
+        optional.append("--offload")
+    if ep == 1 and precision != "fp16" and rng.random() < 0.3:  # DeepSpeed refuses fp16 on most CPUs
+        flags.append("--deepspeed")
+    elif stage and dp * cp > 1:
+        optional.append(f"--zero-shard-size {rng.choice([size for size in (1, 2, 3) if dp * cp % size == 0])}")
+    return " ".join(flags + [each for each in optional if rng.random() < 0.3])
