@@ -30,6 +30,10 @@ class ZLoss:
         self.coefficient = coefficient
         self.sums: list[Tensor] = []
 
+    def softmax_weights(self, log_totals: Tensor, weights: Tensor) -> Tensor:
+        """Returns [tokens, 1]. The z-loss's gradient with respect to the logits is this times their softmax."""
+        return (2 * self.coefficient * weights * log_totals)[:, None]
+
     def take_sums(self) -> list[Tensor]:
         sums, self.sums = self.sums, []
         return sums
@@ -118,33 +122,27 @@ class VocabParallelHead(VocabParallelTable):
         columns, is_here = self.locate(labels)
         is_predicted = labels != IGNORED_LABEL
         weights = is_predicted.float() * token_weight
-        soft_share = soft_targets.config.distillation_weight if soft_targets else 0.0
-        hard_weights = weights * (1 - soft_share) if soft_share else weights
-        losses, log_totals, divergences = torch.empty_like(weights), [], []
+        hard_weights = soft_targets.cross_entropy_weights(weights) if soft_targets else weights
+        losses, log_totals = torch.empty_like(weights), []
         softmax = choose_softmax(self.weight, self.uses_triton)
         gradients = HeadGradients(self, hidden, tokens) if differentiate else None
         size = self._chunk_size(tokens, copies=3 if soft_targets else 1)  # the teacher's logits, and their gradient
         if soft_targets:
-            soft_targets.start(tokens, size)
+            soft_targets.start(tokens, size, differentiate, self.uses_triton)
         for chunk, inputs, compute_logits in self.chunks(hidden, tokens, size):
-            logits, soft_gradient = compute_logits(), None
+            logits = compute_logits()
+            # These two read the logits before the softmax overwrites them.
             slopes = self._cap_slopes(logits) if gradients else None
-            if soft_targets:  # before the softmax overwrites the logits
-                soft_weights = weights[chunk] * soft_share if gradients else None
-                divergence, soft_gradient = soft_targets.of_next_chunk(logits, soft_weights, self.uses_triton)
-                divergences.append(divergence)
+            soft_gradient = soft_targets.add_chunk(logits, weights[chunk]) if soft_targets else None
             column, here = columns[chunk, None], is_here[chunk, None]
             log_total, label_logit, rival = self._over_vocabulary(softmax, logits, column, here)
             torch.sub(log_total, label_logit, out=losses[chunk])
             is_predicted[chunk].logical_and_(label_logit > rival)
-            if self.z_loss:
-                log_totals.append(log_total)
+            log_totals.append(log_total)
             if gradients:
                 label_weights = softmax_weights = hard_weights[chunk, None]
-                if self.z_loss:  # its gradient is 2 x coefficient x logsumexp x softmax
-                    softmax_weights = (
-                        label_weights + (2 * self.z_loss.coefficient * weights[chunk] * log_total)[:, None]
-                    )
+                if self.z_loss:
+                    softmax_weights = label_weights + self.z_loss.softmax_weights(log_total, weights[chunk])
                 softmax.overwrite_with_gradient(
                     logits, log_total[:, None], softmax_weights, label_weights, column, here
                 )
@@ -154,12 +152,9 @@ class VocabParallelHead(VocabParallelTable):
             del logits, slopes, soft_gradient  # before the next chunk's are allocated
         dgrad, wgrad = gradients.finish() if gradients else (None, None)
         if self.z_loss:
-            self.z_loss.sums.append(self._local_sum(torch.cat(log_totals).square_().mul_(weights), tokens))
+            self.z_loss.sums.append(tokens.local_sum(torch.cat(log_totals).square_().mul_(weights), self.group))
         if soft_targets:
-            has_label, divergence = labels != IGNORED_LABEL, torch.cat(divergences)
-            soft_targets.cross_entropy = self._local_sum(losses * has_label, tokens)
-            soft_targets.divergence = self._local_sum(divergence * has_label, tokens)
-            losses = (1 - soft_share) * losses + soft_share * divergence
+            losses = soft_targets.finish(losses, has_label=labels != IGNORED_LABEL)
         return (losses * weights).sum(), is_predicted.sum(), dgrad, wgrad
 
     def scores_forward(self, tokens: HeadTokens, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -213,11 +208,8 @@ class VocabParallelHead(VocabParallelTable):
         log_sums, label_logits, rivals = by_rank.unbind(2)
         return log_sums.logsumexp(0), label_logits.sum(0), rivals.amax(0)
 
-    def _local_sum(self, of_picked: Tensor, tokens: HeadTokens) -> Tensor:
-        return self.group.local_part(tokens.spread(of_picked)).sum()
-
     def _chunk_size(self, tokens: HeadTokens, copies: int = 1) -> int:
-        """It is the same on every rank, as each chunk has a collective."""
+        """Returns the tokens of a chunk. All ranks get the same number, as each chunk has a collective."""
         width = self._widest_shard * (copies + 1 if self.softcap else copies)  # the cap's slopes are one more
         return tokens_per_chunk(tokens.picked, width, self.weight.device.type, self._logits_per_chunk)
 

@@ -10,6 +10,7 @@ from megatron_lite.data.samples import IGNORED_LABEL
 from megatron_lite.distributed.device import to_device
 from megatron_lite.kernels.gemm import aligned_runs, matmul
 from megatron_lite.tensor_parallel.embedding import VocabParallelTable
+from megatron_lite.tensor_parallel.group import TensorParallelGroup
 
 # Each chunk reads and writes the whole fp32 weight gradient, which a GPU hides only behind a large matmul.
 _CPU_LOGITS_PER_CHUNK, _GPU_LOGITS_PER_CHUNK = 2**24, 2**29
@@ -35,6 +36,10 @@ class HeadTokens(NamedTuple):
         if self.rows is None:
             return of_picked
         return of_picked.new_zeros(self.total).index_copy_(0, self.rows, of_picked)
+
+    def local_sum(self, of_picked: Tensor, group: TensorParallelGroup) -> Tensor:
+        """Sums a value of each picked token over this rank's local tokens."""
+        return group.local_part(self.spread(of_picked)).sum()
 
 
 def labelled_rows(labels: np.ndarray, device: torch.device) -> Tensor | None:
