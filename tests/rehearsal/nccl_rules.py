@@ -66,6 +66,14 @@ class StrictBackend(Backend):
         start, ends = super().receive, (group.ranks[member], group.ranks[group.rank])
         return self._transfer("message", ends, group, tensor, None, lambda own: start(own, member, group))
 
+    def gather_objects(self, value, group):
+        self.log.append(Call(group.ranks, group.process_group.group_name, "gather of objects", 0, torch.uint8))
+        return super().gather_objects(value, group)
+
+    def first_value(self, value, group):
+        self.log.append(Call(group.ranks, group.process_group.group_name, "barrier", 0, torch.uint8))
+        return super().first_value(value, group)
+
     def _transfer(self, kind, ranks, group, target, source, start):
         tensors = [each.data for each in (target, source) if each is not None]
         assert all(each.is_contiguous() for each in tensors), f"{kind} of a tensor that is not contiguous"
