@@ -26,7 +26,7 @@ from megatron_lite.kernels.gated_delta_rule import (
 
 
 class DeltaRule(nn.Module):
-    """Its tensors are [batch x this rank's chunks, tokens of a chunk, ...]."""
+    """The gated delta rule over a ring. Its tensors are [batch x this rank's chunks, tokens of a chunk, ...]."""
 
     def __init__(self, ring: Group) -> None:
         super().__init__()

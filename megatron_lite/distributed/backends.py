@@ -54,7 +54,7 @@ class Backend:
         return AsyncWork([dist.irecv(tensor, group.ranks[member], group=group.process_group)], keep=tensor)
 
     def shift(self, received: Tensor, sent: Tensor, distance: int, group: "Group") -> AsyncWork:
-        """As one batch, or NCCL's sends would all block."""
+        """Sends and receives in one batch, as NCCL's sends would otherwise all block."""
         target, source = (group.ranks[(group.rank + step) % group.size] for step in (distance, -distance))
         pair = [
             dist.P2POp(dist.irecv, received, source, group.process_group),
@@ -78,7 +78,7 @@ class Backend:
 
 
 class GlooBackend(Backend):
-    """gloo's own collectives, all-reduce apart, are several times slower than its sends, so these are made of sends."""
+    """The CPU's back end. It builds collectives from sends, as gloo's own, all-reduce apart, are far slower."""
 
     def all_gather(self, whole: Tensor, part: Tensor, group: "Group") -> AsyncWork:
         parts = whole.view(group.size, *part.shape).unbind()
@@ -108,7 +108,7 @@ class GlooBackend(Backend):
         return exchange
 
     def _exchange(self, incoming: Sequence[Tensor], outgoing: Sequence[Tensor], group: "Group") -> AsyncWork:
-        """gloo's sends never block, so they need no batch."""
+        """Sends and receives one tensor for each other member. gloo's sends never block, so they need no batch."""
         others = [member for member in range(group.size) if member != group.rank]
         receives = [self.receive(incoming[member], member, group) for member in others if incoming[member].numel()]
         sends = [self.send(outgoing[member], member, group) for member in others if outgoing[member].numel()]

@@ -39,7 +39,7 @@ def reduce_scatter(part: Tensor, whole: Tensor, group: Group) -> AsyncWork:
 
 
 def all_gather_stack(row: Tensor, group: Group) -> Tensor:
-    """[...] on each member -> [members, ...] on all, ready to use."""
+    """Returns the members' tensors, stacked along a new first dimension. It waits for the transfer."""
     if group.size == 1:
         return row[None]
     rows = row.new_empty(group.size, *row.shape)
@@ -59,7 +59,7 @@ def all_to_all(
 
 
 def send(tensors: Sequence[Tensor], member: int, group: Group) -> AsyncWork:
-    """Messages between two ranks match by their order alone, as NCCL has no tags."""
+    """Sends tensors to one member. They match its receives by their order alone, as NCCL has no tags."""
     work = AsyncWork([group.backend.send(tensor, member, group) for tensor in tensors])
     return _watched(work, "a send", group, member)
 
@@ -89,7 +89,7 @@ def _watched(work: AsyncWork, kind: str, group: Group, member: int | None = None
 
 
 def _copy(target: Tensor, source: Tensor) -> AsyncWork:
-    """In a group of one, a piece that shares the whole's storage is the whole."""
+    """Does the transfer of a group of one, in which a piece that shares the whole's storage is the whole."""
     if target.untyped_storage() is not source.untyped_storage():
         target.copy_(source)
     return AsyncWork()

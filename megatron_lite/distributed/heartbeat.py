@@ -46,9 +46,9 @@ def describe_rank(world: World, rank: int) -> str:
 
 
 class Heartbeat:
-    """A thread on every rank. Of the ranks that have long stood in one wait, the first judges all reports.
+    """A thread that reports where its rank stands. The first rank that has waited long also reads all reports.
 
-    It ends the job through `fail` once a rank has been silent for `silence`, or its own wait has lasted `timeout`.
+    That one ends the job through `fail` once a rank has been silent for `silence`, or its wait has lasted `timeout`.
     """
 
     def __init__(self, world: World, timeout: timedelta, silence: timedelta, fail: Callable[[str], object]) -> None:
@@ -147,7 +147,7 @@ class SilenceDetector:
         self._next_look = time.monotonic()
 
     def finds_silent(self, awaited: Callable[[], Collection[int]]) -> bool:
-        """Call it again and again. It looks only every few beats."""
+        """Returns whether an awaited rank has sent no beat since the last look, which is made every few beats."""
         if self._store is None or time.monotonic() < self._next_look:
             return False
         try:

@@ -153,7 +153,7 @@ class Mesh:
 
     @staticmethod
     def create(world: World, layout: LayoutConfig, has_experts: bool = False) -> "Mesh":
-        """TP varies fastest, so that it stays on a machine's fast links. Then come CP, DP and PP."""
+        """Makes this rank's groups. TP varies fastest, to stay on a machine's fast links. Then come CP, DP and PP."""
         by_data = {"pp": layout.pp, "dp": layout.replicas, "cp": layout.cp, "tp": layout.tp}
         by_shard = {"pp": layout.pp, "dp_replicate": layout.dp_replicate, "dp_shard": layout.dp_shard, "tp": layout.tp}
         rank = world.rank

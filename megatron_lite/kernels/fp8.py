@@ -18,7 +18,7 @@ _OLDEST_GPU = (8, 9)
 
 
 class Fp8Matrix(NamedTuple):
-    """Stands for `values * scales`. The dimension that a matmul sums over is the last, and is contiguous."""
+    """The matrix `values * scales`. The dimension that a matmul sums over is the last, and is contiguous."""
 
     values: Tensor  # [rows, depth]
     scales: Tensor  # fp32: [rows, 1], or a scalar for the whole matrix

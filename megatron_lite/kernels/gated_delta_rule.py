@@ -125,7 +125,7 @@ class _Chunks:
         return self.end_key.mT @ self.written
 
     def output(self, states: Tensor) -> Tensor:
-        """`states` are those before each chunk."""
+        """Returns the chunks' outputs, given the state before each."""
         return (self._scores() @ self._deltas(states)).addcmul_(self.from_start, self.query @ states)
 
     def state_grads(self, grad: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ class _Chunks:
         return (self.from_start * self.query - self._scores() @ self.erased).mT @ grad
 
     def gradients(self, grad: Tensor, states: Tensor, next_grads: Tensor) -> Sequence[Tensor]:
-        """Returns those of the inputs. `next_grads` are the gradients of the states after each chunk."""
+        """Returns the inputs' gradients. `next_grads` are the gradients of the states after each chunk."""
         scores, deltas = self._scores(), self._deltas(states)
         # The system is (1 + beta overlaps) deltas = beta (value - from_start key state).
         right_grad = self.inverse.mT @ (scores.mT @ grad).add_(self.end_key @ next_grads)

@@ -63,7 +63,7 @@ def weighted_swiglu_backward(
 
 
 def _with_biases(gate_up: Tensor, options: SwigluOptions) -> Tensor:
-    """The sum is fp32, as in the Triton kernel, so that both clamp the same elements."""
+    """Adds each row's bias in fp32, as the Triton kernel does, so that both clamp the same elements."""
     return gate_up if options.biases is None else options.biases.float()[options.experts].add_(gate_up)
 
 

@@ -20,7 +20,7 @@ class AdamW(Optimizer):
         self._uses_triton = uses_triton
 
     def update(self, group: ParamGroup, grad: Tensor, lr: float, grad_scale: float) -> None:
-        """The kernel scales the gradient as it reads it, so clipping costs no pass of its own."""
+        """Steps in one kernel, which scales the gradient as it reads it, so clipping costs no pass of its own."""
         config = self.config
         step = AdamWStep(
             lr, config.adam_beta1, config.adam_beta2, config.adam_eps, group.weight_decay, self.updates + 1, grad_scale

@@ -20,7 +20,7 @@ Block = Callable[..., BlockOutputs]
 Shapes = list[tuple[tuple[int, ...], torch.dtype]]
 # Gives the shapes and types of the activations that a block takes for a micro-batch.
 Expected = Callable[[int, MicroBatch], Shapes]
-# Is given a block, a micro-batch, whether the pass was backward, and what went in and came out.
+# Watches each pass. It gets the block, the micro-batch, whether the pass was backward, and the inputs and outputs.
 Observer = Callable[[int, int, bool, Iterable[Tensor], Iterable[Tensor]], None]
 
 

@@ -31,7 +31,7 @@ def matmul_operands(name: str, arguments: tuple[Any, ...]) -> tuple[Tensor, Tens
 
 
 def is_aligned(matrix: Tensor) -> bool:
-    """Tensor cores are fed 16 bytes at a time, so each contiguous row or column must start and end on such an edge."""
+    """Returns whether each contiguous row or column starts and ends on a multiple of 16 bytes, as tensor cores need."""
     length, step = (
         (matrix.shape[-1], matrix.stride(-2)) if matrix.stride(-1) == 1 else (matrix.shape[-2], matrix.stride(-1))
     )
@@ -39,7 +39,7 @@ def is_aligned(matrix: Tensor) -> bool:
 
 
 def attention_flops(name: str, named: Mapping[str, Any]) -> int:
-    """Forward has two matmuls for each score, and backward five. Documents are taken to be as long as the longest."""
+    """Counts two matmuls a score in forward, and five in backward. Documents are taken to be as long as the longest."""
     query, key = named["query"], named["key"]
     keys = named["max_k"] if query.ndim == 3 else key.shape[2]  # a variable-length call has [tokens, heads, size]
     window = named.get("window_size_left")
@@ -51,7 +51,7 @@ def attention_flops(name: str, named: Mapping[str, Any]) -> int:
 
 
 def moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor], written: list[Tensor]) -> int:
-    """`inputs` leave out any `out` argument. `written` are those that the operator changes in place."""
+    """Returns the bytes that an operator reads and writes. `inputs` lack `out`, and `written` change in place."""
     if name in _GATHERING:
         return _size(inputs[1:]) + 2 * _size(outputs)
     if name in _SCATTERING:  # the values are read, and as many elements are read and written
@@ -63,11 +63,11 @@ def moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor], written:
 
 
 def kernel_bytes(operator: torch._ops.OpOverload, named: Mapping[str, Any], written: list[Tensor]) -> int:
-    """For our Triton kernels, each of which reads an input once and writes an output once."""
+    """Returns the bytes that one of our Triton kernels moves. It reads each input once and writes each output once."""
     only_written = ("weights",) if operator._opname == "adamw" else ("log_sums", "rivals", "out")
     return _size(tensors_in([value for name, value in named.items() if name not in only_written])) + _size(written)
 
 
 def _size(tensors: list[Tensor]) -> int:
-    """A broadcast tensor is read only once."""
+    """Returns the bytes of those tensors that are on the device. A broadcast tensor counts only once."""
     return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors if each.is_meta)

@@ -46,7 +46,7 @@ class RehearsedDevice(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """So torch.compile goes ahead, and we see what the compiled code calls."""
+        """Lets torch.compile run under this mode, which then sees what the compiled code calls."""
         return True
 
     def start_counting(self) -> Counts:
@@ -85,7 +85,7 @@ class RehearsedDevice(TorchDispatchMode):
         return result
 
     def _look_inside(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """A mode is off inside an operator, and our matmuls and attention are inside ours."""
+        """Runs one of our custom operators with this mode on, as PyTorch turns it off inside an operator."""
         self._is_inside_operator = True
         try:
             with self:
@@ -94,14 +94,14 @@ class RehearsedDevice(TorchDispatchMode):
             self._is_inside_operator = False
 
     def _with_generator_state(self, op: Any, args: Any, kwargs: Mapping[str, Any]) -> Any:
-        """Compiled code wraps a random operator that it recomputes in one of two others."""
+        """Runs a random operator that compiled code recomputes, and so wraps to save or restore the generator."""
         with self:
             if op is rng_prims.run_and_save_rng_state:
                 return torch.get_rng_state(), args[0](*args[1:], **kwargs)
             return args[1](*args[2:], **kwargs)
 
     def _on_host(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any], tensors: list[Tensor]) -> Any:
-        """Offloaded state may be larger than this machine, so large tensors' pages are left untouched."""
+        """Runs an operator on the host. Large tensors stay untouched, as offloaded state may not fit this machine."""
         if op is aten.is_pinned.default:
             return args[0].untyped_storage() in self._pinned
         if op is aten._pin_memory.default:
@@ -121,7 +121,7 @@ class RehearsedDevice(TorchDispatchMode):
         return tree_map_only(Tensor, lambda shapes: torch.empty_like(shapes, device="cpu"), result)
 
     def _between(self, op: OpOverload, args: Any, kwargs: Mapping[str, Any]) -> Tensor:
-        """A copy between host and device leaves the host free only if it is asked to, and the host's side is pinned."""
+        """Counts a copy between host and device. Only a non-blocking one with pinned memory is no wait."""
         if op is aten.copy_.default:
             target, source, is_async = args[0], args[1], any(args[2:]) or kwargs.get("non_blocking")
         elif op is aten._to_copy.default:
@@ -184,7 +184,7 @@ class RehearsedDevice(TorchDispatchMode):
 
 
 def _require_contiguous(kernel: OpOverload, args: Any) -> None:
-    """Our Triton kernels get only the addresses of tensors, apart from the strides of the experts' `matrices`."""
+    """Refuses a strided argument of one of our Triton kernels, which know only the strides of `matrices`."""
     for argument, value in zip(kernel._schema.arguments, args, strict=True):
         if isinstance(value, Tensor) and argument.name != "matrices" and not value.is_contiguous():
             raise RehearsalError(f"The argument {argument.name} of {kernel._opname} is not contiguous.")

@@ -27,7 +27,7 @@ dist.Backend.register_backend(
 
 @contextmanager
 def rehearsed_rank(rank: int, world_size: int) -> Iterator[tuple[World, RehearsedDevice]]:
-    """This process may have no process group of its own meanwhile."""
+    """Yields one rank's world and its device. The process must have no process group of its own meanwhile."""
     dist.init_process_group(_FAKE_BACKEND, store=dist.HashStore(), rank=rank, world_size=world_size)
     try:
         with counting_inductor(), fused_kernels_on_meta(), RehearsedDevice() as device:
@@ -79,7 +79,7 @@ class _CountingBackend(Backend):
         return super().shift(received, sent, distance, group)
 
     def gather_objects(self, value: Any, group: Group) -> list[Any]:
-        """The others are taken to say the same. NCCL would carry the objects through the GPU."""
+        """Takes all members to have this value, and counts a wait, as NCCL carries objects through the GPU."""
         self._device.counts.waits["gathering objects"] += 1
         return [value] * group.size
 

@@ -31,7 +31,7 @@ class OutputPart(NamedTuple):
 
 
 class Fp8Casts(nn.Module):
-    """Runs outside the layer's operators, so that the compiler fuses each cast with the kernel that feeds it."""
+    """A layer's casts to FP8. They run outside its operators, so that each fuses with the kernel that feeds it."""
 
     def __init__(
         self, group: Group, recipe: Fp8Recipe, split_side: str | None, parts: Sequence[OutputPart] = ()
@@ -67,9 +67,9 @@ class Fp8Casts(nn.Module):
         return quantise(rows, of_rows, dtype), quantise(weight, of_weight, E4M3)
 
     def _summed_over_holders(self, grad: Tensor) -> Tensor:
-        """Each replica of a KV head has only a term of its gradient, and rounded terms do not sum to the rounded sum.
+        """Sums the gradient of a replicated KV head over its holders, as rounded terms do not sum to the rounded sum.
 
-        So the terms are summed first. The holders then take turns over the channels, so that each counts once.
+        The holders then take turns over the channels, so that each counts once.
         """
         pieces = grad.split([part.stop - part.start for part in self.parts], dim=1)
         replicated = [(number, part) for number, part in enumerate(self.parts) if part.is_replicated]

@@ -12,7 +12,7 @@ from megatron_lite.tensor_parallel.fp8_wgrad import start_fp8_wgrads
 
 
 class Fp8Linear(torch.autograd.Function):
-    """Keeps the input as the wgrad takes it. Weights are cast anew in backward, so no copy of them is kept."""
+    """A linear layer in FP8. It saves its input in the wgrad's precision, and casts the weights again in backward."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -47,7 +47,7 @@ def _without_padding(product: Tensor, width: int) -> Tensor:
 
 
 def _matrices(operands: list[Tensor]) -> tuple[Fp8Matrix, Fp8Matrix]:
-    """An operator takes only tensors: the values and the scales of its left operand, and then those of its right."""
+    """Rebuilds the left and the right matrix from their values and scales, as an operator takes only tensors."""
     return Fp8Matrix(*operands[:2]), Fp8Matrix(*operands[2:])
 
 

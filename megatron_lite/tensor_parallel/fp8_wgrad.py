@@ -23,7 +23,7 @@ def start_fp8_wgrads(
     split_side: str | None,
     group: TensorParallelGroup,
 ) -> Wgrads:
-    """Takes [out, tokens] and [in, tokens]. Of a parallel layer, the side that is not split has the local tokens."""
+    """Starts gathering the wgrads' operands, [out, tokens] and [in, tokens]. The unsplit side has the local tokens."""
     tokens = (inputs if split_side == "input" else grad).values.shape[1]
     whole_grad = _start_gather(grad, tokens, group if split_side == "input" else TensorParallelGroup())
     whole_inputs = _start_gather(inputs, tokens, group if split_side == "output" else TensorParallelGroup())

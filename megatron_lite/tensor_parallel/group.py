@@ -138,7 +138,7 @@ class TensorParallelGroup(Group):
         return slice(min(rank * local, tokens), min((rank + 1) * local, tokens))
 
     def _is_worth_pipelining(self, like: Tensor, chunk_size: int) -> bool:
-        """All ranks must decide alike, so `chunk_size` may not depend on this rank's shard."""
+        """Returns whether chunks are large enough. All ranks must agree, so their size may not depend on the shard."""
         return self.overlaps and chunk_size >= (_SMALLEST_CPU_CHUNK if like.is_cpu else _SMALLEST_GPU_CHUNK)
 
 

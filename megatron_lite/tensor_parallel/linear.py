@@ -291,7 +291,7 @@ def replicated(tensor: LogicalTensor, group: TensorParallelGroup) -> Sharding:
 def _pipelined_fp8_gather(
     group: TensorParallelGroup, local: Fp8Matrix, tokens: int, channels: int
 ) -> tuple[Fp8Matrix, Iterator[slice]]:
-    """Is `pipelined_gather` for an FP8 matrix. A scale for the whole matrix is already the same on all ranks."""
+    """Starts a `pipelined_gather` of an FP8 matrix. A scale for the whole matrix is already the same on all ranks."""
     scales, gathering = group.gather(local.scales, tokens) if local.scales.ndim else (local.scales, AsyncWork())
     # As bytes, since gloo has no FP8, and NCCL has it only from Hopper on.
     values, arrivals = group.pipelined_gather(local.values.view(torch.int8), tokens, channels)

@@ -42,7 +42,7 @@ class ParallelLinearBase(ShardedModule):
     def fp8_backward_impl(
         self, grad: Fp8Matrix, weight: Fp8Matrix, start_wgrads: Callable[[], Wgrads], rows: int, like: Tensor
     ) -> list[Tensor | None]:
-        """Is like `backward_impl`, for a dgrad of that many rows. `weight` is transposed, and so [in, out]."""
+        """Returns what `backward_impl` does, with a dgrad of that many rows. `weight` is transposed: [in, out]."""
         raise NotImplementedError
 
     def start_wgrads(self, output_grads: Sequence[Tensor], inputs: Tensor) -> Wgrads:

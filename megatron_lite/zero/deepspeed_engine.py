@@ -157,7 +157,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
             self._update_shard(number, *self._step)
 
     def _before_reducing(self, bucket: Bucket) -> None:
-        """DeepSpeed takes one gradient for each parameter in a pass."""
+        """Ends DeepSpeed's pass if it has had this bucket, as it takes one gradient for each parameter in a pass."""
         if bucket in self._handed_over:
             self._end_pass()
         self._handed_over.add(bucket)
@@ -184,7 +184,7 @@ class DeepSpeedEngine(ZeroEngine[DeepSpeedBucket]):
 
 
 class _Relay(torch.optim.Optimizer):
-    """DeepSpeed steps its optimizer one group at a time, and this passes each call on to ours."""
+    """The optimizer that DeepSpeed sees. It is stepped one group at a time, and passes each call on to ours."""
 
     def __init__(self, groups: list[dict[str, Any]], step_group: Callable[[int], None]) -> None:
         super().__init__(groups, {"lr": 0.0})

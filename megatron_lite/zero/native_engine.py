@@ -108,7 +108,7 @@ class NativeBucket(Bucket):
         return work.followed_by(partial(self._add_to_shard, part, is_first))
 
     def _add_to_shard(self, part: Tensor, is_first: bool) -> None:
-        """An offloaded sum makes a trip to the device, as the host could add only after waiting."""
+        """Adds a reduced gradient to the shard's. An offloaded one is added on the device, so the host never waits."""
         grad = self.shard.grad
         if self._is_offloaded:
             total = part.float() if is_first else grad.to(part.device, non_blocking=True).add_(part)
@@ -129,6 +129,6 @@ class NativeEngine(ZeroEngine[NativeBucket]):
         self.clear_gradients()
 
     def clear_gradients(self) -> None:
-        """Touches no memory, as the next gradients overwrite these."""
+        """Marks the gradients as stale. It touches no memory, as the next ones overwrite them."""
         for bucket in self.buckets:
             bucket.has_reduced = False

@@ -25,7 +25,7 @@ class Prefetcher:
         self._coming: deque[tuple[int, bool]] = deque()
 
     def expect(self, passes: Iterable[tuple[int, bool]]) -> None:
-        """Each pass is a block, and whether it runs backward. `running` must then follow this order."""
+        """Takes the coming passes, each a block and whether it runs backward. `running` must follow this order."""
         self._coming = deque(passes)
 
     @contextmanager
