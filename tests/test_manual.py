@@ -19,13 +19,14 @@ from pydoc_data.topics import topics
 import pytest
 
 from megatron_lite.checkpoint.run_folder import saved_steps
+from megatron_lite.cli.commands import run_command
 from megatron_lite.config.megatron.review import review
 from megatron_lite.utils.hub import resolve_folder
 from tests.commands import ROOT, read_metrics, run
 from tests.reference import load_model
 from tests.tuning import write
 
-PAGES = {path.stem: path.read_text() for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.stem: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 SIZES = "--num-layers 2 --hidden-size 16 --num-attention-heads 2 --ffn-hidden-size 32"
 MODELS = {
     "HuggingFaceTB/SmolLM2-135M": f"pretrain-llama {SIZES} --tie-embeddings",
@@ -86,12 +87,15 @@ def folder(tiny_models, tmp_path, monkeypatch):
 
 def execute(command, monkeypatch):
     launcher, script, *flags = command
-    assert launcher in ("python", "torchrun")
+    assert launcher in ("python", "torchrun", "megatron-lite")
     for place, (flag, value) in enumerate(itertools.pairwise(flags), 1):
         if flag in CAPS and "plan" not in script:
             flags[place] = str(min(int(value), CAPS[flag]))
     if script.startswith("examples/own_"):  # whose ranks import it as their main module
         subprocess.run([sys.executable, script, *flags], check=True)
+        return
+    if launcher == "megatron-lite":
+        run_command(script, flags)
         return
     monkeypatch.setattr(sys, "argv", [script, *flags])
     exec(compile(Path(script).read_text(), script, "exec"), {"__name__": "__main__"})
@@ -112,7 +116,7 @@ def test_every_link_and_flag_in_the_manual_exists():
     known = set(re.findall(r"--[\w-]+", PAGES["flags"]))
     for page, text in PAGES.items():
         for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-            assert (ROOT / ("" if page == "README" else "docs") / target).exists(), (page, target)
+            assert (ROOT / ("" if page in ("README", "CHANGELOG") else "docs") / target).exists(), (page, target)
         ours = "\n".join(part for part in text.split("\n\n") if "benchmarks." not in part and "make fuzz" not in part)
         named = {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*\w(?![\w*-])", ours)}
         unknown = review(dict.fromkeys(named - known - FOREIGN_FLAGS, ())).unknown  # Megatron's are listed by pattern
