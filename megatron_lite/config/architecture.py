@@ -21,13 +21,20 @@ class Architecture(OptionGroup):
         "tie_embeddings",
     )
 
-    num_layers: int = option(MISSING, "Transformer layers; of a T5, the encoder's.", at_least=1)
-    hidden_size: int = option(MISSING, "Width of the residual stream.", at_least=1)
-    num_attention_heads: int = option(MISSING, "Query heads.", at_least=1)
-    head_size: int = option(MISSING, "Default: hidden size / heads.", aliases=("kv_channels",), at_least=2)
-    ffn_hidden_size: int = option(MISSING, "Width of the MLP. Default: 4 x hidden size.", at_least=1)
+    num_layers: int = option(MISSING, "The number of transformer layers. For a T5, that of the encoder.", at_least=1)
+    hidden_size: int = option(MISSING, "The width of the residual stream.", at_least=1)
+    num_attention_heads: int = option(MISSING, "The number of query heads.", at_least=1)
+    head_size: int = option(
+        MISSING,
+        "The width of an attention head. Default: the hidden size divided by the heads.",
+        aliases=("kv_channels",),
+        at_least=2,
+    )
+    ffn_hidden_size: int = option(MISSING, "The width of the MLP. Default: 4 x the hidden size.", at_least=1)
     vocab_size: int = option(
-        MISSING, "Rows of the embedding. --tokenizer can supply it. A larger one than --load's adds rows.", at_least=1
+        MISSING,
+        "The number of rows in the embedding. --tokenizer can supply it. A size above that of --load adds rows.",
+        at_least=1,
     )
     tie_embeddings: bool = option(False, "Use the embedding as the output layer too.")
 
@@ -105,11 +112,16 @@ class ModelChoice(OptionGroup):
     )
     keep_tokens: str | None = option(
         None,
-        "Trim the vocabulary of --load to that of --tokenizer: a JSON array with the old id of each new token.",
+        "Trim the vocabulary of --load to that of --tokenizer. This file is a JSON array with the old id of each new "
+        "token.",
         aliases=("keep_tokens_path",),
     )
     moe_use_upcycling: bool = option(
         False, "Copy the MLPs of a dense --load into --num-experts experts. convert does so without this flag."
     )
-    moe_upcycling_granularity: int = option(1, "Cut each copy of an MLP into this many experts.", at_least=1)
-    base_model: str | None = option(None, "Where the model now is that a checkpoint's LoRA adapters were trained on.")
+    moe_upcycling_granularity: int = option(
+        1, "When upcycling, cut each copy of an MLP into this many experts.", at_least=1
+    )
+    base_model: str | None = option(
+        None, "The model that a checkpoint's LoRA adapters were trained on, if it has moved since."
+    )

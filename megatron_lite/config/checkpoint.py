@@ -34,19 +34,21 @@ class CheckpointConfig(OptionGroup):
     save: str | None = option(
         None, "Save to this folder, and resume from its newest checkpoint if it has one.", is_local=True
     )
-    save_interval: int | None = option(None, "Steps between saves. A run also saves when it ends.", at_least=1)
-    save_interval_epochs: float | None = option(None, "The same as a share of an epoch.", above=0)
+    save_interval: int | None = option(None, "Save every this many steps. A run also saves when it ends.", at_least=1)
+    save_interval_epochs: float | None = option(None, "Save every this many epochs, which may be a fraction.", above=0)
     save_interval_minutes: float | None = option(
-        None, "Also save once this long has passed since the last save, and that one has ended.", above=0
+        None, "Also save this many minutes after the last save, once that one has been written.", above=0
     )
     save_milestone_interval: int | None = option(
-        None, "Steps between checkpoints that are never pruned, and do not count towards the limit.", at_least=1
+        None,
+        "Every this many steps, save a checkpoint that is never pruned and does not count towards --save-total-limit.",
+        at_least=1,
     )
     save_optim: bool = option(True, "Save the optimizer's moments too. Without them a resume is not exact.")
     load_optim: bool = option(
         True, "On resume, restore the optimizer and the learning-rate schedule. Without this, both start anew."
     )
-    save_total_limit: int = option(0, "Checkpoints to keep. 0 or less keeps all.")
+    save_total_limit: int = option(0, "Keep this many checkpoints, and delete the others. 0 or less keeps all.")
     metric_for_best_model: str | None = option(
         None,
         "Keep the newest checkpoint and the best by this score: valid_loss (or 'lm loss'), train_loss, rouge1, ...",
@@ -95,12 +97,14 @@ class ControlConfig(OptionGroup):
     phase_transition_iterations: tuple[str, ...] = option(
         (), "Exit after each of these steps, so that the next launch can name another mix. See also --data-schedule."
     )
-    exit_duration_in_mins: float | None = option(None, "Exit once this long has passed since the start.", above=0)
+    exit_duration_in_mins: float | None = option(
+        None, "Exit once this many minutes have passed since the start.", above=0
+    )
     kill_switch_path: str | None = option(
         None, "Exit when this file appears, and do not start while it exists.", is_local=True
     )
     skip_train_iteration_range: tuple[str, ...] = option(
-        (), "Steps, as N or FIRST-LAST, whose batches are passed over without an update."
+        (), "Pass over the batches of these steps without an update. Each entry is N or FIRST-LAST."
     )
     skip_outlier_sigmas: float | None = option(
         None,
@@ -109,7 +113,10 @@ class ControlConfig(OptionGroup):
         at_least=1,
     )
     skip_outlier_window: int = option(
-        128, "The recent steps for that mean. Skipping starts once half as many have run.", at_least=4
+        128,
+        "The number of recent steps that --skip-outlier-sigmas compares with. Skipping starts once half as many have "
+        "run.",
+        at_least=4,
     )
 
     def check(self) -> None:

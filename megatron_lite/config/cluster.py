@@ -25,18 +25,25 @@ class ClusterConfig(OptionGroup):
     )
     gpus: int = option(
         MISSING,
-        "GPUs in all. Default: those of the launcher, or else of the layout, or for --layout auto of this machine.",
+        "The number of GPUs in the job. Default: the launcher's ranks, or else what the layout needs, or for --layout "
+        "auto this machine's GPUs.",
         aliases=("world_size",),
         at_least=1,
     )
-    gpus_per_node: int = option(8, "GPUs in each machine. --layout auto asks the launcher.", at_least=1)
-    gpu: str = option("h100", "The card, or cpu for CPU ranks. --layout auto asks the device.", choices=(*GPUS, "cpu"))
-    gpu_memory_gib: float | None = option(None, "Default: the card's.", above=0)
-    network_gbps: float = option(
-        400.0, "Gbit/s between machines, for each GPU. CPU ranks all share one such link.", above=0
+    gpus_per_node: int = option(
+        8, "The number of GPUs in each machine. --layout auto takes it from the launcher.", at_least=1
     )
-    efficiency: float = option(0.62, "The share of the card's peak that a layer with large matmuls reaches.", above=0)
-    top: int = option(8, "Layouts to show.", at_least=1)
+    gpu: str = option(
+        "h100", "The kind of GPU, or cpu for CPU ranks. --layout auto takes it from the device.", choices=(*GPUS, "cpu")
+    )
+    gpu_memory_gib: float | None = option(None, "The memory of each GPU, in GiB. Default: that of --gpu.", above=0)
+    network_gbps: float = option(
+        400.0, "Each GPU's bandwidth to other machines, in Gbit/s. CPU ranks all share one such link.", above=0
+    )
+    efficiency: float = option(
+        0.62, "The fraction of the GPU's peak FLOP/s that a layer with large matmuls reaches.", above=0
+    )
+    top: int = option(8, "The number of layouts that the planner lists.", at_least=1)
     timeline: str | None = option(None, "Draw the best layout's schedule into this SVG file.")
 
     @property

@@ -54,29 +54,40 @@ class DataConfig(TokenizerConfig):
     """Data."""
 
     data_path: tuple[str, ...] = option(
-        (), "Token files, as PREFIX or as WEIGHT PREFIX WEIGHT PREFIX ... Prefixes without weights blend by size."
+        (),
+        "The token files, as PREFIX or as WEIGHT PREFIX WEIGHT PREFIX ... Prefixes without weights are blended by "
+        "size.",
     )
     data_schedule: tuple[str, ...] = option(
-        (), "Later mixes, each as STEP: and what --data-path takes, as in 9000: 0.2 web 0.8 math. It follows that step."
+        (),
+        "Change the mix after given steps. Each entry is STEP: and then what --data-path takes, as in 9000: 0.2 web "
+        "0.8 math.",
     )
     split: str = option(_DEFAULT_SPLIT, "The shares of the documents for training, validation and test, in file order.")
-    train_data_path: tuple[str, ...] = option((), "In place of --data-path and --split: files for training alone.")
-    valid_data_path: tuple[str, ...] = option((), "The same for validation.")
-    test_data_path: tuple[str, ...] = option((), "The same for the test at the end.")
+    train_data_path: tuple[str, ...] = option(
+        (), "Token files for training alone, in place of --data-path and --split."
+    )
+    valid_data_path: tuple[str, ...] = option((), "Token files for validation, beside --train-data-path.")
+    test_data_path: tuple[str, ...] = option((), "Token files for the test at the end, beside --train-data-path.")
     mock_data: bool = option(False, "Train on seeded random tokens, to try out a layout or measure its speed.")
     data_order: str = option(
         "native",
-        "megatron gives the training samples of megatron-core, whose order depends on the run's length.",
+        "The order of the training samples. megatron gives that of megatron-core, which depends on the run's length.",
         choices=("native", "megatron"),
     )
     data_cache_path: str | None = option(
-        None, "Where large sample indexes and the tokens of text are kept. Default: ~/.cache/megatron_lite."
+        None, "The folder that keeps large sample indexes and tokenized text. Default: ~/.cache/megatron_lite."
     )
-    reset_attention_mask: bool = option(False, "Tokens attend only within their document, which ends with its EOD.")
-    reset_position_ids: bool = option(False, "Positions start again from 0 after each EOD token.")
+    reset_attention_mask: bool = option(
+        False, "Let tokens attend only within their document, which ends with its EOD token."
+    )
+    reset_position_ids: bool = option(False, "Start the positions again from 0 after each EOD token.")
     eod_mask_loss: bool = option(False, "Take no loss where the input is the EOD token.")
     eod_id: int | None = option(
-        None, "The EOD token of those three flags. Default: the data's own, or the tokenizer's EOS.", at_least=0
+        None,
+        "The token that ends a document, for --reset-attention-mask, --reset-position-ids and --eod-mask-loss. "
+        "Default: the data's own, or the tokenizer's EOS.",
+        at_least=0,
     )
 
     mutually_exclusive = tuple(("data_path", "mock_data", f"{split}_data_path") for split in ("train", "valid", "test"))
@@ -175,8 +186,12 @@ class DataConfig(TokenizerConfig):
 class TextDataConfig(FieldsConfig, ReadingConfig):
     """Text data (in place of token files)."""
 
-    train_data: tuple[str, ...] = option((), "Files, folders or globs of records. --fields defaults to 'text'.")
-    valid_data: tuple[str, ...] = option((), "The same for validation. Default: what --split cuts off.")
+    train_data: tuple[str, ...] = option(
+        (), "Files, folders or globs of text records to train on. --fields defaults to 'text'."
+    )
+    valid_data: tuple[str, ...] = option(
+        (), "Files, folders or globs of text records for validation. Default: what --split cuts off."
+    )
 
     def check(self) -> None:
         super().check()

@@ -32,47 +32,61 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
     )
 
     num_key_value_heads: int = option(
-        MISSING, "Key and value heads. Default: one for each query head.", aliases=("num_query_groups",), at_least=1
+        MISSING,
+        "The number of key and value heads. Default: one for each query head.",
+        aliases=("num_query_groups",),
+        at_least=1,
     )
     qkv_bias: bool = option(False, "Add biases to queries, keys and values.", aliases=("add_qkv_bias",))
     attention_output_bias: bool = option(False, "Add a bias to attention's output projection.")
     mlp_bias: bool = option(False, "Add biases to the projections of the MLP and the experts.")
     qk_norm: bool = option(False, "Normalise each head's queries and keys.", aliases=("qk_layernorm",))
     qk_norm_across_heads: bool = option(False, "Normalise queries and keys over all heads at once, as OLMo does.")
-    qkv_clip: float | None = option(None, "Clamp queries, keys and values to this size.", above=0)
+    qkv_clip: float | None = option(None, "Clamp queries, keys and values to plus or minus this value.", above=0)
     sliding_window: int | None = option(None, "Attend to this many tokens, the current one included.", at_least=1)
-    full_attention_layers: tuple[int, ...] = option((), "Layers, from 0, that have no sliding window.", at_least=0)
-    softmax_scale: float | None = option(None, "Multiplies attention's scores. Default: head size ^ -0.5.", above=0)
-    attention_softcap: float | None = option(None, "Squash attention's scores below this size with tanh.", above=0)
-    attention_sinks: bool = option(False, "Give each head a learned score that takes part of its attention.")
+    full_attention_layers: tuple[int, ...] = option(
+        (), "The layers, counted from 0, that have no sliding window.", at_least=0
+    )
+    softmax_scale: float | None = option(
+        None, "Multiply attention's scores by this. Default: head size ^ -0.5.", above=0
+    )
+    attention_softcap: float | None = option(None, "Soft-cap attention's scores at this value, with tanh.", above=0)
+    attention_sinks: bool = option(
+        False, "Give each head a learned sink: one more logit in its softmax, which has no value."
+    )
     attention_output_gate: bool = option(False, "Multiply attention's heads by a learned sigmoid gate.")
     activation_func: str = option(
         "silu",
-        "The MLP's. gelu_new is the tanh form, relu2 the square of relu, and clamped_swiglu gpt-oss's.",
+        "The MLP's activation. gelu_new is GELU's tanh form, relu2 is the square of ReLU, and clamped_swiglu is "
+        "gpt-oss's.",
         choices=("silu", "gelu", "gelu_new", "relu", "relu2", "clamped_swiglu"),
     )
     gated_linear_unit: bool = option(True, "Multiply the MLP's activation by a second projection.")
     normalization: str = option(
-        "rmsnorm", "layernorm also subtracts the mean, and adds a bias.", choices=("rmsnorm", "layernorm")
+        "rmsnorm",
+        "The kind of norm. layernorm also subtracts the mean, and adds a bias.",
+        choices=("rmsnorm", "layernorm"),
     )
-    norm_epsilon: float = option(1e-5, "Added to the mean square in a norm.", aliases=("layernorm_epsilon",), above=0)
-    norm_zero_centered: bool = option(False, "Norms multiply by 1 + their weight.", aliases=("apply_layernorm_1p",))
+    norm_epsilon: float = option(
+        1e-5, "The epsilon that a norm adds to the mean square.", aliases=("layernorm_epsilon",), above=0
+    )
+    norm_zero_centered: bool = option(False, "Let norms multiply by 1 + their weight.", aliases=("apply_layernorm_1p",))
     norm_placement: str = option(
         "pre",
-        "Normalise the inputs of attention and the MLP, their outputs, or both.",
+        "Normalise the inputs of attention and the MLP (pre), their outputs (post), or both (sandwich).",
         choices=("pre", "post", "sandwich"),
     )
-    parallel_residual: bool = option(False, "The MLP reads the layer's input, and not attention's result.")
-    embedding_multiplier: float = option(1.0, "Multiplies the embeddings.", above=0)
-    residual_multiplier: float = option(1.0, "Multiplies what a layer adds to the residual stream.", above=0)
-    logits_scaling: float = option(1.0, "Divides the logits.", above=0)
-    logit_softcap: float | None = option(None, "Squash the logits below this size with tanh.", above=0)
+    parallel_residual: bool = option(False, "Run the MLP on the layer's input, beside attention and not after it.")
+    embedding_multiplier: float = option(1.0, "Multiply the embeddings by this.", above=0)
+    residual_multiplier: float = option(1.0, "Multiply what a layer adds to the residual stream by this.", above=0)
+    logits_scaling: float = option(1.0, "Divide the logits by this.", above=0)
+    logit_softcap: float | None = option(None, "Soft-cap the logits at this value, with tanh.", above=0)
     embedding_dropout: float | None = option(
-        0.0, "Dropout on the embeddings. A GPT's follows --hidden-dropout.", at_least=0, below=1
+        0.0, "The rate of dropout on the embeddings. A GPT's follows --hidden-dropout.", at_least=0, below=1
     )
-    hidden_dropout: float = option(0.0, "Dropout before each residual sum.", at_least=0, below=1)
-    attention_dropout: float = option(0.0, "Dropout on attention's probabilities.", at_least=0, below=1)
-    init_method_std: float = option(0.02, "Standard deviation of the initial matrices.", above=0)
+    hidden_dropout: float = option(0.0, "The rate of dropout before each residual sum.", at_least=0, below=1)
+    attention_dropout: float = option(0.0, "The rate of dropout on attention's probabilities.", at_least=0, below=1)
+    init_method_std: float = option(0.02, "The standard deviation of the initial matrices.", above=0)
 
     def check(self) -> None:
         heads, kv_heads = self.num_attention_heads, self.num_key_value_heads

@@ -11,13 +11,16 @@ class DecodingConfig(OptionGroup):
     """Decoding (greedy unless asked)."""
 
     max_target_length: int = option(
-        128, "New tokens allowed, and where a training target is cut.", aliases=("max_new_tokens",), at_least=1
+        128,
+        "The most tokens to generate. A training target is cut at this length too.",
+        aliases=("max_new_tokens",),
+        at_least=1,
     )
     num_beams: int = option(1, "Search with this many beams.", at_least=1)
-    length_penalty: float = option(1.0, "A beam's log-probability is divided by its length to this power.")
-    temperature: float | None = option(None, "Sample, from the logits divided by this. 0 is greedy.", at_least=0)
-    top_k: int | None = option(None, "Sample, among this many likeliest tokens.", at_least=1)
-    top_p: float | None = option(None, "Sample, among the likeliest tokens that make up this probability.", above=0)
+    length_penalty: float = option(1.0, "Divide a beam's log-probability by its length to this power.")
+    temperature: float | None = option(None, "Sample from the logits divided by this. 0 is greedy.", at_least=0)
+    top_k: int | None = option(None, "Sample among this many likeliest tokens.", at_least=1)
+    top_p: float | None = option(None, "Sample among the likeliest tokens that make up this probability.", above=0)
 
     def check(self) -> None:
         require((self.top_p or 1) <= 1, f"--top-p is {self.top_p}, but a probability is at most 1.")
@@ -36,8 +39,8 @@ class ScoringConfig(OptionGroup):
 
     metrics: tuple[str, ...] = option(
         (),
-        "Generate in each evaluation, and score it. f1 is on extracted items.",
+        "Generate text in each evaluation, and compute these scores. f1 compares the items of extraction tasks.",
         choices=("rouge", "exact_match", "f1"),
     )
-    output_dir: str | None = option(None, "Where predictions and results go. Default: evaluation/ in --save.")
-    input_record_file: str | None = option(None, "Write every source and target here, as the model sees it.")
+    output_dir: str | None = option(None, "The folder for predictions and results. Default: evaluation/ in --save.")
+    input_record_file: str | None = option(None, "Write every source and target to this file, as the model sees it.")

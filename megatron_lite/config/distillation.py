@@ -13,18 +13,22 @@ class DistillationConfig(OptionGroup):
     """Distillation."""
 
     teacher: str | None = option(
-        None, "A model with the same vocabulary to learn from: whatever --load takes.", is_local=True
+        None,
+        "Learn from this model, which must have the same vocabulary. It may be whatever --load takes.",
+        is_local=True,
     )
     distillation_loss: str = option(
         FORWARD_KL, "The divergence between teacher and student.", choices=(FORWARD_KL, REVERSE_KL, JSD)
     )
     distillation_temperature: float = option(
-        1.0, "Divides both models' logits. The divergence is multiplied by its square.", above=0
+        1.0, "Divide both models' logits by this, and multiply the divergence by its square.", above=0
     )
     distillation_weight: float = option(
         1.0, "The divergence's share of the loss. The labels' cross-entropy has the rest.", at_least=0, at_most=1
     )
-    jsd_beta: float = option(0.5, "The teacher's share of the mixture that jsd compares both with.", above=0, below=1)
+    jsd_beta: float = option(
+        0.5, "The teacher's weight in the mixture that jsd compares both models with.", above=0, below=1
+    )
 
     def check(self) -> None:
         if self.teacher is None and (details := self.changed_options()):

@@ -24,24 +24,36 @@ _MOST_LAYERS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertOptions(OptionGroup):
-    num_experts: int = option(0, "Routed experts in a layer. 0 makes a dense model.", at_least=0)
-    moe_ffn_hidden_size: int | None = option(None, "Width of an expert. Default: that of the MLP.", at_least=1)
+    num_experts: int = option(0, "The number of routed experts in a layer. 0 makes a dense model.", at_least=0)
+    moe_ffn_hidden_size: int | None = option(
+        None, "The width of a routed expert. Default: --ffn-hidden-size.", at_least=1
+    )
     moe_layer_freq: str = option(
-        "1", "Layers with experts: N for every Nth from the first, or a 0 or 1 for each, as in '[0]*3+[1]*58'."
+        "1",
+        "Which layers have experts: N for every Nth from the first, or a list with 0 or 1 for each, as in "
+        "'[0]*3+[1]*58'.",
     )
-    moe_shared_expert_intermediate_size: int = option(0, "Width of an expert that every token uses.", at_least=0)
+    moe_shared_expert_intermediate_size: int = option(
+        0, "The width of the shared expert, which every token uses. 0 leaves it out.", at_least=0
+    )
     moe_shared_expert_gate: bool = option(False, "Multiply the shared expert by a learned sigmoid gate.")
-    swiglu_limit: float = option(7.0, "Where --activation-func clamped_swiglu clamps its inputs.", above=0)
+    swiglu_limit: float = option(7.0, "The value at which --activation-func clamped_swiglu clamps its inputs.", above=0)
     moe_router_linear_bias: bool = option(False, "Add a trained bias to the router's logits.")
-    moe_router_topk: int = option(2, "Experts that each token chooses.", at_least=1)
-    moe_router_score_function: str = option("softmax", "Turns logits into scores.", choices=("softmax", "sigmoid"))
-    moe_router_pre_softmax: bool = option(False, "Weight the chosen experts by their softmax over all, not over them.")
-    moe_router_norm_topk_prob: bool | None = option(
-        None, "Divide the chosen sigmoid scores by their sum. Default: unless only one is chosen."
+    moe_router_topk: int = option(2, "The number of experts that each token chooses.", at_least=1)
+    moe_router_score_function: str = option(
+        "softmax", "The function that turns the router's logits into scores.", choices=("softmax", "sigmoid")
     )
-    moe_router_topk_scaling_factor: float = option(1.0, "Multiplies the chosen experts' weights.", above=0)
+    moe_router_pre_softmax: bool = option(
+        False, "Take the softmax over all experts before choosing the top k, and not over the chosen ones."
+    )
+    moe_router_norm_topk_prob: bool | None = option(
+        None, "Divide the chosen sigmoid scores by their sum. Default: on, unless only one expert is chosen."
+    )
+    moe_router_topk_scaling_factor: float = option(1.0, "Multiply the chosen experts' weights by this.", above=0)
     moe_router_num_groups: int | None = option(None, "Divide the experts into this many groups.", at_least=1)
-    moe_router_group_topk: int | None = option(None, "Groups that a token may choose its experts from.", at_least=1)
+    moe_router_group_topk: int | None = option(
+        None, "The number of groups that a token may choose its experts from.", at_least=1
+    )
     moe_router_group_scores: int | None = option(
         None, "Rank a group by the sum of this many of its best scores. Default: top k / group top k.", at_least=1
     )
@@ -50,10 +62,14 @@ class ExpertOptions(OptionGroup):
         "What the balancing loss evens out: each sample, or the global batch. aux_loss is taken as seq_aux_loss.",
         choices=("seq_aux_loss", "global_aux_loss", "aux_loss", "none"),
     )
-    moe_aux_loss_coeff: float = option(0.01, "Weight of each layer's balancing loss. 0 turns it off.", at_least=0)
-    moe_z_loss_coeff: float = option(0.0, "Weight of each router's z-loss.", at_least=0)
-    moe_router_enable_expert_bias: bool = option(False, "Balance by a bias on the scores that choose the experts.")
-    moe_router_bias_update_rate: float = option(1e-3, "How far a step moves that bias. 0 keeps it.", at_least=0)
+    moe_aux_loss_coeff: float = option(0.01, "The weight of each layer's balancing loss. 0 turns it off.", at_least=0)
+    moe_z_loss_coeff: float = option(0.0, "The weight of each router's z-loss.", at_least=0)
+    moe_router_enable_expert_bias: bool = option(
+        False, "Balance the load by a bias on the scores that choose the experts."
+    )
+    moe_router_bias_update_rate: float = option(
+        1e-3, "How far each step moves the bias of --moe-router-enable-expert-bias. 0 keeps it as it is.", at_least=0
+    )
 
     @property
     def renormalizes(self) -> bool:

@@ -36,13 +36,17 @@ class FieldsConfig(OptionGroup):
     """Fields of records."""
 
     fields: str | None = option(
-        None, "The parts of a document, as in '[question+context],answer'. Those in brackets carry no loss."
+        None,
+        "The keys of a record that make a document, as in '[question+context],answer'. Those in brackets carry no "
+        "loss.",
     )
-    fields_from_example: str | None = option(None, "In place of --fields: the key under which a record has its own.")
-    add_bos_token: bool = option(True, "Start such a document with BOS, without loss, if the tokenizer has one.")
-    add_eos_token: bool = option(True, "End it with EOS, with loss.")
-    subfield_separator: str = option(" ", "Joins the texts of KEY+KEY.")
-    prepend_text: str = option("", "Goes before the first element, if that is text.")
+    fields_from_example: str | None = option(None, "Read each record's own --fields from this key of it.")
+    add_bos_token: bool = option(
+        True, "Start a document of --fields with BOS, which has no loss, if the tokenizer has one."
+    )
+    add_eos_token: bool = option(True, "End a document of --fields with EOS, which has loss.")
+    subfield_separator: str = option(" ", "The text that joins the two parts of KEY+KEY in --fields.")
+    prepend_text: str = option("", "Put this before the first element of --fields, if that is text.")
 
     mutually_exclusive = (("fields", "fields_from_example"),)
 

@@ -12,7 +12,7 @@ class HealthConfig(OptionGroup):
 
     replica_check_interval: int = option(
         100,
-        "Steps between comparisons of the state that several ranks hold. One also precedes each save. 0 turns all off.",
+        "Compare the state that several ranks hold every this many steps, and before each save. 0 turns both off.",
         aliases=("check_weight_hash_across_dp_replicas_interval",),
         at_least=0,
     )

@@ -17,17 +17,33 @@ SCHEDULES = ("1f1b", "interleaved", "zero-bubble", "zbv")
 class LayoutConfig(OptionGroup):
     """Layout (changes speed and memory, never the result)."""
 
-    tp: int = option(1, "Ranks that share each layer.", aliases=("tensor_model_parallel_size",), at_least=1)
-    pp: int = option(1, "Ranks that the layers are dealt to.", aliases=("pipeline_model_parallel_size",), at_least=1)
-    cp: int = option(1, "Ranks that share each sequence.", aliases=("context_parallel_size",), at_least=1)
+    tp: int = option(
+        1,
+        "The size of tensor parallelism: the ranks that split each layer.",
+        aliases=("tensor_model_parallel_size",),
+        at_least=1,
+    )
+    pp: int = option(
+        1,
+        "The size of pipeline parallelism: the ranks that split the list of layers.",
+        aliases=("pipeline_model_parallel_size",),
+        at_least=1,
+    )
+    cp: int = option(
+        1,
+        "The size of context parallelism: the ranks that split each sequence.",
+        aliases=("context_parallel_size",),
+        at_least=1,
+    )
     dp: int | None = option(
         None,
-        "Ranks that share each batch. Default: what remains of the launcher's world, or else as few as --ep allows.",
+        "The size of data parallelism: the ranks that split each batch. Default: what remains of the launcher's "
+        "world, or else as few as --ep allows.",
         at_least=1,
     )
     ep: int = option(
         1,
-        "Ranks, among a stage's DP x CP x TP, that the experts are dealt to.",
+        "The size of expert parallelism: the ranks, among a stage's DP x CP x TP, that split the experts.",
         aliases=("expert_model_parallel_size",),
         at_least=1,
     )
@@ -38,10 +54,12 @@ class LayoutConfig(OptionGroup):
     )
     sequence_parallel: bool = option(True, "Split the activations between layers over the tensor-parallel ranks too.")
     tp_comm_overlap: bool = option(
-        True, "Pipeline tensor parallelism's transfers with the matmuls beside them, where those are large enough."
+        True, "Overlap tensor parallelism's transfers with the matmuls beside them, where those are large enough."
     )
     zero_stage: int = option(
-        1, "Data-parallel ranks shard 1: optimizer state, 2: also gradients, 3: also weights.", choices=(0, 1, 2, 3)
+        1,
+        "What the data-parallel ranks shard: 0 nothing, 1 the optimizer's state, 2 also gradients, 3 also weights.",
+        choices=(0, 1, 2, 3),
     )
     zero_shard_size: int | None = option(
         None, "Shard over this many of the DP x CP ranks, and replicate across the rest. Default: all.", at_least=1
@@ -49,18 +67,20 @@ class LayoutConfig(OptionGroup):
     offload: bool = option(False, "Keep what ZeRO shards in host memory, and update it there.")
     deepspeed: bool = option(False, "Let the DeepSpeed package do ZeRO's work.")
     deepspeed_config: str | None = option(
-        None, "A DeepSpeed JSON. It gives flags, with or without --deepspeed.", is_local=True
+        None, "Read flags from this DeepSpeed JSON, with or without --deepspeed.", is_local=True
     )
     pipeline_schedule: str | None = option(
         None, "The order of a pipeline's work. Default: 1f1b, or interleaved with --virtual-stages.", choices=SCHEDULES
     )
     virtual_stages: int | None = option(
         None,
-        "Stages on each pipeline rank. Default: 2 for interleaved and zbv, and otherwise 1.",
+        "The number of stages on each pipeline rank. Default: 2 for interleaved and zbv, and otherwise 1.",
         aliases=("num_virtual_stages_per_pipeline_rank",),
         at_least=1,
     )
-    pipeline_layers: tuple[int, ...] = option((), "Layers in each stage. Default: balanced by cost.", at_least=0)
+    pipeline_layers: tuple[int, ...] = option(
+        (), "The number of layers in each stage. Default: balanced by cost.", at_least=0
+    )
     # What a DeepSpeed JSON gives its zero_optimization section, beside the stage.
     deepspeed_tuning: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
@@ -170,7 +190,11 @@ class LayoutConfig(OptionGroup):
 class ComputeConfig(OptionGroup):
     """Device, precision and memory."""
 
-    device: str | None = option(None, "Default: cuda where there is a GPU.", choices=("cpu", "cuda"))
+    device: str | None = option(
+        None,
+        "The device to compute on. Default: cuda where there is a GPU, and otherwise cpu.",
+        choices=("cpu", "cuda"),
+    )
     distributed_backend: str | None = option(
         None, "Another way to name the device: nccl for cuda, gloo for cpu.", choices=("nccl", "gloo")
     )
@@ -182,18 +206,24 @@ class ComputeConfig(OptionGroup):
     )
     fp8_format: str | None = option(
         None,
-        "Multiply the layers' linear maps in FP8. hybrid casts gradients to E5M2, and all else to E4M3.",
+        "Run the matmuls of the layers' projections in FP8. hybrid casts gradients to E5M2, and all else to E4M3.",
         choices=("e4m3", "hybrid"),
     )
     fp8_recipe: str = option(
         "rowwise",
-        "rowwise has a scale for each token and each row of a weight. tensorwise has one for each tensor, so its "
-        "rounding follows the layout.",
+        "How FP8 is scaled. rowwise has a scale for each token and each row of a weight. tensorwise has one for each "
+        "tensor, so its rounding follows the layout.",
     )
-    fp8_wgrad: bool | None = option(None, "Multiply weight gradients in FP8 too. Default: on with tensorwise only.")
+    fp8_wgrad: bool | None = option(
+        None, "Compute weight gradients in FP8 too. Default: on with --fp8-recipe tensorwise only."
+    )
     first_last_layers_bf16: bool = option(False, "Keep the first and the last layers out of FP8.")
-    num_layers_at_start_in_bf16: int = option(1, "How many first layers those are.", at_least=0)
-    num_layers_at_end_in_bf16: int = option(1, "How many last layers those are.", at_least=0)
+    num_layers_at_start_in_bf16: int = option(
+        1, "The number of first layers that --first-last-layers-bf16 keeps out of FP8.", at_least=0
+    )
+    num_layers_at_end_in_bf16: int = option(
+        1, "The number of last layers that --first-last-layers-bf16 keeps out of FP8.", at_least=0
+    )
     grad_reduce_in_bf16: bool = option(
         False, "Send gradients between replicas in bf16. That halves their traffic, and rounds them to 8 bits."
     )
@@ -201,17 +231,23 @@ class ComputeConfig(OptionGroup):
         None, "Compile the layers with torch.compile, and on a GPU use our Triton kernels. Default: on GPU only."
     )
     use_cpu_initialization: bool | None = option(
-        None, "Draw initial weights with numpy on the host, which is slow and gives others. Default: on CPU only."
+        None,
+        "Draw the initial weights on the host, which is slow and gives other values than a GPU draws. Default: on CPU "
+        "only.",
     )
     checkpoint_activations: bool = option(False, "Keep only each layer's input, and recompute the rest in backward.")
     recompute_granularity: str | None = option(
         None,
-        "What backward recomputes. selective: all but matmuls and attention, which costs little. full: as above.",
+        "What backward recomputes: all but matmuls and attention (selective, which costs little), a layer's "
+        "attention, its MLP, or the whole layer (full).",
         choices=("selective", "attention", "mlp", "full"),
     )
     recompute_num_layers: int | None = option(None, "Recompute only this many layers of each stage.", at_least=1)
     recompute_method: str = option(
-        "block", "As in Megatron, uniform recomputes every layer, whatever that number.", choices=("block", "uniform")
+        "block",
+        "block recomputes the first --recompute-num-layers of each stage. uniform recomputes every layer, as in "
+        "Megatron.",
+        choices=("block", "uniform"),
     )
     mlp_chunk_size: int | None = option(
         None, "Run the MLP on this many tokens at a time, and recompute it.", at_least=1
@@ -228,7 +264,10 @@ class ComputeConfig(OptionGroup):
         None, "How long a rank waits for another. Default: 10, and 3 more for each stage that compiles.", above=0
     )
     heartbeat_timeout_seconds: float = option(
-        120.0, "How long a rank waits for one that gives no sign of life, if that is shorter.", above=0
+        120.0,
+        "How long a rank waits for one whose heartbeat has stopped, if that is less than "
+        "--distributed-timeout-minutes.",
+        above=0,
     )
 
     @property

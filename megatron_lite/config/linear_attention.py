@@ -14,13 +14,15 @@ LINEAR_SHAPE_OPTIONS = (
 @dataclass(frozen=True, kw_only=True)
 class LinearAttentionOptions(OptionGroup):
     linear_attention_layers: tuple[int, ...] = option(
-        (), "Layers, from 0, that have the gated delta rule in place of attention.", at_least=0
+        (), "The layers, counted from 0, that have linear attention (the gated delta rule).", at_least=0
     )
-    linear_num_key_heads: int = option(16, "Their heads of queries and keys.", at_least=1)
-    linear_num_value_heads: int = option(32, "Their heads of values.", at_least=1)
-    linear_key_head_dim: int = option(128, "Channels of their queries and keys.", at_least=1)
-    linear_value_head_dim: int = option(128, "Channels of their values.", at_least=1)
-    linear_conv_kernel_dim: int = option(4, "Tokens that their convolution sees.", at_least=1)
+    linear_num_key_heads: int = option(16, "The number of query and key heads in linear attention.", at_least=1)
+    linear_num_value_heads: int = option(32, "The number of value heads in linear attention.", at_least=1)
+    linear_key_head_dim: int = option(128, "The width of a query or a key in linear attention.", at_least=1)
+    linear_value_head_dim: int = option(128, "The width of a value in linear attention.", at_least=1)
+    linear_conv_kernel_dim: int = option(
+        4, "The number of tokens that linear attention's convolution sees.", at_least=1
+    )
 
     @property
     def linear_key_width(self) -> int:

@@ -12,10 +12,14 @@ class LoraConfig(OptionGroup):
     """LoRA."""
 
     lora_rank: int = option(MISSING, "Freeze the model, and train adapters of this rank.", at_least=1)
-    lora_alpha: float = option(MISSING, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0)
-    lora_dropout: float = option(0.0, "Dropout on an adapter's input.", at_least=0, below=1)
+    lora_alpha: float = option(
+        MISSING, "Scale the adapters by this divided by the rank. Default: twice the rank.", above=0
+    )
+    lora_dropout: float = option(0.0, "The rate of dropout on an adapter's input.", at_least=0, below=1)
     lora_targets: tuple[str, ...] = option(
-        (), "Projections by the end of their Hugging Face names, such as q_proj, or q. Default: all but the head."
+        (),
+        "The projections to adapt, by the end of their Hugging Face names, such as q_proj, or q. Default: all but the "
+        "head.",
     )
     # Where a run adds tokens: the embedding and the head by name, each with the row from which on it is trained.
     trained_rows: Mapping[str, int] = field(default_factory=dict)

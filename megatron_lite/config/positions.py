@@ -11,33 +11,49 @@ class PositionOptions(OptionGroup):
     max_position_embeddings: int = option(2048, "The longest context that the model is meant for.", at_least=1)
     position_embedding_type: str = option(
         "rope",
-        "Rotate queries and keys, or add a learned row for each position.",
+        "rope rotates queries and keys, and learned_absolute adds a learned row for each position.",
         choices=("rope", "learned_absolute", "none"),
     )
-    rope_theta: float = option(10000.0, "Base of the rotary frequencies.", aliases=("rotary_base",), above=1)
-    rotary_percent: float = option(1.0, "The part of each head that is rotated, up to 1.", above=0)
-    rotary_interleaved: bool = option(False, "Pair neighbouring channels, and not those half a head apart.")
-    no_rope_layers: tuple[int, ...] = option((), "Layers, from 0, that rotate nothing.", at_least=0)
+    rope_theta: float = option(10000.0, "The base of RoPE's frequencies.", aliases=("rotary_base",), above=1)
+    rotary_percent: float = option(1.0, "The fraction of each head that RoPE rotates, up to 1.", above=0)
+    rotary_interleaved: bool = option(False, "Rotate neighbouring channels together, and not those half a head apart.")
+    no_rope_layers: tuple[int, ...] = option((), "The layers, counted from 0, that have no RoPE.", at_least=0)
     window_rope_theta: float | None = option(
-        None, "Layers with a sliding window take this base, and are never stretched.", above=1
+        None, "RoPE's base in the layers with a sliding window, to which --rope-scaling then does not apply.", above=1
     )
     rope_scaling: str = option(
-        "none", "How the context is stretched.", choices=("none", "linear", "llama3", "yarn", "longrope")
+        "none", "How RoPE is scaled to a longer context.", choices=("none", "linear", "llama3", "yarn", "longrope")
     )
-    rope_scaling_factor: float = option(1.0, "By how much it is stretched.", at_least=1)
-    rope_original_length: int | None = option(None, "The context before stretching (all but linear).", at_least=1)
-    rope_slow_turns: float = option(1.0, "Channels with fewer turns in that context are fully stretched.", above=0)
+    rope_scaling_factor: float = option(1.0, "The factor by which --rope-scaling stretches the context.", at_least=1)
+    rope_original_length: int | None = option(
+        None, "The context length before scaling, which llama3, yarn and longrope need.", at_least=1
+    )
+    rope_slow_turns: float = option(
+        1.0,
+        "Frequencies that turn fewer times than this in the original context are fully scaled. It is llama3's "
+        "low_freq_factor and yarn's beta_slow.",
+        above=0,
+    )
     rope_fast_turns: float | None = option(
-        None, "Channels with more turns are left alone. Default: 4 for llama3, 32 for yarn.", above=0
+        None,
+        "Frequencies that turn more times than this in the original context are not scaled. It is llama3's "
+        "high_freq_factor and yarn's beta_fast. Default: 4 and 32.",
+        above=0,
     )
-    rope_truncate: bool = option(True, "Round those two limits to whole channels (yarn).")
+    rope_truncate: bool = option(
+        True, "Under yarn, round the ends of the range of partly scaled frequencies to whole channels."
+    )
     rope_attention_factor: float | None = option(
-        None, "Scales cos and sin (yarn, longrope). Default: from the factor.", above=0
+        None,
+        "Under yarn and longrope, multiply cos and sin by this. Default: derived from --rope-scaling-factor.",
+        above=0,
     )
     rope_short_factors: tuple[float, ...] = option(
-        (), "Each pair's stretch in a run whose samples fit the original context (longrope).", above=0
+        (), "Under longrope, each frequency's scaling in a run whose samples fit the original context.", above=0
     )
-    rope_long_factors: tuple[float, ...] = option((), "Each pair's stretch in a run with longer samples.", above=0)
+    rope_long_factors: tuple[float, ...] = option(
+        (), "Under longrope, each frequency's scaling in a run with longer samples.", above=0
+    )
 
     @property
     def fast_turns(self) -> float:

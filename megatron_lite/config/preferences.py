@@ -19,18 +19,23 @@ class PreferenceConfig(OptionGroup):
     """Preferences."""
 
     objective: str = option(
-        SFT, "All but sft read pairs of a chosen and a rejected answer.", choices=(SFT, DPO, "simpo", "orpo")
+        SFT,
+        "The loss. sft is the cross-entropy of targets, and the others read pairs of a chosen and a rejected answer.",
+        choices=(SFT, DPO, "simpo", "orpo"),
     )
     chosen_field: str = option("chosen", "The key or column that holds the better answer.")
-    rejected_field: str = option("rejected", "The same for the worse.")
+    rejected_field: str = option("rejected", "The key or column that holds the worse answer.")
     preference_beta: float = option(
-        0.1, "Scales the rewards, or in ORPO weighs the odds ratio's loss.", aliases=("beta", "dpo_beta"), above=0
+        0.1,
+        "The beta that scales the rewards, or in ORPO weighs the odds ratio's loss.",
+        aliases=("beta", "dpo_beta"),
+        above=0,
     )
     dpo_loss_type: tuple[str, ...] = option(
         ("sigmoid",), f"One or more of TRL's losses: {', '.join(DPO_LOSS_TYPES)}.", aliases=("loss_type",)
     )
     dpo_loss_weights: tuple[float, ...] = option(
-        (), "A weight for each of those. Default: 1.", aliases=("loss_weights",), at_least=0
+        (), "A weight for each loss of --dpo-loss-type. Default: 1 for each.", aliases=("loss_weights",), at_least=0
     )
     preference_label_smoothing: float = option(
         0.0,
@@ -42,7 +47,9 @@ class PreferenceConfig(OptionGroup):
     discopop_tau: float = option(0.05, "The temperature at which discopop blends its two losses.", above=0)
     simpo_gamma: float = option(0.5, "The margin of rewards that SimPO aims for.", at_least=0)
     reference_model: str | None = option(
-        None, "DPO's reference, or where it has moved to. Default: the model that the run began with.", is_local=True
+        None,
+        "DPO's reference model, or its new place if it has moved. Default: the model that the run began with.",
+        is_local=True,
     )
 
     @property

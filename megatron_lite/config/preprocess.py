@@ -25,7 +25,7 @@ class PreprocessConfig(FieldsConfig, ReadingConfig, TokenizerConfig):
     append_eod: bool = option(False, "End every document with the tokenizer's end-of-sequence token.")
     add_special_tokens: bool = option(True, "Keep the tokens that the tokenizer puts around a text, such as BOS.")
     tokenizer_hf_no_include_special_tokens: bool = option(False, "Megatron's name for --no-add-special-tokens.")
-    workers: int | None = option(None, "Threads that tokenize. Default: all cores.", at_least=1)
+    workers: int | None = option(None, "The number of threads that tokenize. Default: one for each core.", at_least=1)
     dataset_impl: str = option("mmap", "Megatron's name for the file format, of which there is one.", choices=("mmap",))
 
     def check(self) -> None:

@@ -13,17 +13,21 @@ class ReadingConfig(OptionGroup):
 
     input_format: str | None = option(
         None,
-        "Default: by extension, and JSON without a known one. json and jsonl both take lines and arrays.",
+        "The format of the files. json and jsonl both take lines and arrays. Default: by the extension, or else JSON.",
         choices=("jsonl", "json", "text", "csv", "tsv", "parquet"),
     )
-    input_encoding: str | None = option(None, "Such as cp1252. UTF-8, UTF-16 and UTF-32 need no naming.")
+    input_encoding: str | None = option(
+        None, "The encoding of the files, such as cp1252. UTF-8, UTF-16 and UTF-32 are detected."
+    )
     text_unit: str | None = option(
-        None, "What makes a document of plain text. Default: file.", choices=("file", "paragraph", "line")
+        None, "The unit of plain text that makes one document. Default: file.", choices=("file", "paragraph", "line")
     )
     csv_delimiter: str | None = option(
-        None, "One character, or tab. Default: whichever of , ; | and tab the header has."
+        None, "The character between cells, or the word tab. Default: whichever of , ; | and tab the header has."
     )
-    csv_quotes: bool = option(True, "Double quotes enclose cells of CSV and TSV. Without this, they are plain text.")
+    csv_quotes: bool = option(
+        True, "Let double quotes enclose cells of CSV and TSV. Without this, they are plain text."
+    )
     skip_bad_records: bool = option(False, "Count and report records that cannot be read, and go on.")
 
     def check(self) -> None:

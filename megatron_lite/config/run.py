@@ -69,29 +69,38 @@ class RunConfig(OptionGroup):
 
     seq_length: int | None = option(
         None,
-        "Tokens in a pretraining sample. Default: a Llama's context up to 2048, or 512 in a T5's source.",
+        "The number of tokens in a pretraining sample. Default: a decoder's context up to 2048, or 512 in a T5's "
+        "source.",
         at_least=1,
     )
-    micro_batch_size: int = option(1, "Samples in one forward pass.", at_least=1)
+    micro_batch_size: int = option(1, "The number of samples in one forward pass.", at_least=1)
     global_batch_size: int | None = option(
         None,
-        f"Samples in one step. Default: {DEFAULT_GLOBAL_BATCH}, rounded up to a multiple of micro-batch x DP.",
+        f"The number of samples in one step. Default: {DEFAULT_GLOBAL_BATCH}, rounded up to a multiple of "
+        "micro-batch x DP.",
         at_least=1,
     )
     rampup_batch_size: tuple[int, ...] = option(
-        (), "FIRST INCREMENT SAMPLES: the global batch grows to its full size over that many samples.", at_least=1
+        (),
+        "Give FIRST INCREMENT SAMPLES. The global batch grows from FIRST to its full size in such increments, over "
+        "that many samples.",
+        at_least=1,
     )
     step_batch_size_schedule: tuple[str, ...] = option(
-        (), "TOKENS:SIZE ...: the global batch from each count of tokens on, as in 0:16 2.4B:320. The last is the full."
+        (),
+        "Entries of TOKENS:SIZE, which give the global batch from each count of tokens on, as in 0:16 2.4B:320. The "
+        "last is the full size.",
     )
     eval_micro_batch_size: int | None = option(
-        None, "Samples in a pass of evaluation. Default: as in training.", at_least=1
+        None, "The number of samples in one forward pass of an evaluation. Default: --micro-batch-size.", at_least=1
     )
     train_iters: int | None = option(None, "The run's length in steps. Default: one epoch.", at_least=0)
     train_samples: int | None = option(None, "The run's length in samples.", at_least=1)
     train_tokens: int | None = option(None, "A pretraining run's length in tokens.", at_least=1)
     train_epochs: float | None = option(None, "The run's length in passes over the training data.", above=0)
-    seed: int = option(1234, "Decides the initial weights, the sample order and dropout.", at_least=0, below=2**63)
+    seed: int = option(
+        1234, "The seed of the initial weights, the order of samples and dropout.", at_least=0, below=2**63
+    )
     accumulation_steps: int | None = None  # what a DeepSpeed JSON fixes, while the planner has yet to choose DP
 
     mutually_exclusive = (
@@ -153,36 +162,41 @@ class RunConfig(OptionGroup):
 class OutputConfig(OptionGroup):
     """Logs and evaluation."""
 
-    log_interval: int = option(10, "Steps between progress lines and metrics.", at_least=1)
+    log_interval: int = option(10, "Print a progress line and write metrics every this many steps.", at_least=1)
     log_layer_grad_norms: bool = option(False, "Add the gradient norm of each layer to the metrics.")
-    eval_interval: int = option(1000, "Steps between evaluations. There is also one at the end.", at_least=1)
+    eval_interval: int = option(1000, "Evaluate every this many steps, and at the end.", at_least=1)
     eval_interval_epochs: float | None = option(
-        None, "The same as a share of an epoch.", aliases=("val_check_interval",), above=0
+        None, "Evaluate every this many epochs, which may be a fraction.", aliases=("val_check_interval",), above=0
     )
     zero_shot_evaluation: bool = option(False, "Also evaluate before the first step.")
     eval_iters: int = option(
         100,
-        "The most global batches in an evaluation; finetune reads all unless told. 0 turns evaluation off.",
+        "The most global batches that an evaluation reads. 0 turns evaluation off. finetune reads all unless this is "
+        "given.",
         at_least=0,
     )
     tensorboard_dir: str | None = option(None, "Write TensorBoard events to this folder.", is_local=True)
-    tensorboard_queue_size: int = option(1000, "Events that may wait to be written, for up to 30 s.", at_least=1)
-    log_timers_to_tensorboard: bool = option(False, "Add the seconds of each part of a step.")
-    log_batch_size_to_tensorboard: bool = option(False, "Add the global batch size.")
-    log_validation_ppl_to_tensorboard: bool = option(True, "Add the perplexity of each evaluation.")
+    tensorboard_queue_size: int = option(
+        1000, "The number of TensorBoard events that may wait to be written, for up to 30 s.", at_least=1
+    )
+    log_timers_to_tensorboard: bool = option(False, "Also write the seconds of each part of a step to TensorBoard.")
+    log_batch_size_to_tensorboard: bool = option(False, "Also write the global batch size to TensorBoard.")
+    log_validation_ppl_to_tensorboard: bool = option(True, "Also write each evaluation's perplexity to TensorBoard.")
     metrics_file: str | None = option(
-        None, "Write one line of JSON for each logged step and each evaluation.", is_local=True
+        None, "Write a line of JSON to this file for each logged step and each evaluation.", is_local=True
     )
     wandb_project: str | None = option(None, "Also log to this Weights & Biases project.")
-    wandb_exp_name: str | None = option(None, "The run's name there.")
-    wandb_save_dir: str | None = option(None, "Its local folder. Default: ./wandb.", is_local=True)
-    wandb_offline: bool = option(False, "Only write that folder, for `wandb sync` to upload later.")
+    wandb_exp_name: str | None = option(None, "The run's name in Weights & Biases.")
+    wandb_save_dir: str | None = option(None, "The local folder of Weights & Biases. Default: ./wandb.", is_local=True)
+    wandb_offline: bool = option(
+        False, "Only write the local folder of Weights & Biases, for `wandb sync` to upload later."
+    )
     profile: bool = option(False, "Write a PyTorch trace of some steps, for Perfetto or chrome://tracing.")
     profile_step_start: int = option(3, "The first step in the trace.", at_least=1)
     profile_step_end: int | None = option(None, "The last step in the trace. Default: the first.", at_least=1)
     profile_ranks: tuple[int, ...] = option((0,), "The ranks that write a trace.", at_least=0)
     profile_dir: str | None = option(
-        None, "Where traces go. Default: --tensorboard-dir, or else ./profiles.", is_local=True
+        None, "The folder for traces. Default: --tensorboard-dir, or else ./profiles.", is_local=True
     )
 
     mutually_exclusive = (("eval_interval", "eval_interval_epochs"),)

@@ -16,8 +16,8 @@ class ChatConfig(OptionGroup):
 
     chat_template: str | None = option(
         None,
-        "In place of the tokenizer's: a Jinja file, the template itself, or a model that has it. It is saved with "
-        "the model.",
+        "Use this chat template in place of the tokenizer's: a Jinja file, the template itself, or a model that has "
+        "it. It is saved with the model.",
     )
 
 
@@ -31,12 +31,14 @@ class PromptConfig(ReadingConfig):
         aliases=("text_column", "prompt_field"),
     )
     messages_field: str | None = option(
-        None, "Records are chats, with roles and contents under this key. The usual keys need no flag."
+        None,
+        "The key under which each record holds a chat's messages. messages, conversations and conversation need no "
+        "flag.",
     )
-    source_prefix: str = option("", "Goes before every source, as 'summarize: ' does for T5.")
-    source_suffix: str = option("", "Goes after every source, and stays when the source is cut.")
+    source_prefix: str = option("", "Put this text before every source, such as 'summarize: ' for T5.")
+    source_suffix: str = option("", "Put this text after every source. It stays when the source is cut.")
     max_source_length: int = option(
-        512, "Tokens, at which a source is cut. generate cuts only if this is given.", at_least=2
+        512, "Cut a source at this many tokens. generate cuts only if this is given.", at_least=2
     )
 
 
@@ -45,23 +47,35 @@ class SftDataConfig(PromptConfig):
     """Examples."""
 
     train_data: tuple[str, ...] = option(
-        (), "Files, folders or globs of records, or WEIGHT NAME WEIGHT NAME ... Without any, the run only evaluates."
+        (),
+        "Files, folders or globs of records to train on, or WEIGHT NAME WEIGHT NAME ... Without any, the run only "
+        "evaluates.",
     )
-    valid_data: tuple[str, ...] = option((), "The same for validation, without weights. Each name gets its own loss.")
-    test_data: tuple[str, ...] = option((), "The same for a test at the end.")
+    valid_data: tuple[str, ...] = option(
+        (), "Files, folders or globs of records for validation, without weights. Each name gets its own loss."
+    )
+    test_data: tuple[str, ...] = option((), "Files, folders or globs of records for a test at the end.")
     packing: bool | None = option(
-        None, "Lay a step's examples end to end, in balanced rows. Default: on, where that leaves the result as it is."
+        None,
+        "Pack a step's examples end to end into balanced rows, in place of padding them. Default: on, where that "
+        "leaves the result as it is.",
     )
     target_field: str = option("target", "The key or column that holds the target.", aliases=("summary_column",))
-    eval_target_field: str | None = option(None, "Its name in the validation and test records, if that differs.")
+    eval_target_field: str | None = option(
+        None, "The key or column of the target in the validation and test records, if it differs from --target-field."
+    )
     max_train_examples: int | None = option(
-        None, "Train on only the first so many, of each source that has a weight.", at_least=1
+        None, "Train on only this many first examples. In a mix with weights, that holds for each source.", at_least=1
     )
-    max_eval_examples: int | None = option(None, "The same for validation and for the test.", at_least=1)
+    max_eval_examples: int | None = option(
+        None, "Use at most this many examples for validation, and as many for the test.", at_least=1
+    )
     n_dataset_fractions: int | None = option(
-        None, "Deal the training examples into this many, by the seed.", at_least=1
+        None, "Split the training examples into this many parts, by the seed, and train on one.", at_least=1
     )
-    train_fraction_number: int | None = option(None, "The one to train on, counted from 0.", at_least=0)
+    train_fraction_number: int | None = option(
+        None, "The part of --n-dataset-fractions to train on, counted from 0.", at_least=0
+    )
 
     def check(self) -> None:
         super().check()
@@ -93,18 +107,30 @@ class SftDataConfig(PromptConfig):
 class InstructionConfig(OptionGroup):
     """Instruction tasks (in place of --train-data)."""
 
-    data_dir: str | None = option(None, "Holds TASK/DATASET/ with train.json, dev.json, test.json and labels.json.")
-    task_config_dir: str | None = option(None, "Holds train_tasks.json, dev_tasks.json and test_tasks.json.")
-    instruction_file: str | None = option(None, "Each task's instructions.")
+    data_dir: str | None = option(
+        None, "The folder that holds TASK/DATASET/ with train.json, dev.json, test.json and labels.json."
+    )
+    task_config_dir: str | None = option(
+        None, "The folder that holds train_tasks.json, dev_tasks.json and test_tasks.json."
+    )
+    instruction_file: str | None = option(None, "The JSON file with each task's instructions.")
     instruction_strategy: str = option(
-        "single", "The task's first instruction, or a seeded choice for each record.", choices=("single", "multiple")
+        "single",
+        "single uses each task's first instruction, and multiple a seeded choice for each record.",
+        choices=("single", "multiple"),
     )
     add_task_name: bool = option(False, "Start each prompt with its task.")
     add_dataset_name: bool = option(False, "Name the dataset in each prompt.")
-    common_dataset_name: str | None = option(None, "Give every dataset this name there.")
-    max_num_instances_per_task: int = option(10000, "A seeded sample of this many from each dataset.", at_least=1)
-    max_num_instances_per_eval_task: int = option(200, "The same for validation. A test is never capped.", at_least=1)
-    over_sampling: bool = option(False, "Repeat a smaller training set until it reaches the cap.")
+    common_dataset_name: str | None = option(None, "Under --add-dataset-name, give every dataset this name.")
+    max_num_instances_per_task: int = option(
+        10000, "Train on a seeded sample of at most this many examples from each dataset.", at_least=1
+    )
+    max_num_instances_per_eval_task: int = option(
+        200,
+        "Validate on a seeded sample of at most this many examples from each dataset. A test reads all.",
+        at_least=1,
+    )
+    over_sampling: bool = option(False, "Repeat a smaller training set until it reaches --max-num-instances-per-task.")
 
     def check(self) -> None:
         if self.changed_options():

@@ -26,8 +26,8 @@ class SpanCounts:
 class SpanCorruptionConfig(OptionGroup):
     """Span corruption."""
 
-    noise_density: float = option(0.15, "The share of tokens that are masked.", above=0, below=1)
-    mean_noise_span_length: float = option(3.0, "Masked tokens in a span, on average.", at_least=1)
+    noise_density: float = option(0.15, "The fraction of tokens that are masked.", above=0, below=1)
+    mean_noise_span_length: float = option(3.0, "The mean number of tokens in a masked span.", at_least=1)
 
     def counts(self, seq_length: int) -> SpanCounts:
         """For the longest window whose corrupted form fits the encoder."""

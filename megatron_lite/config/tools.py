@@ -16,11 +16,15 @@ class GenerateConfig(OptionGroup):
 
     load: str = option(MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
     prompt: tuple[str, ...] = option((), "One prompt or several.")
-    input: tuple[str, ...] = option((), "In place of that: files of records, of which --source-field is the prompt.")
+    input: tuple[str, ...] = option(
+        (), "Files of records to take the prompts from, in place of --prompt. See --source-field."
+    )
     chat: bool = option(False, "Give each prompt as a user's turn, through the chat template.")
-    output: str | None = option(None, "Write JSON Lines with source and prediction here, in place of printing.")
-    micro_batch_size: int = option(8, "Prompts at a time on each replica.", aliases=("batch_size",), at_least=1)
-    seed: int = option(1234, "Decides what is sampled.", at_least=0, below=2**63)
+    output: str | None = option(None, "Write JSON Lines with source and prediction to this file, in place of printing.")
+    micro_batch_size: int = option(
+        8, "The number of prompts that each replica answers at a time.", aliases=("batch_size",), at_least=1
+    )
+    seed: int = option(1234, "The seed of sampling.", at_least=0, below=2**63)
 
     def check(self) -> None:
         require(bool(self.prompt) != bool(self.input), "Give either --prompt TEXT or --input FILE.")
@@ -33,11 +37,13 @@ class HarnessConfig(OptionGroup):
     load: str = option(
         MISSING, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.", aliases=("pretrained",)
     )
-    micro_batch_size: int = option(8, "Requests at a time on each replica.", aliases=("batch_size",), at_least=1)
+    micro_batch_size: int = option(
+        8, "The number of requests that each replica answers at a time.", aliases=("batch_size",), at_least=1
+    )
     max_length: int | None = option(
         None, "The most tokens that the model reads at once. Default: its context, or else 2,048.", at_least=1
     )
-    seed: int = option(1234, "Decides what is sampled.", at_least=0, below=2**63)
+    seed: int = option(1234, "The seed of sampling.", at_least=0, below=2**63)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,14 +52,20 @@ class TasksConfig(OptionGroup):
 
     tasks: tuple[str, ...] = option(MISSING, "Names of tasks or groups, patterns of names, or YAML files.")
     include_path: tuple[str, ...] = option((), "Folders with YAML files of your own tasks.")
-    num_fewshot: int | None = option(None, "Solved examples before each question. Default: the task's.", at_least=0)
-    limit: float | None = option(None, "Score only this many examples of a task, or below 1 this share.", above=0)
+    num_fewshot: int | None = option(
+        None, "The number of solved examples before each question. Default: the task's.", at_least=0
+    )
+    limit: float | None = option(
+        None, "Score only this many examples of a task. A value below 1 is a fraction of them.", above=0
+    )
     apply_chat_template: bool = option(False, "Give each question as a chat, through the chat template.")
-    system_instruction: str | None = option(None, "A text before each question; in a chat, the system's message.")
-    gen_kwargs: str | None = option(None, "Overrides the tasks' generation options, as in max_gen_toks=64,num_beams=2.")
+    system_instruction: str | None = option(
+        None, "Put this text before each question. In a chat it is the system's message."
+    )
+    gen_kwargs: str | None = option(None, "Override the tasks' generation options, as in max_gen_toks=64,num_beams=2.")
     confirm_run_unsafe_code: bool = option(False, "Allow tasks that run the code which the model writes.")
     output: str | None = option(None, "Write the harness's results to this JSON file.")
-    log_samples: bool = option(False, "Add each example with its requests and answers to that file.")
+    log_samples: bool = option(False, "Add each example with its requests and answers to --output.")
 
     def check(self) -> None:
         require(self.output or not self.log_samples, "--log-samples needs --output.")
@@ -64,15 +76,24 @@ class ConvertConfig(OptionGroup):
     """Conversion."""
 
     load: str | None = option(None, "A run's folder, one checkpoint, a Hugging Face folder or a hub model.")
-    average: tuple[str, ...] = option((), "In place of that: several such models, whose weights are averaged.")
-    save: str = option(MISSING, "A new or empty folder.")
+    average: tuple[str, ...] = option((), "Convert the mean of these models' weights, in place of --load.")
+    save: str = option(MISSING, "The folder to write, which must be new or empty.")
     to: str = option(
-        MISSING, "The format. peft is LoRA adapters alone, which the others merge in.", choices=("hf", "native", "peft")
+        MISSING,
+        "The format to write. peft writes LoRA adapters alone, and the others merge them into the weights.",
+        choices=("hf", "native", "peft"),
     )
-    dtype: str | None = option(None, "Default: the source's.", choices=(*_PRECISIONS.values(), *_PRECISIONS))
+    dtype: str | None = option(
+        None,
+        "The precision of the written weights. Default: that of the source.",
+        choices=(*_PRECISIONS.values(), *_PRECISIONS),
+    )
     max_shard_size: str = option("5GB", "The size of an output file, unless one tensor is larger.")
     verify: bool = option(False, "Compare logits and ids with transformers, which holds the model in memory in fp32.")
-    mtp_source: str | None = option(None, "Where the model now is whose multi-token prediction heads an export copies.")
+    mtp_source: str | None = option(
+        None,
+        "The model from which an export copies the heads for multi-token prediction, if it has moved since training.",
+    )
     drop_mtp: bool = option(False, "Leave out the heads for multi-token prediction.")
 
     mutually_exclusive = (("mtp_source", "drop_mtp"), ("load", "average"))
@@ -118,10 +139,12 @@ class InspectConfig(OptionGroup):
 
     document: int | None = option(None, "Show this document, counted from 0.", at_least=0)
     step: int | None = option(None, "Show the samples of this step, counted from 1. Give the run's flags.", at_least=1)
-    ids: bool = option(False, "Show those as token ids, not as text.")
+    ids: bool = option(False, "Show a document or a step's samples as token ids, not as text.")
     show_loss: bool = option(True, "Score the step's samples with a checkpoint of the run, under the flags' layout.")
     loss_checkpoint: str | None = option(
-        None, "The weights to score them with. Default: the run's latest checkpoint up to that step.", is_local=True
+        None,
+        "The weights with which to score the step's samples. Default: the run's latest checkpoint up to that step.",
+        is_local=True,
     )
 
     mutually_exclusive = (("document", "step"),)
@@ -142,4 +165,6 @@ class InspectConfig(OptionGroup):
 class InspectExamplesConfig(OptionGroup):
     """Which examples to show."""
 
-    example: tuple[int, ...] = option((0,), "Their numbers in each split, counted from 0.", at_least=0)
+    example: tuple[int, ...] = option(
+        (0,), "The numbers of the examples to show in each split, counted from 0.", at_least=0
+    )
