@@ -1,1 +1,1 @@
-"""One module per command. Argument parsing ends here."""
+"""One module for each command, which resolves its flags and calls the library."""

@@ -22,6 +22,7 @@ from megatron_lite.distributed.mesh import Group
 from megatron_lite.generation.transformers_check import comparison_length, encoding_fault, logit_error
 from megatron_lite.models.huggingface_wrappers import unwrapped
 from megatron_lite.training.model_source import ModelSource
+from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.files import read_json
 from megatron_lite.utils.machine import require_extra
@@ -59,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
     stored = replace(stored, record=replace(record, adapter=stored.record.adapter), tokenizer_files=tokenizer_files)
     for notice in (*settings.notices, *models.notices):
         if notice not in carried_notices(opened.record):  # the export says what becomes of those tensors
-            print(f"note: {notice}")
+            say(f"note: {notice}")
     has_other_tensors = settings.model.keep_tokens or models.has_added_tensors or models.grown_from or config.average
     is_unchanged = not (has_other_tensors or changed_options(source.record, record))
     checks_source = config.verify and is_unchanged and _transformers_opens(source)
@@ -79,15 +80,15 @@ def main(argv: Sequence[str]) -> None:
         notices = _EXPORTS[config.to](stored, destination, precision, config.shard_bytes)
     tokenizer_note = "" if has_tokenizer(tokenizer_files) else " It has no tokenizer; --tokenizer adds one."
     origin = f"the mean of {', '.join(str(each.folder) for each in inputs)}" if config.average else stored.folder
-    print(f"Wrote {destination} from {origin}, in {precision}.{tokenizer_note}")
+    say(f"Wrote {destination} from {origin}, in {precision}.{tokenizer_note}")
     for notice in notices:
-        print(f"note: {notice}")
+        say(f"note: {notice}")
     if config.verify:
         result = open_model(str(destination))
         compared = _verify_ids(config, source, result, models.tokenizer)
         _verify(config, stored, result, errors)
         if compared:
-            print(f"The ids of a few texts are AutoTokenizer's for {' and '.join(compared)}.")
+            say(f"The ids of a few texts are AutoTokenizer's for {' and '.join(compared)}.")
 
 
 def _with_carried(stored: StoredModel, config: ConvertConfig) -> StoredModel:
@@ -97,7 +98,7 @@ def _with_carried(stored: StoredModel, config: ConvertConfig) -> StoredModel:
     flag = "--drop-mtp" if config.drop_mtp else "--mtp-source"
     require(config.to != "peft", f"--to peft writes the adapters alone. Drop {flag}.")
     if stored.record.carried is None:
-        print(f"note: {flag} has no effect, as the model has no heads for multi-token prediction.")
+        say(f"note: {flag} has no effect, as the model has no heads for multi-token prediction.")
         return stored
     carried = None if config.mtp_source is None else {**stored.record.carried, "source": source_name(config.mtp_source)}
     record = replace(stored.record, carried=carried)
@@ -125,7 +126,7 @@ def _verify(config: ConvertConfig, source: StoredModel, result: StoredModel, err
         errors["the export"] = _checked_error(
             source if config.precision in (None, "fp32") else result, result, torch.float32
         )
-    print(
+    say(
         f"Verified: over {comparison_length(source):,} tokens, the logits differ from transformers' for "
         f"{' and '.join(errors)} by at most {max(errors.values()):.1e} of the largest logit."
     )
@@ -142,7 +143,7 @@ def _verify_ids(config: ConvertConfig, source: StoredModel, result: StoredModel,
             if stored.files[0].name == "vocab.json" and stored.settings.class_name in (GPT2_CLASS, QWEN_CLASS):
                 splits_alike = encoding_fault(stored, folder, add_special_tokens=False) is None
                 require(splits_alike, f"Verification failed: {fault}")
-            print(f"note: {fault} Training follows {stored.files[0].name} itself, which transformers may rebuild.")
+            say(f"note: {fault} Training follows {stored.files[0].name} itself, which transformers may rebuild.")
         else:
             compared.append("the source")
     if config.to != "native" and (exported := own_tokenizer(result)):

@@ -8,6 +8,7 @@ from megatron_lite.config.commands import MERGE
 from megatron_lite.config.data import MASK_SUFFIX
 from megatron_lite.data.indexed.dataset import IndexedDataset, find_prefix
 from megatron_lite.data.indexed.merge import merge
+from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
 
@@ -23,9 +24,9 @@ def main(argv: Sequence[str]) -> None:
         os.path.realpath(f"{output}.idx") not in [os.path.realpath(f"{prefix}.idx") for prefix in prefixes],
         f"--output-prefix {output} is also an input, perhaps from an earlier merge. Delete it, or choose another name.",
     )
-    merge(prefixes, output, print)
+    merge(prefixes, output, say)
     merged = IndexedDataset(output)
-    print(
+    say(
         f"Wrote {output}.bin and .idx from {len(prefixes):,} corpora: "
         f"{len(merged):,} documents, {len(merged.tokens):,} tokens."
     )

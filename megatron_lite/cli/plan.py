@@ -14,6 +14,7 @@ from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.planning.timeline_svg import write_timeline
 from megatron_lite.training.model_source import named_model, pretraining_command
 from megatron_lite.training.teacher import TEACHER_IS_UNPLANNED
+from megatron_lite.utils.console import say
 from megatron_lite.utils.errors import require
 
 _HEADER = (
@@ -36,17 +37,14 @@ def main(argv: Sequence[str]) -> None:
     pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])
     plans = rank_layouts(model, settings, cluster.top, pinned)
     for notice in (*settings.notices, *notices):
-        print(notice)
-    print(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
+        say(notice)
+    say(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
+    mfu_per_token = (model.flops_per_token() or 0) / cluster.gpu_spec.flops
     for plan in plans:
-        print(
-            _row(
-                plan, tokens / cluster.gpus / plan.time.seconds, (model.flops_per_token() or 0) / cluster.gpu_spec.flops
-            )
-        )
+        say(_row(plan, tokens / cluster.gpus / plan.time.seconds, mfu_per_token))
     is_gpt = settings.defaults.megatron_defaults and not model.is_encoder_decoder
     command = PRETRAIN_GPT if is_gpt else pretraining_command(type(model))
-    print(f"\n{_command(plans[0], settings, command.script)}")
+    say(f"\n{_command(plans[0], settings, command.script)}")
     if cluster.timeline:
         write_timeline(cluster.timeline, step_timeline(plans[0].candidate, cluster), plans[0].candidate.layout)
 

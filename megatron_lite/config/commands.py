@@ -77,7 +77,7 @@ _NOT_IN_FINETUNING = {
 
 
 def _with_demo_defaults(values: Values) -> Values:
-    """Without data, pretraining is a short demonstration on the built-in sample."""
+    """Adds the defaults of the short demonstration on the built-in sample, if no data is named."""
     if any(values.get(name) for name in (*DATA_OPTIONS, "train_data", "valid_data")):
         return values
     demo: Values = {"lr": 3e-3, "split": "95,5,0", "seq_length": 128}
@@ -91,7 +91,7 @@ def _with_demo_defaults(values: Values) -> Values:
 
 
 def _with_finetuning_defaults(values: Values) -> Values:
-    """Fine-tuning evaluates on every example, and without any to train on it only evaluates."""
+    """Adds fine-tuning's defaults: it evaluates on every example, and without any to train on it only evaluates."""
     for name, instead in _NOT_IN_FINETUNING.items():
         require(name not in values, f"{flag_name(name)} does not apply, as examples differ in length. Use {instead}.")
     values = {"eval_iters": sys.maxsize, **values}
@@ -105,7 +105,7 @@ def _with_finetuning_defaults(values: Values) -> Values:
 
 
 def _without_weights_or_gpus(values: Values) -> Values:
-    """FP8 has no bearing on the samples, and a dry run would hold it to a GPU's rules."""
+    """Makes a command plan as a dry run does. It drops the FP8 flags, which would be held to a GPU's rules."""
     return {name: value for name, value in values.items() if name not in FP8_OPTIONS} | {"dry_run": True}
 
 

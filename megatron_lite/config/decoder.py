@@ -157,7 +157,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
 
     @property
     def output_init_std(self) -> float:
-        """It is smaller for projections into the residual stream, whose variance would otherwise grow with depth."""
+        """Returns the smaller deviation of projections into the residual stream, whose variance grows with depth."""
         return self.init_method_std / math.sqrt(2 * self.num_layers)
 
     @property
@@ -215,7 +215,7 @@ class DecoderConfig(ExpertOptions, LinearAttentionOptions, LatentAttentionOption
 
     @classmethod
     def fitted_preset(cls, preset: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """With fewer layers than the preset, the model has its first ones."""
+        """Returns a preset's options. A model with fewer layers than the preset has its first ones."""
         own = preset.get("num_layers", 0)
         count, values = given.get("num_layers", own), dict(preset)
         for name in (name for name in _LAYER_LISTS if preset.get(name) and name not in given):

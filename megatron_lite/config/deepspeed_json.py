@@ -1,4 +1,4 @@
-"""A DeepSpeed JSON is another way to give flags, under either engine."""
+"""Reads a DeepSpeed JSON as flags, which apply with or without --deepspeed."""
 
 import math
 from collections import Counter
@@ -106,7 +106,7 @@ class _Merge:
         self.keys = set(self.unread)
 
     def take(self, key: str, kind: type) -> Any:
-        """None if the key is missing or "auto"."""
+        """Returns a key's value and marks it as read. Returns None if it is missing or "auto"."""
         value = self.unread.pop(key, "auto")
         if value == "auto":
             return None
@@ -196,7 +196,7 @@ def _read_optimizer(merge: _Merge) -> None:
 
 
 def _read_rate(merge: _Merge, scheduler: str | None) -> None:
-    """Without a peak of its own, WarmupLR rises to the optimizer's rate, but WarmupDecayLR to a fixed one."""
+    """Sets --lr. Without warmup_max_lr, WarmupLR rises to the optimizer's rate, but WarmupDecayLR to a fixed one."""
     key, names_peak = "optimizer.params.lr", "scheduler.params.warmup_max_lr" in merge.keys
     lr = merge.take(key, float)
     if not names_peak and scheduler != "WarmupDecayLR":
@@ -209,7 +209,7 @@ def _read_rate(merge: _Merge, scheduler: str | None) -> None:
 
 
 def _read_file(path: str) -> dict[str, Any]:
-    """DeepSpeed reads Hjson, which allows comments and trailing commas, and refuses a key that is given twice."""
+    """Reads the file as DeepSpeed does: as Hjson, with comments and trailing commas, but no repeated key."""
     import hjson  # here, so that a job without such a file runs without it
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

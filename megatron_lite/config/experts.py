@@ -163,7 +163,7 @@ def layer_freq(has_experts: list[bool]) -> str:
 
 
 def _evaluated(node: ast.expr) -> Any:
-    """Megatron takes a Python expression. This reads its lists, sums and repeats, and runs nothing."""
+    """Evaluates the lists, sums and repeats of a Python expression, as Megatron's flags have, and runs no code."""
     if not isinstance(node, ast.BinOp):
         return ast.literal_eval(node)
     left, right = _evaluated(node.left), _evaluated(node.right)

@@ -94,7 +94,7 @@ def documented_flags(groups: Sequence[type[OptionGroup]]) -> Iterator[tuple[str,
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Scalars stay text, so that they mean what they mean on the command line: YAML reads 010 as eight."""
+    """Loads YAML's scalars as text, so that they mean what they do on the command line. YAML reads 010 as eight."""
 
     def construct_scalar(self, node: Any) -> Any:
         return None if not node.style and node.value.lower() in ("", "~", "null") else node.value
@@ -180,7 +180,7 @@ class _Parser(argparse.ArgumentParser):
         return own, others
 
     def split_mapping(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], Words]:
-        """Does what `split` does, for a file's or a program's values."""
+        """Returns those of a file's or a program's values that are this parser's flags, and the other flags."""
         own: dict[str, Any] = {}
         others: Words = {}
         for key, value in settings.items():

@@ -112,7 +112,7 @@ class LayoutConfig(OptionGroup):
 
     @property
     def edp_shard(self) -> int:
-        """Counts those of them that lie as close together as the ranks that shard a dense weight."""
+        """Counts the ranks that shard the same experts. They are as close as those that shard a dense weight."""
         return math.gcd(self.edp, -(-self.dp_shard * self.tp // self.ep))
 
     @property

@@ -64,7 +64,7 @@ class PositionOptions(OptionGroup):
         return self.position_embedding_type == "learned_absolute"
 
     def check_rope(self, channels: int) -> None:
-        """`channels` is how many of a head's are rotated."""
+        """Checks RoPE's options, for a head of which that many `channels` are rotated."""
         require(self.rotary_percent <= 1, f"--rotary-percent is {self.rotary_percent}, but must be at most 1.")
         require(
             channels > 0 and channels % 2 == 0,

@@ -46,7 +46,7 @@ class PreprocessConfig(FieldsConfig, ReadingConfig, TokenizerConfig):
         return self.add_special_tokens and not self.tokenizer_hf_no_include_special_tokens
 
     def output_prefixes(self) -> list[str]:
-        """One for each key; or, with fields, the tokens' and their loss mask's."""
+        """Returns a prefix for each key, or with --fields those of the tokens and of their loss mask."""
         if self.uses_fields:
             return [self.prefix_for("fields"), self.prefix_for("fields") + MASK_SUFFIX]
         return [self.prefix_for(key) for key in self.json_keys]

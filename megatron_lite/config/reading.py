@@ -50,7 +50,7 @@ class ReadingConfig(OptionGroup):
         return "\t" if self.csv_delimiter in ("tab", r"\t") else self.csv_delimiter
 
     def notices(self, formats: Collection[str]) -> list[str]:
-        """For input of these formats."""
+        """Returns notices on the flags that do nothing to input of these formats, and on defaults."""
         has_text, has_table = "text" in formats, "csv" in formats or "tsv" in formats
         remarks = {
             "Each text file became one document. --text-unit splits them.": has_text and not self.text_unit,

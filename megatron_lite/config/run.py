@@ -46,7 +46,7 @@ class BatchSizes:
         return next((size for end, size in self.earlier if consumed < end), self.full)
 
     def steps_between(self, consumed: int, total: int) -> int:
-        """Whole steps only: a last partial batch is dropped."""
+        """Counts the steps from `consumed` samples to `total`. A last partial batch is dropped."""
         steps = 0
         for end, size in self.earlier:
             count = max(0, min(math.ceil((end - consumed) / size), (total - consumed) // size))

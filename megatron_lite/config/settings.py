@@ -194,12 +194,12 @@ class PretrainSettings(TrainingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(PretrainSettings):
-    """Its layout is not placed in a world, as the planner is to choose one."""
+    """The planner's settings, whose layout is still open."""
 
     defaults: DefaultsConfig
 
     def __post_init__(self) -> None:
-        """The rules that involve the number of ranks are left to that command."""
+        """Skips the checks that need the number of ranks, which the training command makes."""
 
 
 @dataclass(frozen=True, kw_only=True)

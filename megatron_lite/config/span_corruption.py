@@ -30,7 +30,7 @@ class SpanCorruptionConfig(OptionGroup):
     mean_noise_span_length: float = option(3.0, "The mean number of tokens in a masked span.", at_least=1)
 
     def counts(self, seq_length: int) -> SpanCounts:
-        """For the longest window whose corrupted form fits the encoder."""
+        """Returns the counts of the longest window whose corrupted form fits the encoder."""
         require(seq_length >= 3, f"--seq-length {seq_length} has no room for a token, a sentinel and EOS.")
         windows = map(self._for_window, itertools.count(2))
         return list(itertools.takewhile(lambda counts: counts.source_length <= seq_length, windows))[-1]

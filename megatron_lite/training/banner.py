@@ -1,4 +1,4 @@
-"""What a run says before it starts."""
+"""The summary of a job that is printed before its first step."""
 
 import math
 

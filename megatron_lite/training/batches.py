@@ -37,7 +37,7 @@ class HostBatch:
 
     @property
     def counts(self) -> np.ndarray:
-        """Counts what terms are divided by, in the order of `COUNTED`."""
+        """Returns the counts that divide the terms' sums, in the order of `COUNTED`."""
         has_label = self.arrays["labels"] != IGNORED_LABEL
         is_chosen = has_label & ~self.arrays.get("is_rejected", np.False_)
         return np.array([has_label.sum(), len(self.real_indices), self.is_real.sum(), is_chosen.sum()], np.float64)

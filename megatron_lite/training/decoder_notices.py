@@ -1,4 +1,4 @@
-"""What a user should know of a decoder before a run, and would otherwise learn after it."""
+"""Notices on those of a decoder's options that may surprise a user."""
 
 from collections.abc import Collection, Iterator
 
@@ -13,7 +13,7 @@ _LARGE_AUX_LOSS_COEFF = 0.1  # ten times the usual one
 
 
 def training_notices(family: Family, config: DecoderConfig, given: Collection[str]) -> Iterator[str]:
-    """`given` are the options that the user named."""
+    """Yields notices on training this decoder. `given` are the options that the user named."""
     if config.attention_dropout:
         yield "The masks of attention dropout follow the layout and the micro-batch. --attention-dropout 0 has none."
     is_large = config.num_experts and config.aux_loss_type and config.moe_aux_loss_coeff >= _LARGE_AUX_LOSS_COEFF
@@ -36,7 +36,7 @@ def training_notices(family: Family, config: DecoderConfig, given: Collection[st
 
 
 def length_notices(config: Architecture, length: int) -> Iterator[str]:
-    """`length` is the most tokens that a sample can have."""
+    """Yields a notice if samples of up to `length` tokens switch LongRoPE to its long factors."""
     if not (isinstance(config, DecoderConfig) and config.rope_scaling == "longrope"):
         return
     if length > (original := config.rope_original_length or 0):

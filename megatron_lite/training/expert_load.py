@@ -15,7 +15,7 @@ IMBALANCE, IDLE = LOAD_METRICS = ("expert_imbalance", "idle_experts")
 
 
 class ExpertLoad:
-    """It is given what blocks return in a step, so recomputation and evaluation count for nothing."""
+    """Measures the load of a stage's routers from what its blocks return, so recomputation counts no token twice."""
 
     def __init__(self, blocks: Mapping[int, nn.Module], group: TensorParallelGroup) -> None:
         self._routers = {

@@ -26,7 +26,7 @@ def fp8_layers(blocks: Sequence[BlockInfo], compute: ComputeConfig) -> list[int]
 
 
 def fp8_linears(block: nn.Module) -> list[Fp8Capable]:
-    """Returns a layer's linear maps, without routers and LoRA's adapters."""
+    """Returns the linear layers of a block that FP8 applies to, which leaves out routers and LoRA's adapters."""
     linears = []
     for module in block.modules():
         if isinstance(module, Fp8Capable) and module.output_dtype is None:

@@ -157,7 +157,7 @@ def _without_optimizer(plan: LoadPlan, settings: TrainingSettings) -> LoadPlan:
 
 
 def _on_reused_names(model: Model) -> list[str]:
-    """Equal names tie two weights, which within one block is more often a slip than meant."""
+    """Returns a notice if two weights of one block have the same name, which ties them and is most often a slip."""
     for block in model.unsplit():
         uses = Counter(sharding.name for _, _, sharding in declared_parameters(block))
         if reused := [name for name, count in uses.items() if count > 1]:

@@ -16,7 +16,10 @@ LAYER_GRAD_NORM = "grad_norm/"  # a key in the logs is this and a block's name
 
 
 class LayerGradNorms:
-    """A weight that several blocks share counts in the first of them, so the squares add up to the whole norm's."""
+    """Computes each block's gradient norm.
+
+    A weight that several blocks share counts in the first of them, so the squares add up to the whole norm's.
+    """
 
     def __init__(
         self, names: Sequence[str], blocks_by_stage: Sequence[Mapping[int, nn.Module]], zero: ZeroEngine[Any]

@@ -1,4 +1,4 @@
-"""The loading rules: what a run starts from."""
+"""Decides what a run starts from: a checkpoint in --save, the model of --load, or random weights."""
 
 import hashlib
 import os

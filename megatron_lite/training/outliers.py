@@ -21,7 +21,7 @@ class RecentSteps(StoredRecord):
 
 
 class OutlierRule:
-    """Decides alike on all ranks, as they are given the same bits and all its sums are exactly rounded.
+    """Finds the steps to skip. All ranks decide alike, as they get the same bits and its sums are exactly rounded.
 
     Outliers enter the window like other steps. They widen it, so a lasting change of level is soon accepted. Steps are
     recorded even while the rule is off, so that it works from the first step of a resume that turns it on.

@@ -22,7 +22,7 @@ def require_one_objective(settings: FinetuneSettings) -> None:
 
 
 def without_own_dropout(config: Architecture, settings: FinetuneSettings, notices: list[str]) -> Architecture:
-    """Dropout's noise would drown the small differences between log-probabilities. Only a flag keeps it on."""
+    """Turns off the dropout that no flag asks for, as its noise would drown the margins between log-probabilities."""
     quiet = config.without_dropout(kept=settings.architecture)
     if quiet != config:
         notices.append(f"--objective {settings.preferences.objective} trains without the model's own dropout.")

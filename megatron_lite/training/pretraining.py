@@ -77,7 +77,10 @@ def plan_pretraining(settings: PretrainSettings, is_encoder_decoder: bool, scrat
 
 
 def _on_unrecorded_mix(job: Job) -> list[str]:
-    """Release 0.1.0, mock data and Megatron's order store only a fingerprint, which tells no source's position."""
+    """Returns a notice if this run or its checkpoint does not record each source's position.
+
+    Release 0.1.0, mock data and Megatron's order store only a fingerprint.
+    """
     plan = job.load_plan
     if plan.mix_history and plan.train_state.step and not job.mix_history:
         return [

@@ -1,4 +1,4 @@
-"""DPO's reference: a number for each answer, which the run's own engine computes before it trains.
+"""DPO's reference log-probability of each answer, which the run's own engine computes before it trains.
 
 Checkpoints keep the numbers by each sequence's digest, so the reference's weights are needed again only for new pairs.
 """
@@ -100,7 +100,10 @@ def plan_reference(
     open_model: _OpenModel,
     reads: Iterable[tuple[SftDataset, range]],
 ) -> Reference:
-    """`record` describes the run's model, and `reads` are the positions that the run will read in each split."""
+    """Finds the reference, and the pairs that it has yet to score.
+
+    `record` describes the run's model, and `reads` are the positions that the run will read in each split.
+    """
     stored, given = plan.stored, settings.preferences.reference_model
     # An evaluation of a DPO run keeps that run's reference, or all its rewards would be 0.
     goes_on = plan.resumes or (only_evaluates and not given)
@@ -138,7 +141,7 @@ def _read_log_probs(path: Path) -> dict[int, float]:
 
 
 def _partial_file(origin: Mapping[str, Any], settings: TrainingSettings, record: ModelRecord) -> Path | None:
-    """Its name covers all that the numbers depend on, so a launch with other flags does not find it."""
+    """Returns the file of an unfinished pass. Its name hashes all that the numbers depend on."""
     save, compute = settings.checkpoint.save_folder, settings.compute
     if save is None or origin["name"] is None:
         return None

@@ -57,7 +57,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class _LivelyWeights(RandomWeights):
+class _FullyRandomWeights(RandomWeights):
     """Random weights that also vary in norms and biases, whose ones and zeros would hide mistakes."""
 
     def read_into(self, out: Tensor, part: Slice) -> None:
@@ -140,7 +140,7 @@ class Verification:
         return alone, ComputeConfig(device=alone.device.type, precision="fp32", compile=False)
 
     def _compare(self, engines: tuple[TrainEngine, TrainEngine], group: Group) -> list[Difference]:
-        """`group` has the ranks of the first engine, and the second is the reference."""
+        """Trains both engines for a few steps. `group` has the first one's ranks, and the second is the reference."""
         sizes = (self.settings.run.micro_batch_size, min(self.global_batch, 32))
         differences = []
         for step in range(_STEPS):
@@ -163,11 +163,13 @@ class Verification:
         optimizer_class = AdamW if self.optimizer_class.depends_on_layout else self.optimizer_class
         adapt = partial(freeze, names=self.frozen)
         engine = TrainEngine(model, world, layout, compute, optimizer, seed, adapt, optimizer_class)
-        weights = _LivelyWeights.for_job(seed, self.settings.compute)  # the layout's generator, for the reference too
+        weights = _FullyRandomWeights.for_job(
+            seed, self.settings.compute
+        )  # the layout's generator, for the reference too
         for state_name in (FROZEN, WEIGHT):
             engine.zero.load(state_name, weights)
         if engine.teacher:
-            engine.teacher.zero.load(FROZEN, _LivelyWeights.for_job(seed + 1, self.settings.compute))
+            engine.teacher.zero.load(FROZEN, _FullyRandomWeights.for_job(seed + 1, self.settings.compute))
         return engine
 
 

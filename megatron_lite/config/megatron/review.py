@@ -22,7 +22,7 @@ class Review(NamedTuple):
 
 
 def _rows() -> list[_Row]:
-    """Returns whole names first. Among patterns, a refusal wins."""
+    """Returns the tables' rows in the order of lookup: whole names, refused patterns, and then the others."""
     rows = []
     for table in (REFUSED, NO_EFFECT):
         for reason, entries in table.items():

@@ -17,7 +17,7 @@ _YARN_FLAGS = ("--rotary-scaling-factor", "--mscale", "--mscale-all-dim")
 
 
 class Translation:
-    """`values` has the user's options with Megatron's flags applied, and `refusals` says which could not be."""
+    """Applies Megatron's flags to the user's options in `values`, and lists in `refusals` those that it cannot."""
 
     def __init__(
         self, values: Mapping[str, Any], flags: Mapping[str, Sequence[str]], options: Collection[str], is_gpt: bool

@@ -1,4 +1,4 @@
-"""Text for training is tokenized once on each machine, as the run starts, and then read like any token files.
+"""Tokenizes the text of --train-data into the cache as a run starts, to be read like any token files.
 
 So it is shuffled, split and resumed by the same pure function, and no rank tokenizes another's samples in every step.
 """

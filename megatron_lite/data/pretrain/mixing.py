@@ -154,7 +154,7 @@ def _records_of(sources: Sequence[Source], seed: int) -> list[SourceRecord]:
 
 
 def _digest(corpus: IndexedDataset) -> str:
-    """Covers every document's length, which is all that the order depends on, and the tokens at both ends."""
+    """Hashes every document's length, which is all that the order depends on, and the tokens at both ends."""
     return hashlib.sha256(corpus.lengths_digest + corpus.fingerprint(windows=2).encode()).hexdigest()[:16]
 
 

@@ -12,7 +12,7 @@ from megatron_lite.utils.seeds import derive_seed
 
 
 class PackedSamples:
-    """Every epoch shuffles the documents, joins them, cuts the stream into samples and shuffles those.
+    """Serves one corpus. Each epoch shuffles the documents, joins them, cuts samples and shuffles those.
 
     Without a seed the documents stay in file order and the samples get one fixed shuffle. That suits evaluation: runs
     with different seeds can be compared, and a short evaluation still reads from all over its split.
@@ -71,7 +71,7 @@ class PackedSamples:
         return tokens
 
     def _read_in_file_order(self, files: IndexedDataset, samples: Sequence[int]) -> list[np.ndarray]:
-        """The token file is itself the stream of its documents, so this needs no index."""
+        """Reads samples straight from the token file, which is the stream of its documents and needs no index."""
         stream = files.tokens[files.tokens_before(self.documents.start) :]
         return [stream[sample * self.seq_length : (sample + 1) * self.seq_length + 1] for sample in samples]
 

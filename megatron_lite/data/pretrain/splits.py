@@ -32,6 +32,8 @@ _DESCRIBED_SOURCES, _LOGGED_SOURCES = 12, 100
 
 @dataclass(frozen=True)
 class Datasets:
+    """A job's training, validation and test samples, with what its logs and checkpoints say of them."""
+
     train: Samples
     valid: Samples | None  # None when the split has no share or no whole sample, and so is `test`
     test: Samples | None
@@ -171,7 +173,7 @@ def _mock_datasets(config: DataConfig, seq_length: int, vocab_size: int, seed: i
 def _mixed_datasets(
     config: DataConfig, mixes: Mapping[int, list[Source]], seed: int, train_samples: int | None, start: RunStart
 ) -> Datasets:
-    """`mixes` has the sources that the flags name, by the step that their mix follows."""
+    """Opens a run's mixes. `mixes` has the sources that the flags name, by the step that their mix follows."""
     is_native = config.data_order == "native"
     start = start if is_native else RunStart()
     listed = {step: serving(sources, TRAIN) for step, sources in mixes.items()}

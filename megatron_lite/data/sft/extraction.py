@@ -47,7 +47,10 @@ TASKS = {"NER": _entities, "RE": _relations, "EE": _events, "EET": _event_trigge
 
 
 def items_of(text: str, task: str) -> set[str]:
-    """Case, and spaces around punctuation, do not count: tokenizers change those. Nor does order. None is no item."""
+    """Returns the items that an answer lists, without "None".
+
+    It drops case and the spaces around punctuation, as tokenizers change those.
+    """
     text = re.sub(r" ?([,:()._;'-]) ?", r"\1", " ".join(text.lower().split()))
     if task == "EE":
         events = (event.split(",") for event in text.removeprefix("(").removesuffix(")").split("),("))

@@ -10,7 +10,7 @@ _LENGTHS_PER_DOUBLING = 16
 
 @dataclass(frozen=True)
 class Packing:
-    """Packs within a global batch, so a step has the same examples as without it."""
+    """Packs the examples of one global batch, so a step has the same examples as it would have with padding."""
 
     crossover_length: int  # the length at which a sequence's attention costs as much as its other layers
 

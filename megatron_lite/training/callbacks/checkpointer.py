@@ -23,7 +23,7 @@ _IS_DUE, _IS_SAVING = "a save is due", "a save is in flight"
 
 
 class Checkpointer(Callback):
-    """A step is saved before it is evaluated, so that no failure of an evaluation can cost it."""
+    """Saves each step that is due, before its evaluation, so that a failure there cannot lose it."""
 
     def __init__(self, job: Job, world: World) -> None:
         self._job, self._world = job, world

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class MetricWriters(Callback):
-    """An output that cannot be opened is an error. One that fails later gets a warning, and the run goes on."""
+    """Writes each logged row to the outputs.
+
+    One that cannot be opened is an error. One that fails later gets a warning, and the run goes on.
+    """
 
     def __init__(self, config: OutputConfig, is_writer: bool) -> None:
         self._config, self._is_writer = config, is_writer
@@ -36,7 +39,7 @@ class MetricWriters(Callback):
         self.wandb_id: str | None = None
 
     def open(self, wandb_id: str | None) -> None:
-        """`wandb_id` is that of the run to go on with."""
+        """Opens the outputs. `wandb_id` names the Weights & Biases run to continue."""
         config, self.wandb_id = self._config, wandb_id
         if self._is_writer and config.metrics_file:
             self._metrics = _open_metrics(config.metrics_file)

@@ -53,7 +53,10 @@ class _Summary(StoredRecord):
 
 
 class StepLogger(Callback):
-    """A row has the mean times of all steps since the last, and the mean and the maximum of loss and gradient norm."""
+    """Logs a row at each --log-interval.
+
+    It has the mean times of the steps since the last row, and the mean and the maximum of loss and gradient norm.
+    """
 
     def __init__(self, job: Job, world: World) -> None:
         self._job = job

@@ -20,9 +20,9 @@ _MICROSECONDS = 1e6
 
 
 class StragglerDetector(Callback):
-    """Steps take equally long on all ranks, so it compares what is left of them without the waits for other ranks.
+    """Warns of a slow rank, by comparing the ranks' step times without their waits for each other.
 
-    A rank is held against those of its pipeline stage, which have the same work, or if it is alone there against all.
+    A rank is compared with those of its pipeline stage, which have the same work, or if it is alone there against all.
     """
 
     def __init__(self, mesh: Mesh, threshold: float) -> None:

@@ -1,4 +1,4 @@
-"""Templates differ in the form of content that they take. This offers each form, and checks what a text kept."""
+"""Offers a chat template each form that messages can have, and finds what its text has left out."""
 
 import json
 import re
