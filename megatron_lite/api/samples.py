@@ -87,7 +87,7 @@ class CheckedSamples:
 
     @staticmethod
     def of(data: Any, model: Model, seed: int | None) -> "CheckedSamples":
-        """`data` offers `Samples`, or is a torch Dataset."""
+        """Wraps `Samples` or a torch Dataset, with the limits of the model's tables."""
         if not hasattr(data, "per_epoch"):
             is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, str)
             require(

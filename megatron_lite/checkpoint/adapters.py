@@ -81,7 +81,7 @@ class NewAdapters:
 
 
 def changed_options(before: ModelRecord, after: ModelRecord) -> list[str]:
-    """The flags that make the first model compute as the second does, such as "--rope-theta 500000.0"."""
+    """Returns the flags that make the first model compute as the second does, such as "--rope-theta 500000.0"."""
     old, new = (asdict(family_named(each.family).stored_config(each.config)) for each in (before, after))
     return [
         f"{flag_name(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}"
@@ -91,14 +91,14 @@ def changed_options(before: ModelRecord, after: ModelRecord) -> list[str]:
 
 
 def adapter_record(config: LoraConfig, base: StoredModel, name: str) -> dict[str, Any]:
-    """`name` is how `base` can be opened again."""
+    """Returns what a checkpoint says of its adapters and their model, which `name` opens again."""
     options = {option: getattr(config, option) for option in config.options()}
     rows = {"trained_rows": dict(config.trained_rows)} if config.trained_rows else {}
     return {"config": options, "base": name, "fingerprint": base.weights.fingerprint(), **rows}
 
 
 def on_base(adapters: StoredModel, base: StoredModel) -> StoredModel:
-    """Its `weights` are then the merged ones, so whatever needs only a model can use it like any other."""
+    """Returns the adapters as a whole model, whose `weights` are those of `base` with them merged in."""
     record, config = adapters.record.adapter, adapters.record.lora
     assert record and config
     require(

@@ -11,7 +11,7 @@ from typing import Any
 
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
 from megatron_lite.checkpoint.stored_tensors import StoredTensors
-from megatron_lite.models.huggingface_keys import MTP_COUNTS, MTP_SETTINGS
+from megatron_lite.models.config_json.keys import MTP_COUNTS, MTP_SETTINGS
 from megatron_lite.models.registry import family_named
 from megatron_lite.models.tensor_map import TensorMap, matches
 from megatron_lite.utils.errors import require

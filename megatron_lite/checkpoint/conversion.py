@@ -54,7 +54,7 @@ class _Output:
 
 
 def export_huggingface(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
-    """Like the other exports, it returns notices."""
+    """Writes a folder that transformers opens. Like the other exports, it returns notices."""
     record = stored.record
     family = family_named(record.family)
     architecture = family.stored_config(record.config)
@@ -103,7 +103,7 @@ def export_huggingface(stored: StoredModel, destination: Path, precision: str, s
 
 
 def export_native(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
-    """The weights alone. They are stored as fp32 masters; `precision` is what a later export defaults to."""
+    """Writes a checkpoint of the weights alone, in fp32. `precision` is what a later export defaults to."""
     with _appearing_whole(destination) as folder:
         manifests, extents = [], []
         tensors = [_Output(tensor.name, stored.weights, torch.float32) for tensor in _model_tensors(stored)]
@@ -116,7 +116,7 @@ def export_native(stored: StoredModel, destination: Path, precision: str, shard_
 
 
 def export_peft(stored: StoredModel, destination: Path, precision: str, shard_bytes: int) -> list[str]:
-    """The adapters alone. They are small, so they stay in one file."""
+    """Writes a run's LoRA adapters as PEFT's folder. They are small, so they stay in one file."""
     record, base, dtype = stored.record, stored.base, DTYPES[precision]
     if not (record.lora and record.adapter and base):
         held = "PEFT's already" if base else "a whole model"

@@ -24,8 +24,8 @@ from megatron_lite.checkpoint.stored_tensors import (
     reading,
 )
 from megatron_lite.checkpoint.tokenizer_files import TOKENIZER_FILES, json_bytes, with_settings_of
+from megatron_lite.models.config_json.keys import KEPT_KEYS, check_keys
 from megatron_lite.models.family import Family
-from megatron_lite.models.huggingface_keys import KEPT_KEYS, check_keys
 from megatron_lite.models.huggingface_wrappers import is_multimodal, is_vision, unwrapped
 from megatron_lite.sharding.boxes import Box
 from megatron_lite.sharding.parameters import WEIGHT
@@ -66,7 +66,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def open_huggingface(folder: Path, needs_weights: bool = True) -> StoredModel:
-    """Unless it `needs_weights`, a folder that has none gives a model without tensors."""
+    """Opens the folder's model. Unless it `needs_weights`, a folder that has none gives one without tensors."""
     record, notices = read_record(folder / "config.json")
     stored, tokenizer_files = read_json(folder / "config.json"), read_tokenizer_files(folder)
     family, settings, _ = unwrapped(stored)
@@ -110,7 +110,7 @@ def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
 def read_tensors(
     files: Sequence[Path], spare: tuple[str, ...] = (), quantisation: Quantisation | None = None
 ) -> tuple[dict[str, StoredTensor], str]:
-    """Those whose names do not end with one of `spare`, and the precision of most of their unquantised elements."""
+    """Returns the tensors whose names end with none of `spare`, and the precision of most unquantised elements."""
     tensors, dtypes = {}, {}
     for file in files:
         for name, shape, dtype in _list_tensors(file):
@@ -135,7 +135,7 @@ def read_tensors(
 
 
 def read_record(path: Path) -> tuple[ModelRecord, tuple[str, ...]]:
-    """What a config.json says, and notices about its keys that are not applied."""
+    """Returns what a config.json says, and notices about its keys that are not applied."""
     stored = read_json(path)
     with naming_file(path):
         family, stored, notices = unwrapped(stored)
@@ -159,7 +159,7 @@ def naming_file(path: Path) -> Iterator[None]:
 
 
 def _is_tied(record: ModelRecord, family: Family, stored: StoredTensors) -> bool:
-    """As in transformers, a head that the files hold and that differs from the embedding stays a head of its own."""
+    """Returns whether the head is the embedding. As in transformers, a stored head that differs from it is not."""
     names, may_be_tied = (
         (family.model.embedding_name, family.model.head_name),
         record.config["tie_embeddings"] or family.ties_by_default,

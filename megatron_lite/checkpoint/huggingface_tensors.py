@@ -116,7 +116,7 @@ class FileNames:
         return {part.name for form in forms for parts in form.parts for part in parts}
 
     def in_our_names(self, tensors: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """A tensor that the model has no place for keeps its name, so that the check of the weights can name it."""
+        """Returns our tensors in the files'. One that the model has no place for keeps its name, for the error."""
         found: dict[str, StoredTensor] = {}
         for stored_name, stored in tensors.items():
             form = self.form(stored_name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 from megatron_lite.config.lora import LoraConfig
-from megatron_lite.models.huggingface_keys import require_switches
+from megatron_lite.models.config_json.keys import require_switches
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.hub import split_revision
 

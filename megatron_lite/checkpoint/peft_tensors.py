@@ -39,7 +39,7 @@ class JoinedAdapters(StoredTensors):
 
     @staticmethod
     def of(adapters: StoredTensors, forms: Mapping[str, FileTensor], rank: int) -> "JoinedAdapters":
-        """`forms` are the tensors of the model that PEFT adapts."""
+        """Joins the adapters by the modules of transformers' model, whose tensors are `forms`."""
         modules, shapes = {}, {}
         for name, form in forms.items():
             parts = [part for each in form.parts for part in each if _half(part.name, DOWN) in adapters.tensors]

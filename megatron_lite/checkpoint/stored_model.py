@@ -73,7 +73,7 @@ class StoredModel:
 
 
 def file_in(folder: Path, name: object, index: Path) -> Path:
-    """A stranger's index must not make us read other files."""
+    """Returns the path of a file that an index names, and refuses one outside the folder."""
     last = name.removeprefix(f"{NAMED_TEMPLATES}/") if isinstance(name, str) else ""
     is_plain = last not in ("", ".", "..") and not set(last) & set("/\\\0")
     require(is_plain, f"{index} names the file {name!r}, which is not in its own folder.")

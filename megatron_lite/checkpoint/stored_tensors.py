@@ -76,7 +76,7 @@ class StoredTensors:
         require(covered == part.box.numel, f"The pieces of {part.tensor.name} in {self.folder} do not cover it once.")
 
     def read(self, name: str, *spans: range | None) -> Tensor:
-        """In fp32 on the host. `spans` narrow the first dimensions."""
+        """Returns a tensor in fp32 on the host. `spans` narrow the first dimensions."""
         tensor = LogicalTensor(name, self.tensors[name].shape)
         box = tensor.whole().box
         for dim, span in enumerate(spans):

@@ -49,7 +49,8 @@ class _UpcycledTensors(StoredTensors):
         is_down = dense_name.endswith(".down_proj.weight")
         starts = list(part.box.starts)
         if not dense_name.endswith(".down_proj.bias"):  # each expert has all of that, as their weights add up to 1
-            starts[is_down] += expert % self.granularity * part.tensor.shape[is_down]
+            channel_dim = 1 if is_down else 0
+            starts[channel_dim] += expert % self.granularity * part.tensor.shape[channel_dim]
         spans = (range(start, start + size) for start, size in zip(starts, part.box.shape, strict=True))
         values = self.source.read(dense_name, *spans)
         # The experts of a copy each get only a part of its routing weight.

@@ -112,7 +112,8 @@ def _open_reference(folder: Path, base: Path | None, has_encoder: bool, vocab_si
 
 
 def _needs_one_pass(stored: StoredModel, tokens: Tensor) -> bool:
-    """LongRoPE looks at the length so far, and a recurrent layer's cache may take only one token at a time."""
+    """Returns whether transformers should take the whole sequence at once."""
+    # LongRoPE looks at the length so far, and a recurrent layer's cache may take only one token at a time.
     options = stored.record.config
     is_short = tokens.shape[1] <= _TOKENS_AT_A_TIME
     return is_short or options.get("rope_scaling") == "longrope" or bool(options.get("linear_attention_layers"))

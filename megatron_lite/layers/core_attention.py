@@ -57,7 +57,7 @@ class CoreAttention(ShardedModule):
         return causal_attention(query, key, value, 0.0 if batch.dropout_keys is None else self.dropout)
 
     def _for_new_token(self, query: Tensor, key: Tensor, value: Tensor, distances: Tensor) -> Tensor:
-        """`distances` is [rows, keys], from each key to the one new token, and negative for a prompt's padding."""
+        """Attends from one new token. `distances` [rows, keys] are to it, and negative for a prompt's padding."""
         is_seen = ((distances >= 0) & (distances < (self.window or key.shape[1])))[:, None, None]
         # The queries of a KV head attend as the rows of one matrix, so that no kernel copies the cache for each.
         grouped = query.view(len(query), key.shape[2], -1, query.shape[-1])  # [rows, KV heads, group, head size]

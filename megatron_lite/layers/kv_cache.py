@@ -24,7 +24,7 @@ class KVCache:
 
     @property
     def prompt_lengths(self) -> np.ndarray:
-        """For each row."""
+        """The length of each row's prompt."""
         return np.array([len(self.prompts[owner]) for owner in self._owners.tolist()])
 
     def extend(self, layer: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ class KVCache:
         return pair[0, :, : used + new], pair[1, :, : used + new]
 
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
-        """The next pass has a row for each token, which continues the row `parents` names."""
+        """Makes a row for each new token, which continues the row that `parents` names."""
         self.generated, self.last_tokens = self.generated + 1, np.array(tokens, np.int64)
         if list(parents) == list(range(len(self._owners))):
             return

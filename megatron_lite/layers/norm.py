@@ -100,6 +100,5 @@ class QKNormAcrossHeads(ShardedModule):
             for each, divisor in zip((query, key), self.divisors, strict=True)
         ]
         query_scale, key_scale = (self.sum_over_heads(torch.stack(squares)) + self.epsilon).rsqrt().unbind()
-        return (query * query_scale).to(query.dtype) * self.query_weight, (key * key_scale).to(
-            key.dtype
-        ) * self.key_weight
+        query, key = (query * query_scale).to(query.dtype), (key * key_scale).to(key.dtype)
+        return query * self.query_weight, key * self.key_weight

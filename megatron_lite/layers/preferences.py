@@ -79,7 +79,7 @@ class Dpo(PreferenceObjective):
         super().__init__(config, config.loss_weights.get(SFT, 0.0))
 
     def block_outputs(self, outputs: HeadOutputs, batch: MicroBatch) -> BlockOutputs:
-        """For a batch without the reference's log-probabilities, it gives the model's own."""
+        """Returns the sums. The reference's own pass has no reference yet, and gets the answers' log-probabilities."""
         if "reference_log_probs" not in batch.tensors:
             return (Answers.of(outputs, batch).log_probs,)
         return super().block_outputs(outputs, batch)

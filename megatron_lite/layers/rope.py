@@ -50,7 +50,7 @@ def batch_tables(config: DecoderConfig, length: int, device: torch.device) -> di
 
 @lru_cache(maxsize=4)
 def rotary_tables(config: DecoderConfig, length: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """cos and sin, [length, 1, rotated channels]. They stay fp32 in any precision: bf16 cannot count past 256."""
+    """Returns cos and sin, [length, 1, rotated channels]. They are always fp32, as bf16 cannot count past 256."""
     frequencies, scale = _frequencies(config, length), attention_factor(config)
     angles = torch.outer(torch.arange(length, dtype=torch.float32), frequencies)[:, None]
     cos, sin = angles.cos() * scale, angles.sin() * scale
@@ -61,7 +61,8 @@ def rotary_tables(config: DecoderConfig, length: int, device: torch.device) -> t
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
-    """[batch, sequence, heads, channels]. A flip fuses with its neighbours, where joining two halves would not."""
+    """Rotates [batch, sequence, heads, channels]."""
+    # A flip fuses with its neighbours, where joining two halves would not.
     pairs = heads.unflatten(-1, (-1, 2)).flip(-1) if interleaved else heads.unflatten(-1, (2, -1)).flip(-2)
     return (heads * cos + pairs.flatten(-2) * sin).to(heads.dtype)
 

@@ -34,7 +34,7 @@ class VarlenBatch:
         return self.samples.shape[0]
 
     def padded(self, rows: Tensor) -> Tensor:
-        """[tokens, ...] -> [batch, padded length, ...]."""
+        """Pads [tokens, ...] with zeros to [batch, padded length, ...]."""
         shape = (*self.is_real.shape, *rows.shape[1:])
         return (
             rows.new_zeros(shape).index_put_((self.samples, self.token_indices), rows)
@@ -47,5 +47,5 @@ class VarlenBatch:
 
 
 def padding_mask(lengths: Sequence[int] | np.ndarray, width: int) -> np.ndarray:
-    """[batch, width], of rows that are padded on the right."""
+    """Returns [batch, width], which is true for the real tokens of rows that are padded on the right."""
     return np.arange(width) < np.asarray(lengths)[:, None]

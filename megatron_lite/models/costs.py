@@ -13,7 +13,7 @@ class Cost:
 
     @staticmethod
     def of_layer(matmuls: float, scores: float, elements: float) -> "Cost":
-        """From the forward pass's operations in linear layers and in attention, and the size of its activations."""
+        """Estimates a layer's cost from its forward operations in linear layers and attention, and its activations."""
         # Time, not arithmetic: attention runs at half a matmul's rate, and memory bounds the element-wise parts.
         return Cost(matmuls + 2 * scores + 100 * elements, matmuls + 5 * scores + 200 * elements, matmuls)
 

@@ -1,9 +1,8 @@
 """The arithmetic, memory and traffic of a decoder's blocks, for one sample of `tokens` tokens."""
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.attention_costs import AttentionSizes, attention_sizes
+from megatron_lite.models.attention_costs import AttentionSizes, attention_sizes, latent_attention_sizes
 from megatron_lite.models.costs import BlockUsage, Cost, Footprint, Routing
-from megatron_lite.models.latent_attention_costs import latent_attention_sizes
 from megatron_lite.models.linear_attention_costs import linear_attention_sizes
 
 
@@ -81,6 +80,6 @@ def _active_width(config: DecoderConfig, index: int) -> int:
 
 def _active_weights(config: DecoderConfig, index: int) -> int:
     """Counts the weights that a token is multiplied by in one layer."""
-    router = config.num_experts + config.moe_shared_expert_gate if index in config.expert_layers else 0
+    router = config.num_experts + int(config.moe_shared_expert_gate) if index in config.expert_layers else 0
     mlp = config.hidden_size * (_matrices(config) * _active_width(config, index) + router)
     return _attention(config, index, 1).weights + mlp

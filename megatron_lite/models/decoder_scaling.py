@@ -16,11 +16,10 @@ _WIDEST = {
 def scaled_down_config(
     config: DecoderConfig, sizes: Mapping[str, Any], length: int, is_windowed: bool
 ) -> DecoderConfig:
-    """`sizes` are those that every family shrinks, and `length` is the small model's sequence length."""
+    """Returns the small model, for samples of `length` tokens. `sizes` are those that every family shrinks."""
     layers = sizes["num_layers"]
-    changes: dict[str, Any] = {name: min(getattr(config, name), widest) for name, widest in _WIDEST.items()} | dict(
-        sizes
-    )
+    changes: dict[str, Any] = {name: min(getattr(config, name), widest) for name, widest in _WIDEST.items()}
+    changes |= sizes
     changes["q_lora_rank"] = config.q_lora_rank and min(config.q_lora_rank, 32)
     window = min(config.sliding_window or 0, 9, max(1, length - 1)) if is_windowed else None
     changes["sliding_window"] = window

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_deepseek_experts import (
+from megatron_lite.models.config_json.deepseek_experts import (
     DEEPSEEK_EXPERT_KEYS,
     SIGMOID_ROUTER,
     after_dense_layers,
@@ -14,7 +14,7 @@ from megatron_lite.models.huggingface_deepseek_experts import (
     router_groups,
     write_deepseek_experts,
 )
-from megatron_lite.models.huggingface_latent_attention import (
+from megatron_lite.models.config_json.latent_attention import (
     LATENT_DEFAULTS,
     LATENT_KEYS,
     read_latent_attention,

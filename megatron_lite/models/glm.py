@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_deepseek_experts import (
+from megatron_lite.models.config_json.deepseek_experts import (
     DEEPSEEK_EXPERT_KEYS,
     SIGMOID_ROUTER,
     after_dense_layers,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.models.config_json.keys import with_aliases
 from megatron_lite.models.llama import Llama, decoder_shape
 from megatron_lite.models.tensor_map import Fused, TensorMap
 from megatron_lite.utils.errors import require
@@ -17,7 +18,6 @@ _GPT_2 = CLASSIC_LAYERS | {
     **{"vocab_size": 50257, "max_position_embeddings": 1024},
 }
 _DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
-# Other names of keys. In transformers they win.
 _ALIASES = {
     "num_hidden_layers": "n_layer",
     "hidden_size": "n_embd",
@@ -75,8 +75,7 @@ class Gpt2(Llama):
     )
 
     def read_config(self, stored: Mapping[str, Any]) -> DecoderConfig:
-        aliased = {key: stored[alias] for alias, key in _ALIASES.items() if stored.get(alias) is not None}
-        return super().read_config({**stored, **aliased})
+        return super().read_config(with_aliases(stored, _ALIASES))
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         for key in ("scale_attn_by_inverse_layer_idx", "add_cross_attention"):

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.models.config_json.rope import write_rope
 from megatron_lite.models.gpt2 import CLASSIC_LAYERS
-from megatron_lite.models.huggingface_rope import write_rope
 from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.models.tensor_map import Fused, TensorMap
 

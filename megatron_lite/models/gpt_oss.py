@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import SWIGLU_ALPHA
-from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, whole_number, write_experts
-from megatron_lite.models.huggingface_rope import rotary_settings
-from megatron_lite.models.huggingface_windows import layer_types, read_windows
-from megatron_lite.models.llama import Llama, decoder_shape
+from megatron_lite.models.config_json.experts import EXPERT_KEYS, read_experts, write_experts
+from megatron_lite.models.config_json.keys import whole_number
+from megatron_lite.models.config_json.rope import rotary_settings
+from megatron_lite.models.config_json.windows import every_nth, layer_types, read_periodic_windows
+from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.models.tensor_map import Fused, TensorMap
 from megatron_lite.utils.errors import require
 
@@ -25,7 +26,7 @@ def _preset(layers: int, experts: int) -> dict[str, Any]:
     return {
         **{**decoder_shape(layers, 2880, 2880, 64, 8), **_LAYERS, "num_experts": experts, "moe_router_topk": 4},
         **{"vocab_size": 201088, "head_size": 64, "qkv_bias": True, "attention_output_bias": True},
-        **{"sliding_window": 128, "full_attention_layers": tuple(range(1, layers, 2))},
+        **{"sliding_window": 128, "full_attention_layers": every_nth(2, layers)},
         **{"max_position_embeddings": 131072, "rope_theta": 150000.0, "rope_scaling": "yarn"},
         **{"rope_scaling_factor": 32.0, "rope_original_length": 4096, "rope_truncate": False},
     }
@@ -49,15 +50,13 @@ class GptOss(Llama):
     )
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        alpha, has_bias = stored["swiglu_alpha"], bool(stored["attention_bias"])
+        alpha = stored["swiglu_alpha"]
         require(alpha == SWIGLU_ALPHA, f"swiglu_alpha is {alpha!r}, but only {SWIGLU_ALPHA} is supported.")
         experts, top_k = read_experts(stored, default_count=128), stored["num_experts_per_tok"]
         require(experts, "num_local_experts is 0, but a gpt-oss needs experts.")
         require(stored.get("experts_per_token") in (None, top_k), "experts_per_token and num_experts_per_tok differ.")
-        windows = read_windows(stored, whole_number(stored, "sliding_window"))
-        if not stored.get("layer_types"):
-            windows["full_attention_layers"] = tuple(range(1, stored["num_hidden_layers"], 2))
-        biases = {"qkv_bias": has_bias, "attention_output_bias": has_bias}
+        whole_number(stored, "sliding_window")
+        windows, biases = read_periodic_windows(stored, 2), attention_biases(stored)
         return _LAYERS | experts | windows | biases | {"swiglu_limit": stored["swiglu_limit"] or 0}
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:

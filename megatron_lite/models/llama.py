@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
+from megatron_lite.models.config_json.keys import keys_with_values, require_switches, whole_number
+from megatron_lite.models.config_json.rope import ROPE_KEYS, read_rope, unread_rope_keys, write_rope
 from megatron_lite.models.decoder import Decoder
 from megatron_lite.models.decoder_function import function_of
 from megatron_lite.models.family import Family
-from megatron_lite.models.huggingface_keys import require_switches
-from megatron_lite.models.huggingface_rope import ROPE_KEYS, read_rope, unread_rope_keys, write_rope
 from megatron_lite.utils.errors import UserError, require
 
 # Our option, and its key in config.json.
@@ -121,7 +121,7 @@ class Llama(Family):
     def read_config(self, stored: Mapping[str, Any]) -> DecoderConfig:
         stored = {"rms_norm_eps": 1e-6, "hidden_act": "silu", **self.defaults, **stored}
         for key in (self.keys[name] for name in _SIZES if name in self.keys):
-            require(isinstance(stored.get(key), int), f"{key} is {stored.get(key)!r}, but must be a whole number.")
+            whole_number(stored, key)
         require_switches(stored, (*_SWITCHES, *(key for key, value in self.defaults.items() if type(value) is bool)))
         require(not stored.get("is_encoder_decoder"), "is_encoder_decoder is true, but the model has no encoder.")
         activation = stored[self.activation_key]
@@ -140,7 +140,7 @@ class Llama(Family):
 
     def unread_keys(self, stored: Mapping[str, Any]) -> list[str]:
         read = (*self.keys.values(), self.activation_key, *ROPE_KEYS, *self.own_keys)
-        unread = [key for key, value in stored.items() if value not in (None, False, []) and key not in read]
+        unread = keys_with_values(stored, read)
         window = stored.get("sliding_window") if "sliding_window" in unread else None
         require(
             not isinstance(window, int) or window >= (stored.get("max_position_embeddings") or 0),

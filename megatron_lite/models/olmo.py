@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_rope import read_rope_by_layer_type, write_rope_by_layer_type
-from megatron_lite.models.huggingface_windows import every_nth, layer_types, read_periodic_windows
+from megatron_lite.models.config_json.rope import read_rope_by_layer_type, write_rope_by_layer_type
+from megatron_lite.models.config_json.windows import every_nth, layer_types, read_periodic_windows
 from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 
 _LAYERS = {"norm_placement": "post", "qk_norm_across_heads": True}

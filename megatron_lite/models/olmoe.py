@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
+from megatron_lite.models.config_json.experts import EXPERT_KEYS, read_experts, write_experts
 from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.utils.errors import require
 

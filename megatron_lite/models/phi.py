@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_rope import rotary_settings
+from megatron_lite.models.config_json.rope import rotary_settings
 from megatron_lite.models.llama import Llama, decoder_shape
 from megatron_lite.models.tensor_map import Fused, TensorMap
 from megatron_lite.utils.errors import require

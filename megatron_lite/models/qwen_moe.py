@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
-from megatron_lite.models.huggingface_windows import layer_types, read_windows
-from megatron_lite.models.llama import Llama, decoder_shape
+from megatron_lite.models.config_json.experts import EXPERT_KEYS, read_experts, write_experts
+from megatron_lite.models.config_json.windows import layer_types, read_windows
+from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.utils.errors import require
 
 _KEYS = (
@@ -79,13 +79,8 @@ class Qwen3Moe(Llama):
     own_keys = (*_KEYS, "attention_bias")
 
     def read_own_keys(self, stored: Mapping[str, Any]) -> dict[str, Any]:
-        has_bias = bool(stored.get("attention_bias"))
-        return read_qwen_experts(stored, default_count=128) | {
-            "sliding_window": _window(stored),
-            "qk_norm": True,
-            "qkv_bias": has_bias,
-            "attention_output_bias": has_bias,
-        }
+        attention = attention_biases(stored) | {"sliding_window": _window(stored), "qk_norm": True}
+        return read_qwen_experts(stored, default_count=128) | attention
 
     def write_own_keys(self, config: DecoderConfig) -> dict[str, Any]:
         return _write_common_keys(config) | {"attention_bias": config.qkv_bias}

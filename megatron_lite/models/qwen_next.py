@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.linear_attention import LINEAR_SHAPE_OPTIONS
-from megatron_lite.models.huggingface_experts import EXPERT_KEYS, read_experts, write_experts
+from megatron_lite.models.config_json.experts import EXPERT_KEYS, read_experts, write_experts
 from megatron_lite.models.llama import Llama, attention_biases, decoder_shape
 from megatron_lite.models.qwen_moe import read_qwen_experts, read_shared_expert, write_qwen_experts
 from megatron_lite.models.tensor_map import Fused, TensorMap

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.huggingface_windows import every_nth, layer_types, read_windows
+from megatron_lite.models.config_json.windows import every_nth, layer_types, read_windows
 from megatron_lite.models.llama import Llama, decoder_shape
 from megatron_lite.utils.errors import require
 

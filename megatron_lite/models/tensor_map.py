@@ -117,7 +117,7 @@ def substituted(replacements: Mapping[str, str], name: str) -> str:
 def _fuse(
     tensors: Mapping[str, FileTensor], fused: Fused, only: re.Pattern[str] | None = None
 ) -> dict[str, FileTensor]:
-    """A fused tensor takes the place of its first part."""
+    """Returns the tensors with each set of parts fused into one, which takes the place of the first."""
     result, joined = {}, set()
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")

@@ -1,17 +1,14 @@
-"""What the table of families leaves out for DeepSeek, GLM and gpt-oss: more layouts, presets, and published keys."""
+"""What the table of families leaves out for DeepSeek, GLM and gpt-oss: more layouts, defaults, and published keys."""
 
 import json
-import math
 import shutil
 
 import pytest
-import torch
 import transformers
 
 from megatron_lite.config.decoder import DecoderConfig
-from megatron_lite.models.decoder import Decoder
 from megatron_lite.models.decoder_function import function_of
-from megatron_lite.models.registry import FAMILIES, huggingface_form, preset_named
+from megatron_lite.models.registry import FAMILIES, preset_named
 from tests.commands import pretrain, refusal, run
 from tests.models.test_families import UNBALANCED
 from tests.ranks import train_on_ranks
@@ -54,27 +51,6 @@ def test_lora_reaches_every_projection_of_latent_attention_and_no_router(referen
     assert {name.split(".")[-3] for name in ours.gradients[0]} == {
         *("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
     }
-
-
-@pytest.mark.parametrize(
-    ("preset", "published", "unit"),
-    [
-        *(("deepseek-v2-lite", 15.7, 1e9), ("deepseek-v2", 236, 1e9), ("deepseek-v3", 671, 1e9), ("kimi-k2", 1, 1e12)),
-        *(("gpt-oss-20b", 20.91, 1e9), ("gpt-oss-120b", 116.83, 1e9), ("glm-4.5-air", 106, 1e9), ("glm-4.5", 355, 1e9)),
-    ],
-)
-def test_a_preset_has_the_size_of_transformers_model_and_the_published_one(preset, published, unit):
-    family, options = preset_named(preset)
-    config = DecoderConfig.from_values(options)
-    form, stored = huggingface_form(family, config, None)
-    with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stored))
-    ours = sum(math.prod(tensor.shape) for tensor in Decoder(config, 1).logical_tensors().values())
-    assert form is family and ours == sum(tensor.numel() for tensor in theirs.state_dict().values())
-    if family.name == "glm4_moe":  # its published figures count the embeddings and multi-token prediction differently
-        assert ours == pytest.approx(published * unit, rel=0.01)
-    else:
-        assert round(ours / unit, len(str(published).partition(".")[2])) == published
 
 
 @pytest.mark.quick

@@ -23,14 +23,23 @@ PUBLISHED = {
     **{"olmo2-7b": "7.30", "olmo2-13b": "13.7", "olmo3-7b": "7.3", "olmo3-32b": "32.2"},
     **{"phi3-mini": "3.82", "phi4": "14.7", "smollm3-3b": "3.08", "granite3.3-8b": "8.17"},
     **{"gpt2-124m": "0.124", "gpt2-xl": "1.558", "gpt3-175b": "174.6", "pythia-6.9b": "6.857", "gpt-neox-20b": "20.6"},
+    **{"deepseek-v2-lite": "15.7", "deepseek-v2": "236", "deepseek-v3": "671"},
+    **{"gpt-oss-20b": "20.91", "gpt-oss-120b": "116.83"},
+    # Without the vision tower and the heads for multi-token prediction.
+    **{"qwen3-next-80b-a3b": "79.674391296", "qwen3.5-9b": "8.953803264", "qwen3.5-35b-a3b": "34.660610688"},
 }
+# In billions, with how far off that may be. GLM's count the embeddings and multi-token prediction differently.
+ROUGHLY = {"kimi-k2": (1000, 0.05), "glm-4.5-air": (106, 0.01), "glm-4.5": (355, 0.01)}
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [*PUBLISHED, *ROUGHLY])
 def test_a_preset_has_the_published_size_and_exports_as_its_family(name):
     family, options = presets()[name]
-    count, digits = parameter_count(name), len(PUBLISHED[name].partition(".")[2])
-    assert f"{count / 1e9:.{digits}f}" == PUBLISHED[name]
+    count = parameter_count(name)
+    if name in ROUGHLY:
+        assert count / 1e9 == pytest.approx(*ROUGHLY[name])
+    else:
+        assert f"{count / 1e9:.{len(PUBLISHED[name].partition('.')[2])}f}" == PUBLISHED[name]
     stored = family.write_config(family.model.config_class.from_values(options))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stored))

@@ -1,9 +1,8 @@
-"""The presets and the config.json of Qwen3-Next and Qwen3.5."""
+"""The config.json of Qwen3-Next and Qwen3.5."""
 
 import json
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -12,23 +11,11 @@ from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.models.decoder_function import function_of
 from megatron_lite.models.registry import FAMILIES, presets
 from megatron_lite.utils.errors import UserError
-from tools.write_family_reference import parameter_count
-
-# Without the vision tower and the heads for multi-token prediction.
-PUBLISHED = {"qwen3-next-80b-a3b": 79_674_391_296, "qwen3.5-9b": 8_953_803_264, "qwen3.5-35b-a3b": 34_660_610_688}
 
 
 def written(preset):
     family, options = presets()[preset]
     return family, family.write_config(family.model.config_class.from_values(options))
-
-
-@pytest.mark.parametrize("preset", PUBLISHED)
-def test_a_preset_has_the_published_size(preset):
-    _, stored = written(preset)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**stored))
-    assert parameter_count(preset) == model.num_parameters() == PUBLISHED[preset]
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"])

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from megatron_lite.config.t5 import T5Config
+from megatron_lite.models.config_json.keys import keys_with_values, require_switches, with_aliases
 from megatron_lite.models.family import Family
-from megatron_lite.models.huggingface_keys import require_switches
 from megatron_lite.models.t5.model import T5
 from megatron_lite.models.t5.presets import T5_PRESETS
 from megatron_lite.utils.errors import require
@@ -31,7 +31,6 @@ _KEYS = {
     "hidden_dropout": "dropout_rate",
 }
 _SYNONYMS = {"swish": "silu", "gelu_pytorch_tanh": "gelu_new"}
-# Other names of keys. In transformers they win.
 _ALIASES = {
     "hidden_size": "d_model",
     "num_attention_heads": "num_heads",
@@ -56,12 +55,12 @@ class T5Family(Family):
 
     def unread_keys(self, stored: Mapping[str, Any]) -> list[str]:
         read = (*_KEYS.values(), *_ALIASES, *_SWITCHES, "feed_forward_proj", "dense_act_fn")
-        return [key for key, value in stored.items() if value not in (None, False) and key not in read]
+        return keys_with_values(stored, read)
 
     def read_config(self, stored: Mapping[str, Any]) -> T5Config:
         config = self.defaults | dict(stored)
         config["num_decoder_layers"] = config.get("num_decoder_layers") or config["num_layers"]
-        config |= {key: config[alias] for alias, key in _ALIASES.items() if config.get(alias) is not None}
+        config = with_aliases(config, _ALIASES)
         require_switches(config, _SWITCHES)
         for name in config.get("architectures") or ():
             is_whole = name.endswith(("ForConditionalGeneration", "WithLMHeadModel"))

@@ -35,7 +35,7 @@ _MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelF
 
 
 def check_keys(stored: Mapping[str, Any], unread: Collection[str]) -> list[str]:
-    """`unread` are the keys that the family does not take. Returns notices."""
+    """Refuses unsupported keys, and returns notices on the `unread` ones, which the family does not take."""
     for key, neutral in _UNSUPPORTED.items():
         require(stored.get(key) in (None, neutral), f"{key} is {json.dumps(stored.get(key))}, which is not supported.")
     known = {*KEPT_KEYS, *MTP_COUNTS, *MTP_SETTINGS, "quantization_config", *_HARMLESS, *_UNSUPPORTED}
@@ -53,7 +53,22 @@ def check_keys(stored: Mapping[str, Any], unread: Collection[str]) -> list[str]:
     return []
 
 
+def keys_with_values(stored: Mapping[str, Any], read: Collection[str]) -> list[str]:
+    """Returns the keys, other than those that are `read`, whose value is not null, false, 0 or an empty list."""
+    return [key for key, value in stored.items() if value not in (None, False, []) and key not in read]
+
+
+def with_aliases(stored: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the settings with each alias's value under its usual key. As in transformers, the alias wins."""
+    return {**stored, **{key: stored[alias] for alias, key in aliases.items() if stored.get(alias) is not None}}
+
+
+def whole_number(stored: Mapping[str, Any], key: str) -> int:
+    require(type(stored.get(key)) is int, f"{key} is {stored.get(key)!r}, but must be a whole number.")
+    return stored[key]
+
+
 def require_switches(stored: Mapping[str, Any], keys: Collection[str]) -> None:
-    """The text "false" would otherwise count as true."""
+    """Refuses other values than true, false and null, as the text "false" would count as true."""
     for key in keys:
         require(stored.get(key) in (None, True, False), f"{key} is {stored.get(key)!r}, but must be true or false.")

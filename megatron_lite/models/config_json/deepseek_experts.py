@@ -5,7 +5,8 @@ from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import layer_freq
-from megatron_lite.models.huggingface_experts import expert_count, whole_number
+from megatron_lite.models.config_json.experts import expert_count
+from megatron_lite.models.config_json.keys import whole_number
 from megatron_lite.models.tensor_map import TensorMap
 from megatron_lite.utils.errors import require
 
@@ -48,7 +49,7 @@ def read_sigmoid_experts(stored: Mapping[str, Any], default_count: int) -> dict[
 
 
 def write_deepseek_experts(config: DecoderConfig, is_sigmoid: bool) -> dict[str, Any]:
-    """`is_sigmoid` is about the family's router. A model with the other kind does not read back as itself."""
+    """Returns the experts' keys, for a family whose router `is_sigmoid` or else takes a softmax."""
     softmax_method = "group_limited_greedy" if config.limits_groups else "greedy"
     return {
         "n_routed_experts": config.num_experts,
@@ -68,7 +69,7 @@ def write_deepseek_experts(config: DecoderConfig, is_sigmoid: bool) -> dict[str,
 
 
 def deepseek_tensor_map(config: DecoderConfig) -> TensorMap:
-    """The layers after the last are those of multi-token prediction."""
+    """Returns the map of DeepSeek's files, in which the layers after the last are for multi-token prediction."""
     own_layers = "|".join(map(str, range(config.num_layers)))
     return TensorMap(
         renamed={r"\.shared_expert\.": ".shared_experts."},

@@ -26,7 +26,7 @@ def read_windows(stored: Mapping[str, Any], window: int | None, full_layers: int
 
 
 def read_periodic_windows(stored: Mapping[str, Any], period: int) -> dict[str, Any]:
-    """Without layer_types, the last layer of each period has no window."""
+    """Returns the options for the window. Without layer_types, the last layer of each period has none."""
     options = read_windows(stored, stored["sliding_window"])
     if options and not stored.get("layer_types"):
         options["full_attention_layers"] = every_nth(period, stored["num_hidden_layers"])

@@ -5,6 +5,7 @@ from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.experts import layer_freq
+from megatron_lite.models.config_json.keys import whole_number
 from megatron_lite.utils.errors import require
 
 # output_router_logits only makes transformers return them, and with them add its balancing loss.
@@ -17,13 +18,8 @@ EXPERT_KEYS = (
 )
 
 
-def whole_number(stored: Mapping[str, Any], key: str) -> int:
-    require(type(stored.get(key)) is int, f"{key} is {stored.get(key)!r}, but must be a whole number.")
-    return stored[key]
-
-
 def expert_count(stored: Mapping[str, Any], keys: Sequence[str], default: int) -> int:
-    """`keys` are the names that transformers takes for the number of experts."""
+    """Returns the number of experts, which transformers takes under any of `keys`."""
     counts = {key: whole_number(stored, key) for key in keys if stored.get(key) is not None}
     require(len(set(counts.values())) <= 1, f"{' and '.join(counts)} differ.")
     return next(iter(counts.values()), default)

@@ -6,8 +6,8 @@ from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.layers.rope import attention_factor
-from megatron_lite.models.huggingface_experts import whole_number
-from megatron_lite.models.huggingface_rope import read_rope, rotary_settings, write_rope
+from megatron_lite.models.config_json.keys import whole_number
+from megatron_lite.models.config_json.rope import read_rope, rotary_settings, write_rope
 from megatron_lite.utils.errors import require
 
 _SIZE_KEYS = {
@@ -53,7 +53,7 @@ def read_latent_attention(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_latent_attention(config: DecoderConfig) -> dict[str, Any]:
-    """It includes the rotary settings, as only their mscale_all_dim can hold a softmax scale."""
+    """Returns attention's keys and the rotary ones, as only their mscale_all_dim can hold a softmax scale."""
     stored = write_rope(config) | {key: getattr(config, name) for name, key in _SIZE_KEYS.items()}
     if config.rope_scaling == "yarn" and config.rope_scaling_factor > 1 and config.softmax_scale:
         slope = 0.1 * math.log(config.rope_scaling_factor)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.layers.rope import attention_factor
-from megatron_lite.models.huggingface_windows import FULL, SLIDING
+from megatron_lite.models.config_json.windows import FULL, SLIDING
 from megatron_lite.utils.errors import UserError, require
 
 ROPE_KEYS = (
@@ -43,7 +43,7 @@ def _with_numbers(settings: Mapping[str, Any], keys: Collection[str]) -> dict[st
 
 
 def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[str, Any]:
-    """`may_be_partial` says whether transformers' class for the family can rotate part of a head."""
+    """Returns the rotary options. `may_be_partial` says whether transformers' class can rotate part of a head."""
     rope = _with_numbers(rotary_settings(config), _NUMBER_KEYS)
     config = _with_numbers(config, [key for key in ROPE_KEYS if key in _NUMBER_KEYS])
     require(not config.get("rope_interleaved"), "rope_interleaved is not supported.")
@@ -86,7 +86,7 @@ def read_rope(config: Mapping[str, Any], may_be_partial: bool = False) -> dict[s
 
 
 def read_rope_by_layer_type(config: Mapping[str, Any], window_theta: float) -> dict[str, Any]:
-    """Layers with a window have settings of their own, or else that base. rope_scaling is for the others."""
+    """Returns the rotary options where layers with a window have their own base, by default `window_theta`."""
     by_type = config.get("rope_parameters") or {}
     require(set(by_type) <= {FULL, SLIDING}, f"rope_parameters must have settings for {FULL} and {SLIDING}.")
     full = {**(by_type.get(FULL) or {}), **(config.get("rope_scaling") or {})}
@@ -102,7 +102,7 @@ def read_rope_by_layer_type(config: Mapping[str, Any], window_theta: float) -> d
 
 
 def write_rope_by_layer_type(config: DecoderConfig) -> dict[str, Any]:
-    """The keys of `write_rope` stay, for transformers 4."""
+    """Returns rope_parameters for each kind of layer, and for transformers 4 the keys of `write_rope`."""
     stored = write_rope(config)
     full = {"rope_type": "default", "rope_theta": config.rope_theta, **(stored["rope_scaling"] or {})}
     in_window = {"rope_type": "default", "rope_theta": config.window_rope_theta or config.rope_theta}

@@ -1,0 +1,1 @@
+"""Reading and writing the keys of a Hugging Face config.json that several families have."""
