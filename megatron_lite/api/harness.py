@@ -40,6 +40,7 @@ from megatron_lite.utils.errors import UserError, require
 
 _DEFAULT_MAX_LENGTH, _DEFAULT_NEW_TOKENS = 2048, 256  # the harness's own
 _NO_LIMIT = int(1e30)  # transformers' model_max_length for that
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _GENERATION_OPTIONS = (
     "until",
     "max_gen_toks",
@@ -160,7 +161,7 @@ class MegatronLiteLM(TemplateLM):
         for (generator, prompts), (_, until) in zip(work, groups, strict=True):
             for number in prompts:
                 text = answer_text(tokens[number], generator, self._tokenizer)
-                texts[number] = postprocess_generated_text(text, list(until), None)
+                texts[number] = postprocess_generated_text(self._cleaned_up(text), list(until), None)
         return texts
 
     def _loglikelihood_tokens(
@@ -195,6 +196,13 @@ class MegatronLiteLM(TemplateLM):
         """Returns the length that the tokenizer's settings give, as the harness does for a model without a context."""
         length = self._tokenizer.settings.values.get("model_max_length")
         return length if isinstance(length, int) and 0 < length < _NO_LIMIT else _DEFAULT_MAX_LENGTH
+
+    def _cleaned_up(self, text: str) -> str:
+        """Drops the spaces that transformers drops, if a T5's tokenizer asks for that. It never does so for BPE."""
+        if self._has_encoder and self._tokenizer.settings.switch("clean_up_tokenization_spaces"):
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     def _model(self, length: int) -> Transformer:
         return self._model_class(self._config, length, length if self._has_encoder else 0)

@@ -189,6 +189,13 @@ def test_a_t5_reads_as_many_tokens_as_its_tokenizer_says(models, tmp_path):
         assert MegatronLiteLM(folder, device="cpu").max_length == HFLM(str(folder), device="cpu").max_length
 
 
+def test_the_published_t5_answers_without_a_space_before_punctuation():
+    name, prompt = "google-t5/t5-small", "summarize: The ferry was late , and the man said it is n't his fault ."
+    asked = requests((f"{prompt} He left .", {"max_gen_toks": 20}))
+    expected = HFLM(name, device="cpu", dtype="float32").generate_until(asked)
+    assert MegatronLiteLM(name, device="cpu").generate_until(asked) == expected == ["ferry was late."]
+
+
 def test_generation_ends_at_a_stop_text_of_several_tokens(models, monkeypatch):
     ours, steps, step = MegatronLiteLM(models("untied")[0], device="cpu"), [], Generator._step
     words = ours.generate_until(requests(("w1 w2", {"max_gen_toks": 9})))[0].split()
