@@ -28,7 +28,8 @@ def job_of(combination, references, folder):
     if combination.objective != "pretraining":
         make = records if combination.objective == "sft" else pairs
         train, valid = write(folder / "train.jsonl", make(11)), write(folder / "valid.jsonl", make(5, seed=1))
-        return "finetune", f"{flags} --objective {combination.objective} --train-data {train} --valid-data {valid}"
+        flags += f" --objective {combination.objective} --max-target-length 8"
+        return "finetune", f"{flags} --train-data {train} --valid-data {valid}"
     text = write(folder / "text.jsonl", [{"text": each["source"]} for each in records(90)])
     run("preprocess", f"--input {text} --output-prefix {folder}/my --tokenizer {model} --append-eod --workers 1")
     command = "pretrain-t5" if combination.family in T5_MODELS else "pretrain-llama"
