@@ -113,7 +113,7 @@ PRETRAIN_LLAMA = Command(
     "pretrain_llama.py",
     PretrainSettings,
     _LLAMA,
-    "Train a causal language model of the Llama family",
+    "Train a causal language model of any family, dense or with experts",
     with_defaults=_with_demo_defaults,
 )
 PRETRAIN_GPT = Command(
@@ -134,7 +134,7 @@ FINETUNE = Command(
     "finetune.py",
     FinetuneSettings,
     _FINETUNING,
-    "Tune a T5 or a Llama on sources and targets, chats, instruction tasks or preferences, and score it",
+    "Tune a model on sources and targets, chats, instruction tasks or preferences, and score it",
     "Without data to train on, or with --train-iters 0, it only evaluates.",
     _with_finetuning_defaults,
 )

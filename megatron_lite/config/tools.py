@@ -41,7 +41,10 @@ class HarnessConfig(OptionGroup):
         8, "The number of requests that each replica answers at a time.", aliases=("batch_size",), at_least=1
     )
     max_length: int | None = option(
-        None, "The most tokens that the model reads at once. Default: its context, or else 2,048.", at_least=1
+        None,
+        "The most tokens that the model reads at once. Default: its context, or else its tokenizer's "
+        "model_max_length, or else 2,048.",
+        at_least=1,
     )
     seed: int = option(1234, "The seed of sampling.", at_least=0, below=2**63)
 

@@ -185,7 +185,8 @@ class Decoder(Transformer):
         require(
             not config.has_learned_positions or self.seq_length <= config.max_position_embeddings,
             f"A sample can have {self.seq_length} tokens, but the model has learned only "
-            f"{config.max_position_embeddings} positions. Give shorter lengths.",
+            f"{config.max_position_embeddings} positions. Lower --seq-length, or in fine-tuning and generation "
+            "--max-source-length and --max-target-length.",
         )
         config.check_linear_attention_split(layout.tp, layout.cp)
         if experts := self.config.num_experts:

@@ -1,6 +1,6 @@
 """Rehearses a job on one process without a GPU, and reports what a step would cost on its cluster."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -39,7 +39,7 @@ class RankCost:
     flops: float
     fp8_flops: float  # which are among those
     sent: dict[str, float]  # bytes, by axis
-    waits: Counter[str]
+    waits: int  # of the host for the device
 
 
 def dry_run(job: Job) -> None:
@@ -65,7 +65,7 @@ def dry_run(job: Job) -> None:
     for rank in sorted(ranks):
         costs.append(cost := _rehearse_rank(job, layout, compute, batch, count, rank))
         traffic = "".join(f"{cost.sent[axis] / 1e9:9,.2f}" for axis in _AXES)
-        figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits.total():7}"
+        figures = f"{cost.peak_memory / 2**30:10,.2f}{cost.flops / 1e12:10,.2f}{cost.waits:7}"
         say(f"{rank:4}{figures}{'':10}{traffic}")
     peak, usable = max(cost.peak_memory for cost in costs), USABLE_MEMORY * cluster.memory_bytes
     memory = f"{peak / 2**30:,.2f} GiB on the fullest GPU, of which {usable / 2**30:,.1f} are usable"
@@ -97,7 +97,7 @@ def _distinct_ranks(partition: Partition, layout: LayoutConfig) -> set[int]:
 def _rehearse_rank(
     job: Job, layout: LayoutConfig, compute: ComputeConfig, batch: HostBatch, count: int, pipeline_rank: int
 ) -> RankCost:
-    """Rehearses a few of a step's `count` micro-batches, and extrapolates FLOPs and traffic to the rest."""
+    """Rehearses a few of a step's `count` micro-batches, and extrapolates FLOPs, traffic and waits to the rest."""
 
     def new_engine(world: World) -> TrainEngine:
         return replace(job, settings=replace(job.settings, layout=layout, compute=compute)).build_engine(world)
@@ -114,7 +114,8 @@ def _rehearse_rank(
 
     sent = {axis: extrapolated(first.sent[axis], second.sent[axis]) for axis in _AXES}
     flops, fp8_flops = extrapolated(first.flops, second.flops), extrapolated(first.fp8_flops, second.fp8_flops)
-    return RankCost(second.peak_memory, flops, fp8_flops, sent, second.waits)
+    waits = round(extrapolated(first.waits.total(), second.waits.total()))
+    return RankCost(second.peak_memory, flops, fp8_flops, sent, waits)
 
 
 def _micro_batch_count(job: Job, samples: Samples) -> int:

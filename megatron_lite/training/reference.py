@@ -16,6 +16,7 @@ from megatron_lite.checkpoint.adapters import changed_options
 from megatron_lite.checkpoint.carried import source_name
 from megatron_lite.checkpoint.growing import grown
 from megatron_lite.checkpoint.stored_model import ModelRecord, StoredModel
+from megatron_lite.config.fp8 import FP8_OPTIONS
 from megatron_lite.config.settings import TrainingSettings
 from megatron_lite.data.pretrain.splits import Datasets
 from megatron_lite.data.samples import Samples
@@ -145,7 +146,8 @@ def _partial_file(origin: Mapping[str, Any], settings: TrainingSettings, record:
     save, compute = settings.checkpoint.save_folder, settings.compute
     if save is None or origin["name"] is None:
         return None
-    causes = origin["fingerprint"], sorted(record.config.items()), compute.precision, compute.fp8_format
+    rounding = [getattr(compute, name) for name in ("precision", *FP8_OPTIONS)]
+    causes = origin["fingerprint"], sorted(record.config.items()), rounding
     return save / f"reference-{derive_seed(repr(causes)):016x}.bin"
 
 

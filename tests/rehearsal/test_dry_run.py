@@ -109,11 +109,11 @@ def test_a_launcher_gives_the_world_and_one_of_its_processes_reports(tmp_path):
 
 def test_experts_agree_with_the_planner_and_with_arithmetic(capsys):
     model = "--model olmoe-1b-7b --num-layers 4 --seq-length 4096 --micro-batch-size 2"
-    run("pretrain-llama", f"--dry-run --mock-data --train-iters 1 {model} --gpus 16 --ep 8 --global-batch-size 64")
+    run("pretrain-llama", f"--dry-run --mock-data --train-iters 1 {model} --gpus 16 --ep 8 --global-batch-size 160")
     report = capsys.readouterr().out
     peak, tflop, waits, _, _, ep, *_ = rows_of(report)[0]
-    assert peak == pytest.approx(planned_gib(report), rel=0.1) and waits == 1 + 2 * 4
-    tokens, hidden = 4 * 4096, 2048
+    assert peak == pytest.approx(planned_gib(report), rel=0.1) and waits == 1 + 5 * 4
+    tokens, hidden = 10 * 4096, 2048
     weights = 4 * hidden * (4 * hidden + 8 * 3 * 1024 + 64) + 50304 * hidden
     assert tflop == pytest.approx((6 * tokens * weights + 4 * 7 * tokens * 4096 * hidden) / 1e12, rel=1e-3)
     other_ranks_visited = 7 * (1 - math.comb(56, 8) / math.comb(64, 8))

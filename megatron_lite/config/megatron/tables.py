@@ -10,7 +10,7 @@ NO_EFFECT = {
         flash-attention-version persist-layer-norm fused-residual-rmsnorm use-fused-weighted-squared-relu jit-fuser
         use-transformer-engine-op-fuser te-rng-tracker mem-efficient-ln onnx-safe ds-fused-adam
         *cuda-graph* use-grouped-gemm-for-* moe-use-grouped-tensor moe-single-grouped-* *-glu-interleave-size use-tutel
-        moe-router-padding-for-* batch-invariant-* bf16-reduced-precision-matmul""",
+        moe-router-padding-for-* batch-invariant-* bf16-reduced-precision-matmul export-force-local-attention""",
     "Softmax, the logits' loss, gradients and the optimizer's state are always in fp32.": """
         attention-softmax-in-fp32 apply-query-key-layer-scaling query-key-layer-scaling output-logit-dtype=fp32
         accumulate-allreduce-grads-in-fp32 use-precision-aware-optimizer main-grads-dtype=fp32 main-params-dtype=fp32
@@ -109,6 +109,8 @@ REFUSED = {
         lion-* start-weight-decay end-weight-decay""",
     "Muon takes whole, unfused matrices, in the iteration of torch.optim.Muon, and AdamW takes the rest.": "muon-*",
     "Use --weight-decay-mult.": "apply-wd-to-qk-layernorm no-weight-decay-cond-type",
+    "It acts only with NVIDIA's ModelOpt, where it turns on YaRN. Leave it out, or see --rope-scaling.": """
+        enable-gpt-oss""",
     "Use --freeze.": "freeze-all-layers",
     "It belongs to another of Megatron's models or tasks.": """
         encoder-* decoder-num-layers decoder-seq-length relative-attention-* bert-* output-bert-embeddings mask-*

@@ -29,7 +29,7 @@ class StragglerDetector(Callback):
         self._world, self._threshold = mesh.world, threshold
         by_stage = mesh.stage.size > 1
         self._peers = "its pipeline stage" if by_stage and mesh.pp.size > 1 else "the job"
-        self._hint = "" if by_stage else " Its stage may also have more work: see --pipeline-layers."
+        self._hint = _uneven_work_hint(mesh)
         self._stages, self._own_stage = (mesh.pp.size, mesh.pp.rank) if by_stage else (1, 0)
         self._busy_seconds: deque[float] = deque(maxlen=_WINDOW)
         self._waited_before = 0.0
@@ -67,3 +67,11 @@ class StragglerDetector(Callback):
                     f"At step {step}, {describe_rank(self._world, rank)} is slow: apart from waiting, a step takes it "
                     f"{slow:.3f} s, and the fastest rank of {self._peers} {fast:.3f} s.{self._hint}"
                 )
+
+
+def _uneven_work_hint(mesh: Mesh) -> str:
+    if mesh.stage.size == 1:
+        return " Its stage may also have more work: see --pipeline-layers."
+    if mesh.tp.size > 1 or mesh.ep.size > 1:
+        return " It may also have more work, if the heads or the experts' tokens do not divide evenly."
+    return ""
