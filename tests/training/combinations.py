@@ -18,7 +18,6 @@ class Combination:
     objective: str
     teacher: str | None
     precision: str
-    has_experts: bool
     flags: str  # all others that change the result
     layouts: tuple[str, str]
 
@@ -27,11 +26,14 @@ def draw_combination(seed, references):
     rng = random.Random(seed)
     family = rng.choice(sorted(ALL_MODELS))
     is_t5 = family in T5_MODELS
-    config = open_model(str(references.folder(family))).record.config
+    config = _config(family, references)
     experts = config.get("num_experts") or 0
+    precision = rng.choice(("fp32", "fp32", "fp32", "bf16", "fp16"))
     objective = rng.choice(_OBJECTIVES[:4] if is_t5 else _OBJECTIVES)
     can_distil = objective in ("pretraining", "sft")
     teachers = sorted(name for name in ALL_MODELS if (name in T5_MODELS) == is_t5)
+    if precision != "fp32":
+        teachers = [name for name in teachers if "expert" not in str(ALL_MODELS[name])]  # no flag reaches its router
     teacher = rng.choice(teachers) if can_distil and rng.random() < 0.25 else None
     flags = [f"--global-batch-size {rng.randint(3, 7)}", f"--optimizer {rng.choice(('adam', 'muon', 'sgd'))}"]
     optional = ["--hidden-dropout 0.1", "--clip-grad 0"]
@@ -52,17 +54,25 @@ def draw_combination(seed, references):
             "--moe-z-loss-coeff 0.01",
         ]
     flags += [each for each in optional if rng.random() < 0.35]
-    precision = rng.choice(("fp32", "fp32", "fp32", "bf16", "fp16"))
-    layouts = tuple(_draw_layout(rng, config, is_t5, experts, precision) for _ in range(2))
-    return Combination(family, objective, teacher, precision, bool(experts), " ".join(flags), layouts)
+    has_experts = bool(experts or (teacher and _config(teacher, references).get("num_experts")))
+    if precision != "fp32" and experts:  # so coarse a rounding flips a router's choices, unless it takes all experts
+        flags.append(f"--moe-router-topk {experts}")
+        if groups := config["moe_router_num_groups"]:
+            flags.append(f"--moe-router-group-topk {groups}")
+    layouts = tuple(_draw_layout(rng, config, is_t5, has_experts, precision) for _ in range(2))
+    return Combination(family, objective, teacher, precision, " ".join(flags), layouts)
 
 
-def _draw_layout(rng, config, is_t5, experts, precision):
+def _config(family, references):
+    return open_model(str(references.folder(family))).record.config
+
+
+def _draw_layout(rng, config, is_t5, has_experts, precision):
     tp = pp = cp = dp = MOST_RANKS
     while not 1 < tp * pp * cp * dp <= MOST_RANKS:
         tp, pp, cp, dp = (rng.choice((1, 1, 2, 2, 3)) for _ in range(4))
         cp = 1 if is_t5 else cp
-    ep = rng.choice([size for size in range(1, max(experts, 1) + 1) if dp * cp * tp % size == 0])
+    ep = rng.choice([size for size in range(1, (config.get("num_experts") or 1) + 1) if dp * cp * tp % size == 0])
     stage = rng.randrange(4)
     flags = [f"--tp {tp} --pp {pp} --cp {cp} --dp {dp} --zero-stage {stage} --micro-batch-size {rng.randint(1, 3)}"]
     if pp > 1:
@@ -76,7 +86,8 @@ def _draw_layout(rng, config, is_t5, experts, precision):
         optional.append("--no-ep-comm-overlap")
     if stage:
         optional.append("--offload")
-    if ep == 1 and precision != "fp16" and rng.random() < 0.3:  # DeepSpeed refuses fp16 on most CPUs
+    # DeepSpeed has no groups for experts, and refuses fp16 on most CPUs.
+    if ep == 1 and not (has_experts and tp > 1) and precision != "fp16" and rng.random() < 0.3:
         flags.append("--deepspeed")
     elif stage and dp * cp > 1:
         optional.append(f"--zero-shard-size {rng.choice([size for size in (1, 2, 3) if dp * cp % size == 0])}")
