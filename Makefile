@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start Python hundreds of times, and each start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-gpu gpu-report test-tokenizers-1 test-installs test-torch test-combinations fuzz lint benchmark install
 
 demo: install
 	$(BIN)/python pretrain_llama.py --tp 2 --pp 2 --device cpu
 
+# On two cores, a third worker fills the time in which tests wait for a timeout.
 test: .venv/dev-installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 3 --dist worksteal
 
 # The empty cache proves that these tests need no download.
 test-quick: .venv/dev-installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,11 @@ import torch
 # Tests share the cores with ranks and with each other, and threads that spin for a busy core are ten times as slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# A send wakes gloo's socket thread, which would preempt the sender and then spin on the lock that the sender holds.
+# Under this policy, which ranks inherit, a thread that wakes waits for its turn.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# At its default the collector takes a quarter of the time of importing and tracing, which make millions of objects.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):

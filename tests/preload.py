@@ -5,9 +5,8 @@ import importlib.util
 
 import torch
 
-import tests.ranks  # noqa: F401
-
-for name in ("torch._dynamo", "torch._inductor.compile_fx", "torch.utils.cpp_extension"):
+gc.set_threshold(100_000)  # see conftest.py
+for name in ("tests.ranks", "torch._dynamo", "torch._inductor.compile_fx", "torch.utils.cpp_extension"):
     importlib.import_module(name)
 # On a GPU, DeepSpeed would start CUDA, which no forked process can use.
 if torch.version.cuda is None and importlib.util.find_spec("deepspeed"):

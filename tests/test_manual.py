@@ -91,6 +91,9 @@ def execute(command, monkeypatch):
     for place, (flag, value) in enumerate(itertools.pairwise(flags), 1):
         if flag in CAPS and "plan" not in script:
             flags[place] = str(min(int(value), CAPS[flag]))
+    if script.startswith(("pretrain", "examples/own_")):  # whose defaults are 100 steps or more, and long evaluations
+        has_length = any(flag in ("--train-iters", "--train-epochs", "--train-tokens") for flag in flags)
+        flags = ["--eval-iters", "1", *([] if has_length else ["--train-iters", "2"]), *flags]
     if script.startswith("examples/own_"):  # whose ranks import it as their main module
         subprocess.run([sys.executable, script, *flags], check=True)
         return

@@ -29,7 +29,9 @@ def test_a_users_own_model_trains_and_resumes_under_another_layout(tmp_path):
         cwd=tmp_path,
         check=True,
     )
-    megatron_lite.train(OwnModel(), Counting(), argv=f"{flags} --tp 3 --no-sequence-parallel".split())
+    megatron_lite.train(
+        OwnModel(), Counting(), argv=f"{flags} --tp 3 --no-sequence-parallel --micro-batch-size 8".split()
+    )
     alone, split = (column(read_metrics(tmp_path / name), "loss") for name in ("alone", "split"))
     assert split == pytest.approx(alone, rel=1e-4) and alone[-1] < alone[0] / 2
     ours, theirs = (megatron_lite.read_weights(f"{tmp_path}/{name}") for name in ("run", "one"))

@@ -43,7 +43,7 @@ def generate(flags, searches=SEARCHES):
 
 
 @cache
-def expected(folder):
+def expected(folder, searches=3):
     model = load_model(folder)
 
     def one(prompt, search):
@@ -52,7 +52,7 @@ def expected(folder):
         output = model.generate(tokens, attention_mask=torch.ones_like(tokens), use_cache=False, **details, **search)
         return output[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
-    return [[one(prompt, search) for prompt in PROMPTS] for search in SEARCHES]
+    return [[one(prompt, search) for prompt in PROMPTS] for search in SEARCHES[:searches]]
 
 
 @pytest.mark.parametrize(

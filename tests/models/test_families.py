@@ -14,7 +14,7 @@ from megatron_lite.layers.lora import DOWN, UP
 from megatron_lite.models.registry import FAMILIES
 from megatron_lite.sharding.parameters import LogicalTensor
 from tests.commands import pretrain, run
-from tests.generation.test_generation import expected, generate
+from tests.generation.test_generation import SEARCHES, expected, generate
 from tests.models.tiny_families import TINY_FAMILIES
 from tests.ranks import BATCH, AdapterWeights, ragged, train_on_ranks
 from tests.reference import ALL_MODELS, MODELS, load_model, mean_loss, through_files
@@ -77,7 +77,8 @@ def test_export(references, name, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 def test_generation(references, name):
     folder = references.folder(name)
-    assert generate(f"--load {folder} --tp 2 --micro-batch-size 4") == expected(folder)
+    greedy_and_beams = SEARCHES[:2]  # no family has a part in the length penalty
+    assert generate(f"--load {folder} --tp 2 --micro-batch-size 7", greedy_and_beams) == expected(folder, 2)
 
 
 @pytest.mark.parametrize("name", NAMES)
