@@ -36,11 +36,12 @@ test-installs:
 test-torch: .venv/dev-installed
 	test -d .venv-torch-$(TORCH) || $(BIN)/pip install --quiet --target .venv-torch-$(TORCH) torch==$(TORCH)
 	PYTHONPATH=$(CURDIR)/.venv-torch-$(TORCH) $(BIN)/python -m pytest -n 2 --dist worksteal \
-		tests/training/test_layouts.py tests/models/test_t5.py tests/generation tests/checkpoint/test_resume.py $(ARGS)
+		tests/training/test_layouts.py tests/models/test_t5.py tests/generation tests/checkpoint/test_resume.py \
+		tests/checkpoint/test_releases.py tests/training/test_combinations.py tests/rehearsal/test_dry_run.py $(ARGS)
 
 DRAWS ?= 300
 test-combinations: .venv/dev-installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/training/test_combinations.py --combinations $(DRAWS) $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist worksteal tests/training/test_combinations.py --combinations $(DRAWS) $(ARGS)
 
 fuzz: .venv/dev-installed
 	$(BIN)/python -m tests.data.fuzz $(ARGS)

@@ -32,7 +32,7 @@ def describe_job(job: Job, partition: Partition, data: Datasets) -> str:
     length = "" if isinstance(data.train, SizedSamples) else f" x {job.model.seq_length:,} tokens"
     micro_batches = f"in micro-batches of {run.micro_batch_size}"
     if is_packed(data.train):
-        micro_batches = f"packed into rows as long as {run.micro_batch_size} of the longest"
+        micro_batches = f"packed into micro-batches of up to {run.micro_batch_size} x the longest sample"
     rows = {
         "model": [f"{job.model.describe()}; {sum(sizes.values()):,} parameters"],
         "frozen": [f"{sum(sizes[name] for name in job.frozen):,} of the parameters"] if job.frozen else [],

@@ -54,12 +54,12 @@ def draw_combination(seed, references):
             "--moe-z-loss-coeff 0.01",
         ]
     flags += [each for each in optional if rng.random() < 0.35]
-    has_experts = bool(experts or (teacher and _config(teacher, references).get("num_experts")))
     if precision != "fp32" and experts:  # so coarse a rounding flips a router's choices, unless it takes all experts
         flags.append(f"--moe-router-topk {experts}")
         if groups := config["moe_router_num_groups"]:
             flags.append(f"--moe-router-group-topk {groups}")
-    layouts = tuple(_draw_layout(rng, config, is_t5, has_experts, precision) for _ in range(2))
+    configs = [config, *([_config(teacher, references)] if teacher else [])]
+    layouts = tuple(_draw_layout(rng, configs, is_t5, precision) for _ in range(2))
     return Combination(family, objective, teacher, precision, " ".join(flags), layouts)
 
 
@@ -67,16 +67,19 @@ def _config(family, references):
     return open_model(str(references.folder(family))).record.config
 
 
-def _draw_layout(rng, config, is_t5, has_experts, precision):
+def _draw_layout(rng, configs, is_t5, precision):
+    """`configs` are the model's, and its teacher's if it has one."""
+    has_experts = any(config.get("num_experts") for config in configs)
+    most_stages = min(config["num_layers"] for config in configs) + 2
     tp = pp = cp = dp = MOST_RANKS
     while not 1 < tp * pp * cp * dp <= MOST_RANKS:
         tp, pp, cp, dp = (rng.choice((1, 1, 2, 2, 3)) for _ in range(4))
         cp = 1 if is_t5 else cp
-    ep = rng.choice([size for size in range(1, (config.get("num_experts") or 1) + 1) if dp * cp * tp % size == 0])
+    ep = rng.choice([size for size in range(1, (configs[0].get("num_experts") or 1) + 1) if dp * cp * tp % size == 0])
     stage = rng.randrange(4)
     flags = [f"--tp {tp} --pp {pp} --cp {cp} --dp {dp} --zero-stage {stage} --micro-batch-size {rng.randint(1, 3)}"]
     if pp > 1:
-        fitting = [name for name, stages in _SCHEDULES.items() if stages * pp <= config["num_layers"] + 2]
+        fitting = [name for name, stages in _SCHEDULES.items() if stages * pp <= most_stages]
         flags.append(f"--pipeline-schedule {rng.choice(fitting)}")
     optional = [f"--recompute-granularity {rng.choice(_RECOMPUTATION)}", "--no-async-save"]
     if tp > 1:

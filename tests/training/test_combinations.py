@@ -8,7 +8,7 @@ import warnings
 import torch
 
 from tests.commands import column, read_metrics, run, stored_state
-from tests.reference import T5_MODELS
+from tests.reference import T5_MODELS, disturbed
 from tests.training.combinations import draw_combination
 from tests.tuning import pairs, records, with_tokenizer, write
 
@@ -26,7 +26,10 @@ def job_of(combination, references, folder):
         f"--eval-interval {STEPS} {combination.flags}"
     )
     if combination.teacher:
-        flags += f" --teacher {with_tokenizer(references.folder(combination.teacher), folder / 'teacher')}"
+        teacher = references.folder(combination.teacher)
+        if combination.teacher == combination.family:  # the loss would be nothing but rounding
+            teacher = disturbed(teacher, folder / "other")
+        flags += f" --teacher {with_tokenizer(teacher, folder / 'teacher')}"
     if combination.objective != "pretraining":
         make = records if combination.objective == "sft" else pairs
         train, valid = write(folder / "train.jsonl", make(11)), write(folder / "valid.jsonl", make(5, seed=1))
