@@ -69,13 +69,13 @@ def _config(family, references):
 
 def _draw_layout(rng, configs, is_t5, precision):
     """`configs` are the model's, and its teacher's if it has one."""
-    has_experts = any(config.get("num_experts") for config in configs)
+    experts = [config["num_experts"] for config in configs if config.get("num_experts")]
     most_stages = min(config["num_layers"] for config in configs) + 2
     tp = pp = cp = dp = MOST_RANKS
     while not 1 < tp * pp * cp * dp <= MOST_RANKS:
         tp, pp, cp, dp = (rng.choice((1, 1, 2, 2, 3)) for _ in range(4))
         cp = 1 if is_t5 else cp
-    ep = rng.choice([size for size in range(1, (configs[0].get("num_experts") or 1) + 1) if dp * cp * tp % size == 0])
+    ep = rng.choice([size for size in range(1, min(experts, default=1) + 1) if dp * cp * tp % size == 0])
     stage = rng.randrange(4)
     flags = [f"--tp {tp} --pp {pp} --cp {cp} --dp {dp} --zero-stage {stage} --micro-batch-size {rng.randint(1, 3)}"]
     if pp > 1:
@@ -90,7 +90,7 @@ def _draw_layout(rng, configs, is_t5, precision):
     if stage:
         optional.append("--offload")
     # DeepSpeed has no groups for experts, and refuses fp16 on most CPUs.
-    if ep == 1 and not (has_experts and tp > 1) and precision != "fp16" and rng.random() < 0.3:
+    if ep == 1 and not (experts and tp > 1) and precision != "fp16" and rng.random() < 0.3:
         flags.append("--deepspeed")
     elif stage and dp * cp > 1:
         optional.append(f"--zero-shard-size {rng.choice([size for size in (1, 2, 3) if dp * cp % size == 0])}")
