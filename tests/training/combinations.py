@@ -1,14 +1,14 @@
-"""Draws a job and two layouts for it from a seed, among all combinations that the manual allows."""
+"""Draws a job and two layouts for it from a seed. It leaves out FP8, the 8-bit optimizer and --compile."""
 
 import random
 from dataclasses import dataclass
 
 from megatron_lite.checkpoint.loading import open_model
+from megatron_lite.config.layout import SCHEDULES, LayoutConfig
 from tests.reference import ALL_MODELS, T5_MODELS
 
 MOST_RANKS = 6
 _OBJECTIVES = ("pretraining", "pretraining", "sft", "sft", "dpo", "simpo", "orpo")
-_SCHEDULES = {"1f1b": 1, "interleaved": 2, "zero-bubble": 1, "zbv": 2}  # with the stages on each rank
 _RECOMPUTATION = ("selective", "attention", "mlp", "full")
 
 
@@ -79,7 +79,7 @@ def _draw_layout(rng, configs, is_t5, precision):
     stage = rng.randrange(4)
     flags = [f"--tp {tp} --pp {pp} --cp {cp} --dp {dp} --zero-stage {stage} --micro-batch-size {rng.randint(1, 3)}"]
     if pp > 1:
-        fitting = [name for name, stages in _SCHEDULES.items() if stages * pp <= most_stages]
+        fitting = [name for name in SCHEDULES if LayoutConfig(pp=pp, pipeline_schedule=name).stages <= most_stages]
         flags.append(f"--pipeline-schedule {rng.choice(fitting)}")
     optional = [f"--recompute-granularity {rng.choice(_RECOMPUTATION)}", "--no-async-save"]
     if tp > 1:
