@@ -174,26 +174,20 @@ def fsdp2(setup: Setup) -> Step:
     model, mesh = setup.model, dist.init_device_mesh(setup.device.type, (dist.get_world_size(),))
     for unit in [*model.model.layers, model]:
         fully_shard(unit, mesh=mesh, reshard_after_forward=False)
-
-    def syncing(is_last: bool) -> Any:
-        model.set_requires_gradient_sync(is_last)
-        model.set_reshard_after_backward(is_last)
-        return nullcontext()
-
-    return _replicated(setup, model, syncing)
+    return _replicated(setup, model, partial(_fsdp2_syncing, model))
 
 
 def transformers_ep(setup: Setup) -> Step:
     """FSDP2 for the dense weights, in the form above. The option is transformers' `experts_implementation`."""
     model = setup.model
     model.set_reshard_after_forward(False)
+    return _replicated(setup, model, partial(_fsdp2_syncing, model), _clip_over_meshes)
 
-    def syncing(is_last: bool) -> Any:
-        model.set_requires_gradient_sync(is_last)
-        model.set_reshard_after_backward(is_last)
-        return nullcontext()
 
-    return _replicated(setup, model, syncing, _clip_over_meshes)
+def _fsdp2_syncing(model: Any, is_last: bool) -> Any:
+    model.set_requires_gradient_sync(is_last)
+    model.set_reshard_after_backward(is_last)
+    return nullcontext()
 
 
 def _fsdp2_zero_3(setup: Setup) -> Step:

@@ -1,6 +1,5 @@
 """Generate text with a T5 or a Llama, under any layout. No rank holds more of the model than its shard."""
 
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -36,7 +35,8 @@ from megatron_lite.models.family import Transformer
 from megatron_lite.pipeline.partition import partition_model
 from megatron_lite.training.fp8 import check_fp8_model
 from megatron_lite.training.inference import TRAINING_OPTIONS, frozen_engine, inference_source
-from megatron_lite.utils.errors import UserError, require
+from megatron_lite.utils.console import print_result
+from megatron_lite.utils.errors import require
 from megatron_lite.utils.files import write_lines
 
 _FOR_FILES = ("source_field", "messages_field", *ReadingConfig.options())
@@ -142,11 +142,7 @@ def _generate(job: _GenerationJob, world: World) -> None:
 def _write(job: _GenerationJob, tokens: Mapping[int, list[int]], is_first: bool) -> None:
     texts = {number: answer_text(tokens[number], job.generator, job.tokenizer) for number in sorted(tokens)}
     if job.settings.generate.output is None:
-        try:
-            print(*texts.values(), sep="\n", flush=True)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-            raise UserError("Standard output was closed, so the other prompts go unanswered.") from None
+        print_result("\n".join(texts.values()))
         return
     rows = (
         {

@@ -16,7 +16,7 @@ from megatron_lite.data.pretrain.mixing import RunStart
 from megatron_lite.data.pretrain.splits import open_datasets
 from megatron_lite.data.pretrain.step_report import describe_step
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer, load_configured_tokenizer
-from megatron_lite.utils.console import say, warn
+from megatron_lite.utils.console import print_result, warn
 from megatron_lite.utils.errors import UserError, require
 
 _ANY_ID = 1 << 63
@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
         from megatron_lite.cli.inspect_run import step_of_run  # it needs torch
 
         for line in step_of_run(config.step, settings):
-            say(line)
+            print_result(line)
     else:
         _inspect_files(settings)
 
@@ -44,9 +44,9 @@ def _inspect_files(settings: InspectDataSettings) -> None:
     data = replace(settings.data, **{name: getattr(DataConfig, name) for name in _MASK_OPTIONS})
     unused = _LOSS_OPTIONS + (() if config.step else _STEP_OPTIONS)
     for notice in settings.unused_flag_notices(UnusedFlagRule(True, unused, "on what is shown")):
-        say(notice)
+        print_result(notice)
     if unread := sorted(settings.explicit - _OWN_OPTIONS):
-        say(f"Without --step, these have no effect: {', '.join(map(flag_name, unread))}.")
+        print_result(f"Without --step, these have no effect: {', '.join(map(flag_name, unread))}.")
     prefixes = [find_prefix(prefix, flag) for flag, prefix in data.prefixes()]
     require(prefixes, "There is nothing to inspect. Give --data-path PREFIX.")
     metas = {prefix: read_meta(prefix) for prefix in prefixes}
@@ -54,21 +54,21 @@ def _inspect_files(settings: InspectDataSettings) -> None:
     if tokenizer is None and not (config.shows_counts or config.ids):
         tokenizer = recorded_tokenizer(metas)
     for notice in compare_tokenizers(metas, tokenizer):
-        say(notice)
+        print_result(notice)
     if config.step is not None:
         _show_step(config.step, data, settings, None if config.ids else tokenizer)
     elif config.document is not None:
         _show_document(config.document, prefixes, None if config.ids else tokenizer)
     else:
         for prefix, meta in metas.items():
-            say("\n".join(check_and_describe(IndexedDataset(prefix), meta, tokenizer)))
+            print_result("\n".join(check_and_describe(IndexedDataset(prefix), meta, tokenizer)))
 
 
 def _show_document(number: int, prefixes: Sequence[str], tokenizer: Tokenizer | None) -> None:
     require(len(prefixes) == 1, f"--document counts within one corpus, but {len(prefixes):,} are named. Name one.")
     corpus = IndexedDataset(prefixes[0])
     require(number < len(corpus), f"--document is {number}, but {corpus.prefix} has {len(corpus):,}, counted from 0.")
-    say(render(corpus[number].tolist(), tokenizer))
+    print_result(render(corpus[number].tolist(), tokenizer))
 
 
 def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, tokenizer: Tokenizer | None) -> None:
@@ -87,4 +87,4 @@ def _show_step(step: int, data: DataConfig, settings: InspectDataSettings, token
     values = asdict(run) | asdict(data)
     if assumed := [f"{flag_name(name)} {values[name]}" for name in _ORDER_OPTIONS if name not in settings.explicit]:
         warn(f"This assumes {', '.join(assumed)}. A run with others reads other samples: give its flags or --config.")
-    say("\n".join(describe_step(step, datasets, sample_indices, tokenizer)))
+    print_result("\n".join(describe_step(step, datasets, sample_indices, tokenizer)))

@@ -10,7 +10,7 @@ from megatron_lite.data.sft.summary import describe_examples
 from megatron_lite.data.tokenizers.tokenizer import Tokenizer
 from megatron_lite.training.finetuning import open_splits
 from megatron_lite.training.model_source import ModelSource
-from megatron_lite.utils.console import printable, say
+from megatron_lite.utils.console import print_result, printable
 from megatron_lite.utils.errors import require
 
 
@@ -26,14 +26,14 @@ def main(argv: Sequence[str]) -> None:
     most = max(len(samples.examples) for samples in splits.values())
     require(max(numbers) < most, f"--example {max(numbers)} is beyond the {most:,} examples, which count from 0.")
     for split, samples in splits.items():
-        say(f"{split}: {describe_examples(samples)}")
+        print_result(f"{split}: {describe_examples(samples)}")
         roles = (", chosen", ", rejected") if samples.holds_pairs else ("",)
         for number in numbers:
             if number < len(samples.examples):
                 for sequence, role in zip(samples.examples[number].sequences, roles, strict=True):
-                    say("\n".join(_marked(f"{split} example {number}{role}", sequence, tokenizer)))
+                    print_result("\n".join(_marked(f"{split} example {number}{role}", sequence, tokenizer)))
     for notice in (*settings.notices, *source.notices):
-        say(f"note: {printable(notice)}")
+        print_result(f"note: {printable(notice)}")
 
 
 def _marked(title: str, example: SftExample, tokenizer: Tokenizer) -> Iterator[str]:

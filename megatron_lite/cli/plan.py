@@ -14,7 +14,7 @@ from megatron_lite.planning.step_time import step_timeline
 from megatron_lite.planning.timeline_svg import write_timeline
 from megatron_lite.training.model_source import named_model, pretraining_command
 from megatron_lite.training.teacher import TEACHER_IS_UNPLANNED
-from megatron_lite.utils.console import say
+from megatron_lite.utils.console import print_result
 from megatron_lite.utils.errors import require
 
 _HEADER = (
@@ -35,16 +35,20 @@ def main(argv: Sequence[str]) -> None:
     model = named_model(settings)
     tokens = batch * model.seq_length
     pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])
+    if reason := cluster.why_unsupported(settings.compute.precision):
+        notices.append(reason)
     plans = rank_layouts(model, settings, cluster.top, pinned)
     for notice in (*settings.notices, *notices):
-        say(notice)
-    say(f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}")
+        print_result(notice)
+    print_result(
+        f"{model.describe()}\nPredictions for {cluster.gpus} x {cluster.gpu}, {tokens:,} tokens a step:\n\n{_HEADER}"
+    )
     mfu_per_token = (model.flops_per_token() or 0) / cluster.gpu_spec.flops
     for plan in plans:
-        say(_row(plan, tokens / cluster.gpus / plan.time.seconds, mfu_per_token))
+        print_result(_row(plan, tokens / cluster.gpus / plan.time.seconds, mfu_per_token))
     is_gpt = settings.defaults.megatron_defaults and not model.is_encoder_decoder
     command = PRETRAIN_GPT if is_gpt else pretraining_command(type(model))
-    say(f"\n{_command(plans[0], settings, command.script)}")
+    print_result(f"\n{_command(plans[0], settings, command.script)}")
     if cluster.timeline:
         write_timeline(cluster.timeline, step_timeline(plans[0].candidate, cluster), plans[0].candidate.layout)
 

@@ -54,6 +54,12 @@ class ClusterConfig(OptionGroup):
     def gpu_spec(self) -> GpuSpec:
         return CPU if self.is_cpu else GPUS[self.gpu]
 
+    def why_unsupported(self, precision: str | None) -> str | None:
+        """Returns why these GPUs cannot train in this precision, or None if they can."""
+        if precision == "bf16" and not self.gpu_spec.has_bf16:
+            return f"The {self.gpu} cannot train in bf16, the default on a GPU. Give --fp16 or --fp32."
+        return None
+
     @property
     def memory_bytes(self) -> float:
         return (self.gpu_memory_gib or self.gpu_spec.memory_gib) * 2**30

@@ -55,7 +55,7 @@ class GptOss(Llama):
         experts, top_k = read_experts(stored, default_count=128), stored["num_experts_per_tok"]
         require(experts, "num_local_experts is 0, but a gpt-oss needs experts.")
         require(stored.get("experts_per_token") in (None, top_k), "experts_per_token and num_experts_per_tok differ.")
-        whole_number(stored, "sliding_window")
+        whole_number(stored, "sliding_window")  # refuses null
         windows, biases = read_periodic_windows(stored, 2), attention_biases(stored)
         return _LAYERS | experts | windows | biases | {"swiglu_limit": stored["swiglu_limit"] or 0}
 

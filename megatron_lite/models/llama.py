@@ -151,7 +151,7 @@ class Llama(Family):
 
     def write_config(self, config: DecoderConfig) -> dict[str, Any] | None:
         if self.name == Llama.name and config.hidden_size % config.num_attention_heads:
-            return None  # LlamaConfig of transformers 5 refuses that, and its relatives' classes do not
+            return None  # transformers 5 refuses such a Llama, but reads it as a Mistral or a Qwen
         stored = {key: getattr(config, name) for name, key in self.keys.items()} | self.write_positions(config)
         names = (self.defaults.get(self.activation_key, "silu"), *_ACTIVATIONS)
         activation = next((name for name in names if _ACTIVATIONS[name] == config.activation_func), "silu")

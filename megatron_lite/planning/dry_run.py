@@ -25,7 +25,7 @@ from megatron_lite.training.engine import TrainEngine
 from megatron_lite.training.job import Job
 from megatron_lite.training.reference import with_reference
 from megatron_lite.utils.console import say
-from megatron_lite.utils.errors import require
+from megatron_lite.utils.errors import UserError, require
 
 _AXES = {"tp": "TP", "cp": "CP", "ep": "EP", "pp": "PP", "dp": "DP", "replicas": "replicas", "host": "host"}
 _SAMPLES_SEARCHED = 100_000  # for the longest, and for the fullest packed step
@@ -52,6 +52,8 @@ def dry_run(job: Job) -> None:
     if reason := job.reason_not_to_run() or ("No step is trained, so none is rehearsed." if not job.steps else None):
         say(reason)
         return
+    if reason := settings.cluster.why_unsupported(settings.compute.precision):
+        raise UserError(reason)
     layout, compute = _rehearsable(settings.layout, settings.compute)
     count = _micro_batch_count(job, data.train)
     batch = _largest_micro_batch(data.train, settings.run.micro_batch_size, job.load_plan.train_state.consumed_samples)

@@ -71,7 +71,7 @@ def zero_time(candidate: Candidate, cluster: ClusterConfig, times: StageTimes) -
 def _windows(candidate: Candidate, times: StageTimes) -> tuple[np.ndarray, np.ndarray]:
     """Returns the free time of each link behind which a step's first gathers and its last reductions can hide."""
     layout = candidate.layout
-    # A whole round of micro-batches times one stage before the rank's next stage needs its weights.
+    # A whole round of micro-batches passes one stage before the rank's next stage needs its weights.
     chunks = layout.stages // layout.pp
     in_round = min(layout.pp, candidate.micro_batches) if layout.zero_stage < 2 else 1
     micro_batches = (1 + (chunks - 1) * in_round) / chunks

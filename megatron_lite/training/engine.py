@@ -167,14 +167,13 @@ class TrainEngine:
         weighted = {LOSS: totals.sums[LOSS] * scale} if self._has_fused_loss else {}
         if self._z_loss:
             weighted[Z_LOSS] = totals.sums[Z_LOSS] * scale
+        layer_grad_norms = self._layer_grad_norms.norms(reduced.sums["layers"], scale) if with_layer_grad_norms else {}
         return StepResult(
             metrics=totals.means() | weighted | load_metrics(reduced.sums["experts"]),
             grad_norm=total_grad_squares**0.5 * scale,
             grad_scale=scale,
             parameter_norm=total_weight_squares**0.5,
-            layer_grad_norms=self._layer_grad_norms.norms(reduced.sums["layers"], scale)
-            if with_layer_grad_norms
-            else {},
+            layer_grad_norms=layer_grad_norms,
             peak_memory_mib=memory,
             maxima=dict(zip(own, maxima, strict=True)),
         )

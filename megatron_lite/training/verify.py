@@ -163,9 +163,8 @@ class Verification:
         optimizer_class = AdamW if self.optimizer_class.depends_on_layout else self.optimizer_class
         adapt = partial(freeze, names=self.frozen)
         engine = TrainEngine(model, world, layout, compute, optimizer, seed, adapt, optimizer_class)
-        weights = _FullyRandomWeights.for_job(
-            seed, self.settings.compute
-        )  # the layout's generator, for the reference too
+        # The reference draws from the layout's generator too.
+        weights = _FullyRandomWeights.for_job(seed, self.settings.compute)
         for state_name in (FROZEN, WEIGHT):
             engine.zero.load(state_name, weights)
         if engine.teacher:

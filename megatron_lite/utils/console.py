@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
+from megatron_lite.utils.errors import UserError
+
 Notify = Callable[[str], object]  # takes a notice for the user
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -15,12 +17,27 @@ def say(text: str, stream: TextIO | None = None) -> None:
     """Prints a line, by default to standard output. A stream that fails is silent from then on."""
     stream = stream or sys.stdout
     try:
-        encoding = stream.encoding or "utf-8"  # a batch job's locale may have only ASCII
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        _print(text, stream)
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit fails too
         if stream is not sys.stderr:
             warn(f"Cannot write to standard output ({error.strerror}), so the run goes on without it.")
+
+
+def print_result(text: str) -> None:
+    """Prints a line that the command exists to print, and raises `UserError` if that fails."""
+    try:
+        _print(text, sys.stdout)
+    except OSError as error:
+        raise UserError(f"Cannot write to standard output: {error.strerror}.") from None
+
+
+def _print(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"  # a batch job's locale may have only ASCII
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or the flush at exit fails too
+        raise
 
 
 def warn(text: str) -> None:

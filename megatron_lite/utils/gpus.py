@@ -11,6 +11,7 @@ class GpuSpec:
     memory_bandwidth: float  # bytes/s
     link_bandwidth: float  # bytes/s in each direction, to the other GPUs of its machine
     has_fp8: bool = True  # whose matmuls have twice the rate
+    has_bf16: bool = True
 
 
 # The first match counts, so variants come before their base model.
@@ -25,11 +26,11 @@ GPUS = {
     "a100": GpuSpec(("A100",), 312e12, 79, 2.039e12, 300e9, has_fp8=False),
     "l40s": GpuSpec(("L40S",), 362e12, 44, 0.864e12, 32e9),
     "rtx-4090": GpuSpec(("RTX", "4090"), 165e12, 23, 1.008e12, 32e9),
-    "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9, has_fp8=False),
+    "v100": GpuSpec(("V100", "SXM2"), 125e12, 31, 0.9e12, 150e9, has_fp8=False, has_bf16=False),
 }
 
-# One core of the Xeon in docs/performance.md, in fp32. Its link is gloo on loopback, which all ranks share.
-CPU = GpuSpec((), 110e9, 4, 10e9, 0.6e9)
+# One core of the EPYC in docs/performance.md, in fp32. Its link is gloo on loopback, which all ranks share.
+CPU = GpuSpec((), 185e9, 4, 10e9, 0.6e9)
 
 
 def gpu_key(driver_name: str) -> str | None:

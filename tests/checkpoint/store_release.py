@@ -15,6 +15,7 @@ import tomllib
 from pathlib import Path
 
 import tokenizers
+from packaging.version import Version
 
 from tests.commands import ROOT
 from tests.tuning import pairs, records, with_tokenizer, write
@@ -72,7 +73,8 @@ def _write_files(checkout, version, folder):
     for command in CORPORA:
         run(command)
     run(f"{_PRETRAINING} {_MODEL} --tokenizer tokenizer --mock-data --train-iters 0 --no-save-optim --save base")
-    runs = {name: line for since, lines in RUNS.items() if since <= version for name, line in lines.items()}
+    groups = [lines for since, lines in RUNS.items() if Version(since) <= Version(version)]
+    runs = {name: line for lines in groups for name, line in lines.items()}
     (folder / "commands.json").write_text(json.dumps(runs, indent=1) + "\n")
     for name, command in runs.items():
         run(f"{command} --save runs/{name} --exit-interval {STORED_STEP}")

@@ -61,6 +61,7 @@ def _train_while_the_folder_is_purged(flags, world):
         write_index(folder, *rest)
 
     saver.write_index = purge_first  # this process ends with the job
+    saver._SETTLING_SECONDS = float("inf")  # a rank must not wait for a save that it knows has failed
     run_pretraining(flags, world)
 
 

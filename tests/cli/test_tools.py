@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from contextlib import redirect_stdout
 from xml.etree import ElementTree
 
 import pytest
@@ -41,6 +42,17 @@ def test_the_planner_says_when_nothing_fits():
     assert "No layout fits: the smallest needs" in refusal("plan", f"{SEVEN_B} --gpus 2 --gpu rtx-4090")
     assert "7 ranks, which is not a multiple of --tp 2" in refusal("plan", f"{SEVEN_B} --gpus 7 --tp 2")
     assert "No layout divides" in refusal("plan", f"{SEVEN_B} --gpus 64 --tp 64")
+
+
+def test_the_planner_names_a_precision_that_the_gpu_lacks(capsys):
+    for precision, is_named in (("", True), ("--fp16", False)):
+        run("plan", f"--model tiny --global-batch-size 8 --gpus 2 --gpu v100 {precision}")
+        assert ("cannot train in bf16" in capsys.readouterr().out) == is_named
+
+
+def test_a_result_that_cannot_be_printed_is_an_error():
+    with open("/dev/full", "w") as full, redirect_stdout(full):
+        assert "No space left" in refusal("plan", "--model tiny --global-batch-size 8 --gpus 2")
 
 
 def test_cards_are_known_by_the_drivers_names():

@@ -130,6 +130,7 @@ def test_all_that_cannot_be_used_comes_in_one_message():
         "--quick-geglu": "built only together",
         "--multi-latent-attention": "--qk-layernorm",
         "--step-batch-size-schedule 0:4 1K:16 --global-batch-size 8": "to 16, but --global-batch-size gives 8",
+        "--enable-gpt-oss": "only with NVIDIA's ModelOpt",
         "--cpu-optimizer 3": "takes no value",
         "--num-layer 2": "Did you mean --num-layers?",
     }
@@ -143,6 +144,7 @@ def test_all_that_cannot_be_used_comes_in_one_message():
 def test_a_flag_is_accepted_at_the_value_that_changes_nothing():
     assert "--lr-warmup-init has no effect" in resolved("--lr-warmup-init 0.0").notices[0]
     assert "--lr-warmup-init 1e-6 is refused" in refused("--lr-warmup-init 1e-6")
+    assert "--export-force-local-attention has no effect" in resolved("--export-force-local-attention").notices[0]
 
 
 @pytest.mark.quick

@@ -70,6 +70,7 @@ def test_errors_at_the_start_are_reported(tmp_path):
         "--gpus 12 --tp 8": "--gpus gives 12 ranks, which is not a multiple of --tp 8",
         "--gpus 0": "--gpus is 0",
         "--gpu cpu": "rehearses GPUs",
+        "--gpu v100": "v100 cannot train in bf16",
         "--tp 64": "--tp 64",
         f"--no-mock-data --data-path {tmp_path}/missing": "missing",
         f"--save {tmp_path}/file/run": "file",

@@ -164,7 +164,8 @@ def test_attention_takes_the_kernel_for_its_case():
 @pytest.mark.parametrize("flags", ["--attention-dropout 0.1", "--attention-backend cudnn --kv-channels 256"])
 def test_flash_attention_takes_what_cudnn_cannot(flags):
     """cuDNN would round that rate to sixteenths. Without FlashAttention, grouped heads would keep all their scores."""
-    assert all("flash" in kernel for kernel in attention_calls(flags))
+    kernels = attention_calls(flags)
+    assert kernels and all("flash" in kernel for kernel in kernels)
 
 
 def test_bf16_training_is_refused_before_ampere(monkeypatch):

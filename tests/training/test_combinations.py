@@ -80,9 +80,11 @@ def excessive_errors(combination, references, folder, seed):
 def test_a_random_combination(references, tmp_path, combination_seed):
     """The last bit decides a gradient where a value meets a clip, a ReLU's kink or a tie between experts.
 
-    That is rare and depends on the samples, while a fault does not. So a job that differs is tried on other samples.
+    That is rare, so a job that differs passes if it differs again in the same way, which a race would not, and agrees
+    on other samples. A fault that only rare samples show would pass too, so trace each job that this warns of.
     """
     combination = draw_combination(combination_seed, references)
     if first := excessive_errors(combination, references, tmp_path / "first", seed=1):
+        assert excessive_errors(combination, references, tmp_path / "again", seed=1) == first, combination
         assert not excessive_errors(combination, references, tmp_path / "second", seed=2), combination
         warnings.warn(f"Only the first samples gave {first} for {combination}", stacklevel=1)

@@ -42,12 +42,17 @@ def test_a_rank_that_hangs_is_told_from_those_that_wait_behind_it():
 
 
 @pytest.mark.parametrize(
-    ("layout", "peers"), [("--pp 2", "its pipeline stage"), ("--tp 4", "the job"), ("--deepspeed", "the job")]
+    ("layout", "peers", "ending"),
+    [
+        ("--pp 2", "its pipeline stage", " s."),
+        ("--tp 4", "the job", "do not divide evenly."),
+        ("--deepspeed", "the job", " s."),
+    ],
 )
-def test_a_slow_rank_is_named_once(layout, peers):
+def test_a_slow_rank_is_named_once(layout, peers, ending):
     said, *_ = on_ranks(4, SlowDown(rank=2, step=1).train, f"{FLAGS} {layout} --train-iters 12 --micro-batch-size 4")
     warnings = [line for line in said.splitlines() if f"rank 2 on {HOST} is slow" in line]
-    assert len(warnings) == 1 and f"the fastest rank of {peers}" in warnings[0]
+    assert len(warnings) == 1 and f"the fastest rank of {peers}" in warnings[0] and warnings[0].endswith(ending)
 
 
 @pytest.mark.parametrize(

@@ -142,10 +142,11 @@ def test_a_stopped_pass_of_the_reference_goes_on_and_a_grown_one_opens_again(ref
             "_score",
             lambda *given: score(*given) if given[2].start < 6 else sys.exit("error: stop"),
         )
-        assert "stop" in refusal("finetune", f"{flags} --vocab-size 120")
+        assert "stop" in refusal("finetune", f"{flags} --vocab-size 120 --fp8-format hybrid")
+        assert "stop" in refusal("finetune", f"{flags} --vocab-size 120")  # without FP8, it cannot use those scores
     finetune(f"{flags} --vocab-size 120", tmp_path / "m")
     rows, _ = finetune(f"{flags} --train-iters 2 --override-lr-scheduler", tmp_path / "m")
-    assert re.findall(r"has (\d+) pairs to score", capsys.readouterr().out) == ["8", "2", "8"]
+    assert re.findall(r"has (\d+) pairs to score", capsys.readouterr().out) == ["8", "8", "2", "8"]
     assert column(rows, "loss") == pytest.approx([math.log(2)] * 2, abs=1e-6)
 
 

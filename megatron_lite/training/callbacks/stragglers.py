@@ -22,7 +22,7 @@ _MICROSECONDS = 1e6
 class StragglerDetector(Callback):
     """Warns of a slow rank, by comparing the ranks' step times without their waits for each other.
 
-    A rank is compared with those of its pipeline stage, which have the same work, or if it is alone there against all.
+    A rank is compared with those of its pipeline stage, which have the same work, or with all if it is alone there.
     """
 
     def __init__(self, mesh: Mesh, threshold: float) -> None:
