@@ -18,8 +18,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import peers
 from benchmarks.link import Link
+from benchmarks.peers import BUILDERS
+from benchmarks.peers.models import load_model
+from benchmarks.peers.optimizers import CLIP, LR, WEIGHT_DECAY
+from benchmarks.peers.setup import Setup
 from megatron_lite.checkpoint.loading import open_model
 from megatron_lite.cli import pretrain_llama, pretrain_t5
 from megatron_lite.config.resolve import Environment
@@ -95,8 +98,8 @@ def check_contender(contender: str) -> None:
         environment_and_flags(contender)
     else:
         require(
-            contender.partition(":")[0] in peers.BUILDERS,
-            f"'{contender}' is neither our flags nor one of the peers: {', '.join(peers.BUILDERS)}.",
+            contender.partition(":")[0] in BUILDERS,
+            f"'{contender}' is neither our flags nor one of the peers: {', '.join(BUILDERS)}.",
         )
 
 
@@ -157,8 +160,8 @@ def _flags(work: Work, metrics: Path) -> list[str]:
     flags = (
         f"--seed {SEED} --device {work.device} --eval-iters 0 "
         f"--micro-batch-size {work.micro_batch} --global-batch-size {work.global_batch} --log-interval 1 "
-        f"--train-iters {work.warm_up + work.steps} --lr {peers.LR} --lr-decay-style constant "
-        f"--weight-decay {peers.WEIGHT_DECAY} --clip-grad {peers.CLIP}"
+        f"--train-iters {work.warm_up + work.steps} --lr {LR} --lr-decay-style constant "
+        f"--weight-decay {WEIGHT_DECAY} --clip-grad {CLIP}"
     )
     return [*flags.split(), "--load", work.model, "--metrics-file", str(metrics)]
 
@@ -181,11 +184,9 @@ def _run_peer(contender: str, work: Work, world: World) -> list[dict[str, float]
     transformers.logging.disable_progress_bar()
     name, _, option = contender.partition(":")
     os.environ.update(RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.group.size))
-    model = peers.load_model(name, option, work.model, world.device)
+    model = load_model(name, option, work.model, world.device)
     config = model.config
-    step = peers.BUILDERS[name](
-        peers.Setup(model, world.device, work.micro_batch, work.global_batch, work.seq_length, option)
-    )
+    step = BUILDERS[name](Setup(model, world.device, work.micro_batch, work.global_batch, work.seq_length, option))
     del model  # a pipeline keeps only its own layers
     samples = work.samples()
     inputs, rows = "source" if config.is_encoder_decoder else "tokens", []

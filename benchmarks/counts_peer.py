@@ -1,4 +1,4 @@
-"""The step of peers.py's compiled transformers model, in a form that the meta device can run.
+"""The step of the compiled transformers peer, in a form that the meta device can run.
 
 Autocast, fused AdamW's class and foreach clipping each refuse that device, so their operators are called here.
 """
@@ -12,7 +12,8 @@ import transformers
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from benchmarks import peers
+from benchmarks.peers.models import huggingface_config, model_class
+from benchmarks.peers.optimizers import CLIP, LR, WEIGHT_DECAY
 from megatron_lite.config.architecture import Architecture
 
 
@@ -31,10 +32,10 @@ def _autocast_attention(
 def transformers_step(config: Architecture) -> Callable[[list[Tensor]], None]:
     """Builds the model and its optimizer's state. The step takes the tokens of each micro-batch."""
     transformers.AttentionInterface.register("autocast", _autocast_attention)
-    described = peers.huggingface_config(config)
+    described = huggingface_config(config)
     described.use_cache = False
     with torch.device("meta"):
-        model = peers.model_class(described).from_config(described, attn_implementation="autocast", dtype=torch.float32)
+        model = model_class(described).from_config(described, attn_implementation="autocast", dtype=torch.float32)
     for module in model.modules():
         if isinstance(module, nn.Linear):
             module.__class__ = _AutocastLinear
@@ -48,8 +49,8 @@ def transformers_step(config: Architecture) -> Callable[[list[Tensor]], None]:
         with torch.no_grad():
             grads = [weight.grad for weight in weights]
             norm = torch.stack(torch._foreach_norm(grads)).norm()
-            torch._foreach_mul_(grads, (peers.CLIP / norm).clamp(max=1))
-            numbers = {"lr": peers.LR, "beta1": 0.9, "beta2": 0.999, "weight_decay": peers.WEIGHT_DECAY, "eps": 1e-8}
+            torch._foreach_mul_(grads, (CLIP / norm).clamp(max=1))
+            numbers = {"lr": LR, "beta1": 0.9, "beta2": 0.999, "weight_decay": WEIGHT_DECAY, "eps": 1e-8}
             torch.ops.aten._fused_adamw_(weights, grads, *moments, [], steps, **numbers, amsgrad=False, maximize=False)
         model.zero_grad()
 

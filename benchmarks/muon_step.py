@@ -8,7 +8,8 @@ from functools import partial
 
 import torch
 
-from benchmarks import peers
+from benchmarks.peers.models import huggingface_config, model_class
+from benchmarks.peers.optimizers import LR, muon_step
 from megatron_lite.config.commands import VERIFY
 from megatron_lite.config.settings import PretrainSettings
 from megatron_lite.distributed.local_launch import run_locally
@@ -44,13 +45,13 @@ def _time_rounds(settings: PretrainSettings, rounds: int, world: World) -> list[
     model = named_model(settings)
     engine = TrainEngine(model, world, settings.layout, settings.compute, settings.optimizer).zero
     engine.load(WEIGHT, RandomWeights.for_job(0, settings.compute))
-    config = peers.huggingface_config(model.config)
+    config = huggingface_config(model.config)
     with world.device:
-        module = peers.model_class(config).from_config(config, dtype=torch.float32)
-    peer_step = peers.muon_step(module)
+        module = model_class(config).from_config(config, dtype=torch.float32)
+    peer_step = muon_step(module)
 
     def our_step() -> None:
-        engine.update({"matrix": peers.LR, "embedding": peers.LR, "vector": peers.LR}, 1.0)
+        engine.update({"matrix": LR, "embedding": LR, "vector": LR}, 1.0)
         engine.wait()
 
     seconds = []

@@ -16,8 +16,9 @@ from unittest import mock
 
 import torch
 
-from benchmarks import peers
 from benchmarks.contenders import SEED, Measurement, environment_and_flags, in_new_processes, is_ours
+from benchmarks.peers.models import load_model
+from benchmarks.peers.optimizers import CLIP, WEIGHT_DECAY
 from benchmarks.train import report
 from megatron_lite.data.tokenizers.tokenizer import load_tokenizer
 from megatron_lite.distributed.device import peak_memory_mib
@@ -99,7 +100,7 @@ def _run_ours(contender: str, epoch: Epoch) -> Measurement:
             f"--objective {epoch.objective} --train-data {data} --metrics-file {scratch}/metrics --log-interval 1 "
             f"--max-source-length {max(epoch.lengths)} --max-target-length {max(epoch.lengths)} --seed {SEED} "
             f"--device {epoch.device} --micro-batch-size {epoch.micro_batch} --global-batch-size {epoch.global_batch} "
-            f"--lr {_LR} --lr-decay-style constant --weight-decay {peers.WEIGHT_DECAY} --clip-grad {peers.CLIP}"
+            f"--lr {_LR} --lr-decay-style constant --weight-decay {WEIGHT_DECAY} --clip-grad {CLIP}"
         )
         command = [sys.executable, "-m", "megatron_lite", "finetune", "--load", epoch.model, *flags.split(), *own_flags]
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
@@ -161,7 +162,7 @@ def _trl_trainer(option: str, epoch: Epoch, folder: str, world: World) -> Any:
     import transformers
     import trl
 
-    load = partial(peers.load_model, "trl", "", epoch.model, world.device)
+    load = partial(load_model, "trl", "", epoch.model, world.device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(epoch.model)
     if world.rank == 0:  # on disk, where TRL's ranks share what they compute ahead
         datasets.Dataset.from_list(epoch.rows).save_to_disk(f"{folder}/data")
@@ -169,8 +170,8 @@ def _trl_trainer(option: str, epoch: Epoch, folder: str, world: World) -> Any:
     data = {"train_dataset": datasets.load_from_disk(f"{folder}/data"), "processing_class": tokenizer}
     shared = {
         **{"output_dir": folder, "use_cpu": epoch.device == "cpu", "bf16": epoch.device == "cuda", "seed": SEED},
-        **{"learning_rate": _LR, "lr_scheduler_type": "constant", "weight_decay": peers.WEIGHT_DECAY},
-        **{"max_grad_norm": peers.CLIP, "optim": "adamw_torch_fused", "num_train_epochs": 1, "save_strategy": "no"},
+        **{"learning_rate": _LR, "lr_scheduler_type": "constant", "weight_decay": WEIGHT_DECAY},
+        **{"max_grad_norm": CLIP, "optim": "adamw_torch_fused", "num_train_epochs": 1, "save_strategy": "no"},
         **{"report_to": "none", "disable_tqdm": True, "ddp_find_unused_parameters": False},
         "activation_checkpointing": option == "recompute",
     }

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.contenders import Measurement, Work, check_contender, is_ours, matmul_flops, measure
 from benchmarks.link import Link, enter_link
-from benchmarks.peers import huggingface_config, model_class
+from benchmarks.peers.models import huggingface_config, model_class
 from megatron_lite.config.architecture import Architecture
 from megatron_lite.config.commands import VERIFY
 from megatron_lite.config.decoder import DecoderConfig

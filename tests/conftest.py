@@ -1,21 +1,22 @@
-import gc
 import os
 from contextlib import suppress
 
 import pytest
 import torch
 
+from tests.startup import sitecustomize
+
 # Tests share the cores with ranks and with each other, and threads that spin for a busy core are ten times as slow.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
-# Or each rank that compiles starts a pool of processes, which import torch and serve only a GPU's kernels.
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+if torch.version.cuda is None:
+    # Or each rank that compiles starts a pool of processes, which import torch and serve only a GPU's kernels.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # A send wakes gloo's socket thread, which would preempt the sender and then spin on the lock that the sender holds.
 # Under this policy, which ranks inherit, a thread that wakes waits for its turn.
 with suppress(OSError):  # sandboxes such as gVisor have only the default policy
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-# At its default the collector takes a quarter of the time of importing and tracing, which make millions of objects.
-gc.set_threshold(100_000)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), os.path.dirname(sitecustomize.__file__)]))
 
 
 def pytest_addoption(parser):

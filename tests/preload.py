@@ -5,7 +5,6 @@ import importlib.util
 
 import torch
 
-gc.set_threshold(100_000)  # see conftest.py
 for name in ("tests.ranks", "torch._dynamo", "torch._inductor.compile_fx", "torch.utils.cpp_extension"):
     importlib.import_module(name)
 # On a GPU, DeepSpeed would start CUDA, which no forked process can use.

@@ -59,9 +59,8 @@ class Saver:
         self._writers, self._snapshot = Writers(world, self._job), Snapshot(world.device)
         self._manifest: Manifest | None = None
         self._table: Future[PieceTable] | None = None  # on rank 0
-        self._saving: Future[None] | None = None
+        self._saving: Future[None] | None = None  # the newest work given to the thread, also once it has ended
         self._step = -1  # the newest whose save has begun
-        self._has_failed = False  # that save, on this rank
         self._is_closed = False
 
     def prepare(self, pieces: Pieces) -> None:
@@ -101,10 +100,8 @@ class Saver:
 
     def wait(self) -> None:
         """Ends the save in flight, and raises its error if it has failed."""
-        saving, self._saving = self._saving, None
-        if saving is not None:
-            self._has_failed = saving.exception() is not None
-            saving.result()
+        if self._saving is not None:
+            self._saving.result()
 
     def wait_for_all_ranks(self) -> None:
         """Waits until the last save is published, by watching the folder and without a collective."""
@@ -128,7 +125,7 @@ class Saver:
         deadline, silence = time.monotonic() + patience, SilenceDetector(self._world)
         needed = partial(self._writers.unreported, self._step) if self._lock else lambda: {0}
         while not self._is_published():
-            has_failed = self._has_failed or (self._saving and self._saving.done() and self._saving.exception())
+            has_failed = self._saving and self._saving.done() and self._saving.exception()
             if has_failed or time.monotonic() > deadline or silence.finds_silent(needed):
                 return self._is_published()
             time.sleep(poll_seconds(self._world.group.size, _POLL_SECONDS))

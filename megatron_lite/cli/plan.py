@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> None:
     model = named_model(settings)
     tokens = batch * model.seq_length
     pinned, notices = pinned_options(model, settings) if cluster.layout else ({}, [])
-    if reason := cluster.why_unsupported(settings.compute.precision):
+    if reason := cluster.why_unsupported(settings.compute):
         notices.append(reason)
     plans = rank_layouts(model, settings, cluster.top, pinned)
     for notice in (*settings.notices, *notices):

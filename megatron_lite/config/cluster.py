@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any
 
+from megatron_lite.config.layout import ComputeConfig
 from megatron_lite.config.options import OptionGroup, option
 from megatron_lite.utils.errors import require
 from megatron_lite.utils.gpus import CPU, GPUS, GpuSpec, gpu_key
@@ -54,9 +55,11 @@ class ClusterConfig(OptionGroup):
     def gpu_spec(self) -> GpuSpec:
         return CPU if self.is_cpu else GPUS[self.gpu]
 
-    def why_unsupported(self, precision: str | None) -> str | None:
-        """Returns why these GPUs cannot train in this precision, or None if they can."""
-        if precision == "bf16" and not self.gpu_spec.has_bf16:
+    def why_unsupported(self, compute: ComputeConfig) -> str | None:
+        """Returns why these GPUs cannot train in the job's precision, or None if they can."""
+        if compute.fp8_format and not self.gpu_spec.has_fp8:
+            return f"The {self.gpu} has no FP8 matmuls, so leave out --fp8-format."
+        if compute.precision == "bf16" and not self.gpu_spec.has_bf16:
             return f"The {self.gpu} cannot train in bf16, the default on a GPU. Give --fp16 or --fp32."
         return None
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from megatron_lite.config.options import flag_name
 from megatron_lite.utils.errors import require
-from megatron_lite.utils.gpus import GPUS
 
 _RECIPES = ("rowwise", "tensorwise")
 _BLOCKS = "Its blocks would have to follow the cuts of tensor parallelism"
@@ -39,14 +38,12 @@ def check_fp8(
     )
 
 
-def review_fp8(values: Mapping[str, Any], has_megatron_defaults: bool, is_planned: bool) -> list[str]:
-    """Returns the notices on the given options. Raises `UserError` if they plan for a GPU without FP8."""
+def fp8_notices(values: Mapping[str, Any], has_megatron_defaults: bool, is_planned: bool) -> list[str]:
+    """Returns the notices on the given options."""
     if not values.get("fp8_format"):
         unused = [name for name in FP8_OPTIONS if values.get(name) is not None]
         flags = [flag_name(f"no_{name}" if values[name] is False else name) for name in unused]
         return [f"{flag} has no effect without --fp8-format." for flag in flags]
-    gpu = values.get("gpu", "")
-    require(gpu not in GPUS or GPUS[gpu].has_fp8, f"The {gpu} has no FP8 matmuls, so leave out --fp8-format.")
     notices = [
         f"{flag_name(name)} has no effect without --first-last-layers-bf16."
         for name in _LAYER_COUNTS

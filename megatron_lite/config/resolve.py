@@ -9,7 +9,7 @@ from megatron_lite.config.cluster import ClusterConfig, options_from_machine
 from megatron_lite.config.decoder import DecoderConfig
 from megatron_lite.config.deepspeed_json import with_deepspeed_json
 from megatron_lite.config.flags import parse_flags
-from megatron_lite.config.fp8 import review_fp8
+from megatron_lite.config.fp8 import fp8_notices
 from megatron_lite.config.given import Given, has_unusable_flags, review_flags
 from megatron_lite.config.layout import ComputeConfig, LayoutConfig
 from megatron_lite.config.lora import LoraConfig
@@ -79,7 +79,7 @@ class Command(Generic[AnySettings]):
             layout = _in_world(LayoutConfig.from_values(values), values, environment)
             fields |= {"layout": layout, "compute": _compute(values, environment, notices)}
             values.setdefault("gpus", layout.world_size)
-        notices += review_fp8(values, is_gpt, is_planned="given_layout" in fields or bool(values.get("dry_run")))
+        notices += fp8_notices(values, is_gpt, is_planned="given_layout" in fields or bool(values.get("dry_run")))
         for name, hint in hints.items():
             if name not in fields and isinstance(hint, type) and issubclass(hint, OptionGroup):
                 fields[name] = hint.from_values(values)

@@ -52,7 +52,7 @@ def dry_run(job: Job) -> None:
     if reason := job.reason_not_to_run() or ("No step is trained, so none is rehearsed." if not job.steps else None):
         say(reason)
         return
-    if reason := settings.cluster.why_unsupported(settings.compute.precision):
+    if reason := settings.cluster.why_unsupported(settings.compute):
         raise UserError(reason)
     layout, compute = _rehearsable(settings.layout, settings.compute)
     count = _micro_batch_count(job, data.train)

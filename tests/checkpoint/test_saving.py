@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 
@@ -61,7 +62,14 @@ def _train_while_the_folder_is_purged(flags, world):
         write_index(folder, *rest)
 
     saver.write_index = purge_first  # this process ends with the job
-    saver._SETTLING_SECONDS = float("inf")  # a rank must not wait for a save that it knows has failed
+    settle = Saver.settle
+
+    def settle_without_waiting(self):
+        with mock.patch.object(saver, "poll_seconds", side_effect=AssertionError("waits for a save that has failed")):
+            return settle(self)
+
+    if world.rank == 0:  # which commits, and so knows of the failure
+        Saver.settle = settle_without_waiting
     run_pretraining(flags, world)
 
 

@@ -71,6 +71,7 @@ def test_errors_at_the_start_are_reported(tmp_path):
         "--gpus 0": "--gpus is 0",
         "--gpu cpu": "rehearses GPUs",
         "--gpu v100": "v100 cannot train in bf16",
+        "--gpu a100 --fp8-format hybrid": "a100 has no FP8",
         "--tp 64": "--tp 64",
         f"--no-mock-data --data-path {tmp_path}/missing": "missing",
         f"--save {tmp_path}/file/run": "file",

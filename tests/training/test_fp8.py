@@ -104,7 +104,6 @@ def test_a_run_says_what_has_fp8_and_learns_as_without_it(tmp_path, capsys):
         ("--fp8-wgrad", "needs --fp8-recipe tensorwise"),
         ("--fp16", "needs --bf16"),
         ("--fp32 --dry-run", "needs --bf16"),
-        ("--dry-run --gpu a100", "a100 has no FP8"),
         ("--fp8-dot-product-attention", "Only the layers' linear maps"),
         ("--first-last-layers-bf16 --num-layers-at-start-in-bf16 0 --num-layers-at-end-in-bf16 4", "leaves no layer"),
     ],
