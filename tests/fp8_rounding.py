@@ -1,4 +1,4 @@
-"""A linear map that rounds its operands to FP8 and back. Ranks import this, so it stays clear of transformers."""
+"""A linear map that rounds its operands to FP8 and back."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""What tests run on real gloo ranks. Ranks import this module, so it stays clear of transformers."""
+"""What tests run on real gloo ranks."""
 
 import importlib.util
 import shlex

@@ -2,7 +2,13 @@
 
 import atexit
 import gc
+import sys
 
 # At its default, the collector keeps rescanning the millions of objects that importing and tracing make.
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)  # or it scans them all again on the way out
+
+
+@atexit.register
+def _skip_the_last_collection():
+    if "triton" not in sys.modules:  # which would report its objects as leaked
+        gc.freeze()
