@@ -75,9 +75,9 @@ def _train_while_the_folder_is_purged(flags, world):
 
 def test_a_save_that_has_lost_a_file_is_not_published(tmp_path):
     flags = f"{FLAGS} --train-iters 2 --save-interval 1 --save-total-limit 1 --save {tmp_path}"
-    with pytest.raises(UserError, match=r"Nothing is saved, as .*shard-00001.bin is missing"):
+    with pytest.raises(UserError, match=r"Nothing is saved, as .*shard-00001.bin is missing") as failure:
         on_ranks(2, _train_while_the_folder_is_purged, flags)
-    assert saved_steps(tmp_path) == [1]
+    assert saved_steps(tmp_path) == [1] and "Traceback" not in str(failure.value)
 
 
 class _LeapAnHour(Callback):
