@@ -12,8 +12,8 @@ torch.set_num_threads(1)
 if torch.version.cuda is None:
     # Or each rank that compiles starts a pool of processes, which import torch and serve only a GPU's kernels.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    # Or each also spends seconds on probing whether the compiler has the CPU's vector instructions.
-    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    # Scalar kernels build a quarter sooner, and fuse the same operators. zero/test_engines.py runs vector ones.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 # A send wakes gloo's socket thread, which would preempt the sender and then spin on the lock that the sender holds.
 # Under this policy, which ranks inherit, a thread that wakes waits for its turn.
 with suppress(OSError):  # sandboxes such as gVisor have only the default policy

@@ -37,9 +37,8 @@ class Machines:
 
     def start(self, machine, arguments, log, folder=ROOT, **environment):
         """Runs Python there."""
-        environment = (
-            os.environ | {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": os.pathsep.join(sys.path)} | environment
-        )
+        path = os.pathsep.join([os.environ["PYTHONPATH"], *sys.path])
+        environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": path} | environment
         with open(log, "w") as output:
             return self._spawn(
                 [*self._enter(machine), sys.executable, *shlex.split(arguments)],

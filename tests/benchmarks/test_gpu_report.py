@@ -51,7 +51,7 @@ def statuses(folder):
 
 def report_command(folder, flags, site):
     """`site` runs first in every Python process that the report starts."""
-    (folder / "sitecustomize.py").write_text(site)
+    (folder / "sitecustomize.py").write_text(f"import tests.startup.sitecustomize\n{site}")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
     command = [sys.executable, "-m", "benchmarks.gpu_report", "--device", "cpu", "--output", folder, *flags.split()]
     return subprocess.run(command, cwd=ROOT, env=environment).returncode

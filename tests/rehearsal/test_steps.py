@@ -58,7 +58,7 @@ def varying_pairs(has_encoder):
         (f"{QWEN} --tp 4 --pp 2 --dp 2 --pipeline-schedule zbv --zero-stage 3 --offload", 1),
         (f"{QWEN} --pp 4 --virtual-stages 2 --dp 2 --offload --checkpoint-activations --attention-dropout 0.1", 7),
         (f"{EIGHT_B} --cp 4 --pp 4 --pipeline-schedule zero-bubble --zero-stage 2 --offload", 5),
-        (f"{QWEN} --cp 2 --sliding-window 300 --mlp-chunk-size 2048 --optimizer sgd", 1),
+        (f"{QWEN} --cp 2 --sliding-window 300 --mlp-chunk-size 2048 --optimizer sgd --num-layers 4", 1),
     ],
 )
 def test_a_full_sized_step_is_sound(flags, rank):

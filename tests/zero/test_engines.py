@@ -1,8 +1,18 @@
 """Every engine and ZeRO stage, alone and with TP and PP, equals transformers. DeepSpeed is the real one."""
 
 import pytest
+import torch
 
-from tests.ranks import assemble, build_engine, on_layout, own_pieces, step_batches, train_on_ranks
+from tests.ranks import (
+    assemble,
+    build_engine,
+    joined,
+    on_layout,
+    own_pieces,
+    step_batches,
+    train_on_ranks,
+    train_on_this_rank,
+)
 
 ENGINES = [f"--zero-stage {stage}{engine}" for engine in ("", " --deepspeed") for stage in range(4)]
 SMALL = "--num-layers 1 --hidden-size 24 --num-attention-heads 6 --num-key-value-heads 1 --vocab-size 101"
@@ -31,10 +41,15 @@ def test_schedules_and_offload(references, engine, layout):
     train_on_ranks(flags).assert_close(references.train("tied"))
 
 
+def _train_with_vector_kernels(flags, world):
+    torch._inductor.config.cpp.vec_isa_ok = None  # PyTorch's default, which conftest.py overrides
+    return train_on_this_rank(flags, 3, 1.0, {}, world)
+
+
 @pytest.mark.parametrize("engine", ["", "--deepspeed"])
 def test_compiled_layers_under_zero_3(references, engine):
     flags = f"--load {references.folder('tied')} --dp 2 --micro-batch-size 6 --zero-stage 3 --compile {engine}"
-    train_on_ranks(flags).assert_close(references.train("tied"))
+    joined(on_layout(flags, _train_with_vector_kernels)).assert_close(references.train("tied"))
 
 
 def _accumulated(flags, world):
@@ -101,8 +116,6 @@ def test_zero_3_keeps_no_matrix_whole(engine):
 @pytest.mark.gpu
 @pytest.mark.parametrize("engine", [*ENGINES, "--zero-stage 3 --offload", "--zero-stage 3 --offload --deepspeed"])
 def test_engines_on_all_gpus(references, engine):
-    import torch
-
     if "--deepspeed" in engine:
         pytest.importorskip("deepspeed")
     flags = f"--load {references.folder('tied')} --device cuda --fp32 --dp {min(torch.cuda.device_count(), 4)} {engine}"
