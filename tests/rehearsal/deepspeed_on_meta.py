@@ -34,7 +34,8 @@ def use_meta_accelerator():
 
 
 def check_stage(stage):
-    for step in rehearse(f"--model qwen2.5-1.5b --dp 4 --deepspeed --zero-stage {stage} --no-compile", steps=1):
+    flags = f"--model qwen2.5-1.5b --num-layers 4 --dp 4 --deepspeed --zero-stage {stage} --no-compile"
+    for step in rehearse(flags, steps=1):
         assert set(step.counts.matmul_flops) == {"bfloat16"}
         assert step.counts.waits.total() <= 2, step.counts.waits  # DeepSpeed reads a number of its own
 
